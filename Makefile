@@ -1,0 +1,41 @@
+# Every target sets up what it needs under .venv/.
+PYTHON ?= python3
+# Most of a slow test is spent waiting out the allocator, so workers outnumber cores.
+WORKERS ?= 10
+
+UV := .venv/uv/bin/uv
+KERAS3 := .venv/keras3/bin
+KERAS2 := .venv/keras2/bin
+
+.PHONY: demo test test-quick lint bench clean
+
+demo: .venv/keras3/ready
+	$(KERAS3)/python examples/keras/digits.py
+
+test: .venv/keras3/ready .venv/keras2/ready
+	$(KERAS3)/pytest -q -n $(WORKERS) --dist worksteal
+	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal
+	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m smoke
+
+test-quick: .venv/keras3/ready
+	$(KERAS3)/pytest -q -n 2 -m "not slow"
+
+lint: .venv/keras3/ready
+	$(KERAS3)/ruff check .
+	$(KERAS3)/ruff format --check .
+	$(KERAS3)/mypy
+	$(KERAS3)/lint-imports
+
+clean:
+	rm -rf .venv
+
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+
+# TensorFlow 2.15 needs Python 3.11 or older; uv finds one, or fetches it.
+.venv/%/ready: pyproject.toml $(wildcard requirements/*.txt) | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.11 $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) \
+		--excludes requirements/excludes.txt --requirement requirements/$*.txt --editable .
+	touch $@

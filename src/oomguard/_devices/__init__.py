@@ -1,0 +1,1 @@
+"""Looking at GPUs and host memory, choosing cards, and applying the choice."""

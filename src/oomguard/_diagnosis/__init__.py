@@ -1,0 +1,1 @@
+"""Whether a failure is out of memory, and why. Imports no TensorFlow."""

@@ -1,0 +1,1 @@
+"""How much memory a model needs, found without allocating it."""

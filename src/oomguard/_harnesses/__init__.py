@@ -1,0 +1,1 @@
+"""Thin adapters: the only code that knows Keras' `fit`, Estimators, sessions or custom loops."""

@@ -1,0 +1,53 @@
+"""What the user allows oomguard to do."""
+
+import numbers
+from dataclasses import dataclass
+from typing import NoReturn
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Remedies that keep the result are automatic. Those that change it need a word here.
+
+    Attributes:
+        plan_ahead: Estimate the footprint, and split a batch that will not fit before trying it.
+        headroom: The share of the budget that a plan leaves unused.
+        accumulate: Add a batch's pieces into one update. If false, each piece is an update.
+        min_batch_size: The smallest piece to try.
+        min_scale: How far images may shrink when one piece does not fit: 0.5 allows half the side.
+        cpu_fallback: Train a builder's model on the CPU when it fits only in host memory.
+    """
+
+    plan_ahead: bool = True
+    headroom: float = 0.1
+    accumulate: bool = True
+    min_batch_size: int = 1
+    min_scale: float = 1.0
+    cpu_fallback: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("plan_ahead", "accumulate", "cpu_fallback"):
+            if not isinstance(getattr(self, name), bool):
+                self._refuse(name, "True or False")
+        if not (_is(self.headroom, numbers.Real) and 0 <= self.headroom < 1):
+            self._refuse("headroom", "a share from 0 up to but not including 1, such as 0.1")
+        if not (_is(self.min_batch_size, numbers.Integral) and self.min_batch_size >= 1):
+            self._refuse("min_batch_size", "a whole number, 1 or more")
+        if not (_is(self.min_scale, numbers.Real) and 0 < self.min_scale <= 1):
+            self._refuse("min_scale", "a share above 0 and at most 1, such as 0.5")
+
+    def _refuse(self, name: str, expected: str) -> NoReturn:
+        raise ValueError(f"`{name}` should be {expected}. Received: {getattr(self, name)!r}")
+
+
+def policy_or_default(policy: object) -> Policy:
+    """Checks a `policy=` argument."""
+    if policy is None:
+        return Policy()
+    if not isinstance(policy, Policy):
+        raise TypeError(f"`policy` should be an `oomguard.Policy(...)`. Received: {policy!r}")
+    return policy
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

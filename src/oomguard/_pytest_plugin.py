@@ -1,0 +1,1 @@
+"""Markers for test suites that run on GPUs."""

@@ -1,0 +1,1 @@
+"""Which remedy comes next, and the machinery that applies it to a step."""

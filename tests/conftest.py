@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import isolation, memory
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+# TensorFlow reads these once, so they are set before any test module imports it.
+os.environ.update(memory.CAPPED_CPU)
+os.environ.update(isolation.QUIET)
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """The test process's capped allocator. See `tests.support.memory.Pool`."""
+    return memory.Pool()
