@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -17,3 +18,9 @@ os.environ.update(isolation.QUIET)
 def pool():
     """The test process's capped allocator. See `tests.support.memory.Pool`."""
     return memory.Pool()
+
+
+@pytest.fixture(autouse=True)
+def _pool_before_any_tensor(request):
+    if "tensorflow" in sys.modules:
+        request.getfixturevalue("pool")

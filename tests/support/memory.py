@@ -21,6 +21,9 @@ class Pool:
         import tensorflow as tf
 
         self._tf = tf
+        # The allocator grows by regions, and a tensor cannot span two. Claiming all but the first,
+        # 2 MiB one in a single request leaves a pool that ballast can fill.
+        self.take((POOL_MIB - 2) * MIB)
 
     def in_use(self):
         gc.collect()
