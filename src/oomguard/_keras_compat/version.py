@@ -1,0 +1,25 @@
+"""Which Keras is in use: Keras 3, Keras 2 (with TensorFlow 2.15), or Keras 2 as `tf_keras`."""
+
+from importlib import import_module
+from types import ModuleType
+
+import tensorflow as tf
+
+_PACKAGES = ("keras", "tf_keras")
+
+
+def keras_of(instance: object) -> ModuleType:
+    """Returns the Keras package of a model, layer or optimizer. Two can share a process."""
+    for ancestor in type(instance).__mro__:
+        package = ancestor.__module__.partition(".")[0]
+        if package in _PACKAGES:
+            return import_module(package)
+    return keras
+
+
+def is_keras3(instance: object) -> bool:
+    return hasattr(keras_of(instance), "ops")
+
+
+keras = import_module(tf.keras.Model.__module__.partition(".")[0])
+"""The package behind `tf.keras`."""
