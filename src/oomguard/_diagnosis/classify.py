@@ -1,0 +1,51 @@
+"""Whether an exception is out of memory, and whether a smaller piece could cure it."""
+
+from oomguard._diagnosis.log import Log
+from oomguard._diagnosis.result import Diagnosis
+from oomguard._diagnosis.symptoms import POISONED_CONTEXT, Kind, find_symptom
+
+# The classes of `tf.errors` under which a shortage arrives.
+_CARRIERS = {
+    "ResourceExhaustedError",
+    "InternalError",
+    "NotFoundError",
+    "UnknownError",
+    "UnavailableError",
+    "FailedPreconditionError",
+}
+
+
+def is_recoverable(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation on the device, which a smaller piece could cure."""
+    if diagnosis_of(error) or not _can_carry_a_shortage(error):
+        return False
+    log = log_of(error)
+    return find_symptom(log).kind is Kind.POOL and not log.has(*POISONED_CONTEXT)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is a shortage of any kind, those that no split cures included."""
+    if diagnosis := diagnosis_of(error):
+        return diagnosis.is_oom
+    if isinstance(error, MemoryError):
+        return True
+    return _can_carry_a_shortage(error) and find_symptom(log_of(error)).is_oom
+
+
+def diagnosis_of(error: BaseException) -> Diagnosis | None:
+    """Returns the diagnosis that oomguard's own final error carries."""
+    diagnosis = getattr(error, "diagnosis", None)
+    return diagnosis if isinstance(diagnosis, Diagnosis) else None
+
+
+def log_of(error: BaseException) -> Log:
+    """Returns `error` as the last lines of a traceback show it."""
+    # `str` of TensorFlow's errors appends source lines, which could hold any words.
+    return Log(f"{type(error).__name__}: {getattr(error, 'message', error)}")
+
+
+def _can_carry_a_shortage(error: BaseException) -> bool:
+    return any(
+        base.__name__ in _CARRIERS and base.__module__.startswith("tensorflow.")
+        for base in type(error).__mro__
+    )

@@ -1,0 +1,49 @@
+"""What a running process knows, and a log does not."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveFacts:
+    """Numbers from NVML, the allocator and the footprint. Sizes are bytes; None is "not known".
+
+    Attributes:
+        device: As TensorFlow names it, such as "GPU:0" or "CPU:0".
+        limit: The most that TensorFlow's allocator may hold on the device.
+        limit_is_users: Whether the user chose that limit, as a size or a fraction.
+        in_use: What the allocator holds now.
+        total: The card's memory; for the CPU, the machine's.
+        free: The part of `total` that no process holds, this one included.
+        held_by_others: The part of `total` that other processes hold.
+        holders: One line for each of those processes, such as "pid 4242 (python) holds 11 GiB".
+        parameters: The weights.
+        optimizer_slots: The optimizer's state.
+        gradients: One copy of the gradients.
+        optimizer: The optimizer's name, such as "Adam".
+        largest_layers: The layers with the most weights, as (name, bytes), largest first.
+        activations: What a piece of `piece_size` samples needs on top of the three above.
+        needed: The peak that the job needs, where that is known otherwise than as their sum.
+        piece_size: The number of samples in the smallest piece that failed or cannot fit.
+    """
+
+    device: str | None = None
+    limit: int | None = None
+    limit_is_users: bool = False
+    in_use: int | None = None
+    total: int | None = None
+    free: int | None = None
+    held_by_others: int | None = None
+    holders: tuple[str, ...] = ()
+    parameters: int | None = None
+    optimizer_slots: int | None = None
+    gradients: int | None = None
+    optimizer: str | None = None
+    largest_layers: tuple[tuple[str, int], ...] = ()
+    activations: int | None = None
+    needed: int | None = None
+    piece_size: int | None = None
+
+    @property
+    def model(self) -> int:
+        """What no smaller batch shrinks."""
+        return (self.parameters or 0) + (self.optimizer_slots or 0) + (self.gradients or 0)

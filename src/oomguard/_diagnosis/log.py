@@ -1,0 +1,72 @@
+"""A log, searched in a way that no pasting, wrapping or colouring disturbs."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_LINE_PREFIX = re.compile(
+    r"""\n(?:[ ]{0,8}(?:
+        \[\d+,\d+\]<std(?:out|err)>:                 # mpirun and horovodrun
+      | \[[A-Za-z][\w./:-]{0,80}\]:?[ ]              # kubectl, ranks
+      | \([\w.]{0,40}[ ]?pid=\d+[^)\n]{0,40}\)       # Ray
+      | [\w.-]{1,60}[ ]{1,30}\|[ ]                   # Docker Compose
+      | \d[\d.]{0,20}[:/-][\d:/.,TZ+-]{0,40}[ ]      # dates, times, srun's rank
+      | (?:\d+\.\ds[ \t])?\d{1,9}\t | \d+\.\ds[ ]\d+[ ]  # line numbers, Kaggle
+      | std(?:out|err)[ ]F[ ] | [E>][ ]              # containerd, pytest, quoting
+    )){1,4}""",
+    re.VERBOSE,
+)
+_BLANKS = bytes(range(33))
+_REACH = 1500
+
+
+class Log:
+    """Text without its white space, so that a line break lost or added changes nothing.
+
+    Phrases and patterns are written with spaces, which are dropped from them too. Each search is
+    one pass for a literal phrase, and patterns see only a short stretch next to it, so time stays
+    linear whatever the length of the lines.
+    """
+
+    def __init__(self, text: str) -> None:
+        text = _LINE_PREFIX.sub("\n", "\n" + _COLOUR.sub("", text))
+        self.ending = " ".join(text.rstrip()[-_REACH:].split())
+        self._text = text.encode("ascii", "ignore").translate(None, _BLANKS).decode()
+        self._lower = self._text.lower()
+        self._firsts: dict[str, int] = {}
+
+    def positions(self, phrase: str) -> Iterator[int]:
+        """Yields where each occurrence of `phrase` ends, ignoring case."""
+        needle = phrase.replace(" ", "").lower()
+        if needle not in self._firsts:
+            self._firsts[needle] = self._lower.find(needle)
+        start = self._firsts[needle]
+        while start >= 0:
+            yield start + len(needle)
+            start = self._lower.find(needle, start + len(needle))
+
+    def first_of(self, phrases: Iterable[str]) -> str | None:
+        """Returns the first of `phrases` that occurs anywhere."""
+        return next((phrase for phrase in phrases if any(self.positions(phrase))), None)
+
+    def has(self, *phrases: str) -> bool:
+        return self.first_of(phrases) is not None
+
+    def matches(self, phrase: str, pattern: str) -> Iterator[re.Match[str]]:
+        """Yields the matches of `pattern` that start right after `phrase`."""
+        match = _compile(pattern).match
+        for position in self.positions(phrase):
+            if found := match(self._text, position, position + _REACH):
+                yield found
+
+    def match(self, phrase: str, pattern: str = "") -> re.Match[str] | None:
+        return next(self.matches(phrase, pattern), None)
+
+    def near(self, position: int, pattern: str, reach: int = _REACH) -> re.Match[str] | None:
+        """Searches the stretch after `position`, or the one before it if `reach` is negative."""
+        start, end = sorted((position, max(position + reach, 0)))
+        return _compile(pattern).search(self._text, start, end)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern.replace(" ", ""), re.IGNORECASE)

@@ -1,0 +1,214 @@
+"""TensorFlow's ways of saying that memory ran out, from 0.x on, and those that only sound like it.
+
+This one table serves live errors and logs. It says what failed; the numbers say why.
+"""
+
+import enum
+import re
+from dataclasses import dataclass
+
+from oomguard._diagnosis.log import Log
+
+
+class Kind(enum.Enum):
+    POOL = "TensorFlow's allocator refused a request"
+    DATA_SOURCE = "the input pipeline or a generator ran out"
+    HOST = "the machine's memory ran out"
+    CONTEXT = "CUDA found no room to start"
+    OUTSIDE_POOL = "a CUDA library found no room beside TensorFlow's pool"
+    LIBRARY = "a CUDA library did not start, and gave no reason"
+    DRIVER = "the driver refused TensorFlow a region"
+    KILLED = "the process was killed"
+    PLACEMENT = "an operation asked for a device that cannot run it"
+    OTHER = "something other than memory"
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What failed, the words that show it, and where in the log they end."""
+
+    kind: Kind
+    phrase: str = ""
+    position: int = 0
+
+    @property
+    def is_oom(self) -> bool:
+        return self.kind not in (Kind.PLACEMENT, Kind.OTHER)
+
+
+ALLOCATOR_WARNING = "ran out of memory trying to allocate"
+# After that warning, these mark an optional request, which TensorFlow does without.
+NOT_OPTIONAL = "(?!.{0,40}(?:freed_?by_?count|caller indicates))(?!.{0,90}not a failure)"
+COPY = "Dst tensor is not initialized"
+BATCHING = "Failed to allocate memory for the batch of component"
+ABORT = "EigenAllocator for GPU ran out of memory"
+
+_POOL = (
+    "OOM when allocating",
+    "Out of memory while trying to allocate",
+    "Out of memory allocating",
+    "Failed to allocate request for",
+    "Ran out of GPU memory when allocating",
+    "Ran out of memory in memory space",
+    "Error allocating device buffer",
+    "That was not possible. There are",
+    "cuMemAllocAsync failed to allocate",
+    COPY,
+    "CUDNN failed to allocate the scratch space",
+    "Failed to allocate the requested memory size",
+    ABORT,
+    "failed to allocate memory",
+    "ExhaustedError: OOM",
+    "ExhaustedError: Out of memory",
+)
+_DATA_SOURCE = (
+    BATCHING,
+    "Error in user-defined function passed to",
+    "in generator_py_func",
+    "[[IteratorGetNext]]",
+    "node IteratorGetNext}}",
+    "[Op:IteratorGetNext]",
+)
+_HOST = (
+    "could not allocate pinned host memory",
+    "on host: CUDA_ERROR_OUT_OF_MEMORY",
+    "for an array with shape",
+    "std::bad_alloc",
+    "Cannot allocate memory",
+    "The paging file is too small",
+    "OOMKilled",
+    "oom-kill",
+    "oom_kill event",
+    "Out of memory: Kill",
+    "crashed after using all available RAM",
+    "tried to allocate more memory than is available",
+    "Exceeded job memory limit",
+)
+_CONTEXT = (
+    "failed. Status: out of memory",
+    "PrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
+    "cuCtxCreate: CUDA_ERROR_OUT_OF_MEMORY",
+    "cuInit: CUDA_ERROR_OUT_OF_MEMORY",
+)
+_OUTSIDE_POOL = (
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUSOLVER_STATUS_ALLOC_FAILED",
+    "CUFFT_ALLOC_FAILED",
+    "DEVICE_ALLOCATION_FAILED",
+    "bytes for new constant",
+    "Failed to allocate scratch buffer for device",
+    "Cuda failure 'out of memory'",
+    "Cuda failure 2 'out of memory'",
+)
+_LIBRARY = (
+    "Could not create cudnn handle",
+    "failed to create cublas handle",
+    "Failed to get convolution algorithm",
+    "DNN library initialization failed",
+    "No DNN support for stream",
+    "No DNN in stream executor",
+    "No blas support for stream",
+    "without BLAS support",
+    "Failed to initialize BLAS support",
+    "GEMM launch failed",
+    "cuSolverDN instance",
+)
+_PLACEMENT = (
+    "Cannot assign a device",
+    "Could not satisfy explicit device specification",
+    "Could not satisfy device specification",
+    "Cannot colocate nodes",
+    "unknown device.",
+)
+BROKEN_INSTALLATION = (
+    "Loaded runtime CuDNN library",
+    "Possibly insufficient driver version",
+    "driver version is insufficient",
+    "no kernel image is available",
+    "Could not load library libcu",
+    "Could not load library cudnn",
+    "Could not locate zlibwapi",
+)
+POISONED_CONTEXT = (
+    "CUDA_ERROR_ILLEGAL_ADDRESS",
+    "illegal memory access",
+    "CUDA_ERROR_LAUNCH_FAILED",
+    "unspecified launch failure",
+    "CUDA_ERROR_MISALIGNED_ADDRESS",
+    "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+    "Unexpected Event status",
+)
+# With a reason that names memory, these come with one of the phrases above.
+NO_REASON_GIVEN = (
+    "No algorithm worked",
+    "Autotuning failed for HLO",
+    "Failed to determine best cudnn convolution algorithm",
+    "Failed to create cuFFT batched plan",
+)
+FULL_DISK = ("No space left on device", "Disk quota exceeded", "not enough space on the disk")
+TOO_MANY_FILES = ("Too many open files", "Too many links")
+MESSAGE_SIZE = ("message larger than max", "exceeds maximum size", "cannot be larger than 2GB")
+
+_KILLED = re.compile(r"\bKilled\b|SIGKILL|(?:code|status):? (?:137|-9)\b|signal 9\b")
+
+
+def find_symptom(log: Log) -> Symptom:
+    """Returns the failure that a log or an error's text shows. A cause outranks its sequels."""
+    pool = _pool(log)
+    host = _find(log, Kind.HOST, _HOST, "(?!in static TLS)") or _python_memory_error(log)
+    if (pool or host) and not log.has(COPY):
+        if source := _find(log, Kind.DATA_SOURCE, _DATA_SOURCE):
+            return source
+    # Pinned memory that runs out is followed by the pool's wordings, so the earlier one decides.
+    if pool and host:
+        return min(pool, host, key=lambda symptom: symptom.position)
+    return (
+        pool
+        or host
+        or _find(log, Kind.CONTEXT, _CONTEXT)
+        or _find(log, Kind.PLACEMENT, _PLACEMENT)
+        or _find(log, Kind.OUTSIDE_POOL, _OUTSIDE_POOL)
+        or _find(log, Kind.OTHER, BROKEN_INSTALLATION)
+        or _find(log, Kind.LIBRARY, _LIBRARY)
+        or _find(log, Kind.OTHER, FULL_DISK + TOO_MANY_FILES + MESSAGE_SIZE)
+        or _driver(log)
+        or _find(log, Kind.OTHER, POISONED_CONTEXT + NO_REASON_GIVEN)
+        or _find(log, Kind.POOL, ("Sum Total of in-use chunks", "MaxAllocSize:", "MaxInUse:"))
+        or _killed(log)
+        or Symptom(Kind.OTHER)
+    )
+
+
+def _find(log: Log, kind: Kind, phrases: tuple[str, ...], then: str = "") -> Symptom | None:
+    for phrase in phrases:
+        if match := log.match(phrase, then):
+            return Symptom(kind, phrase, match.start())
+    return None
+
+
+def _pool(log: Log) -> Symptom | None:
+    # Autotuning and library start-up go on after a refusal that they log with the pool's words.
+    return _find(log, Kind.POOL, _POOL) or _find(log, Kind.POOL, (ALLOCATOR_WARNING,), NOT_OPTIONAL)
+
+
+def _python_memory_error(log: Log) -> Symptom | None:
+    for position in log.positions("MemoryError"):
+        if not log.near(position, "(?:OutOf|except|raise)MemoryError$", reach=-20):
+            return Symptom(Kind.HOST, "MemoryError", position)
+    return None
+
+
+def _driver(log: Log) -> Symptom | None:
+    """A refused region makes the allocator ask for less; any other refusal is a library's."""
+    found = None
+    for position in log.positions("CUDA_ERROR_OUT_OF_MEMORY"):
+        if not log.near(position, "from device:", reach=-60):
+            return Symptom(Kind.OUTSIDE_POOL, "CUDA_ERROR_OUT_OF_MEMORY", position)
+        found = found or Symptom(Kind.DRIVER, "CUDA_ERROR_OUT_OF_MEMORY", position)
+    return found
+
+
+def _killed(log: Log) -> Symptom | None:
+    match = _KILLED.search(log.ending)
+    return Symptom(Kind.KILLED, match[0]) if match else None
