@@ -47,3 +47,31 @@ class LiveFacts:
     def model(self) -> int:
         """What no smaller batch shrinks."""
         return (self.parameters or 0) + (self.optimizer_slots or 0) + (self.gradients or 0)
+
+    @property
+    def others(self) -> int | None:
+        """What other processes hold: as measured, or else all that this one cannot be holding."""
+        if self.held_by_others is not None or self.total is None or self.free is None:
+            return self.held_by_others
+        own = (self.limit or self.in_use) if self.in_use else 0
+        return max(self.total - self.free - own, 0)
+
+    @property
+    def on_gpu(self) -> bool:
+        return "CPU" not in (self.device or "").upper()
+
+    @property
+    def need(self) -> int:
+        return self.needed or self.model + (self.activations or 0)
+
+    @property
+    def other_tensors(self) -> int:
+        """What the allocator holds beyond this model's weights and slots."""
+        return max((self.in_use or 0) - (self.parameters or 0) - (self.optimizer_slots or 0), 0)
+
+    @property
+    def budget(self) -> int | None:
+        """What the job can use as things are."""
+        if self.limit is not None:
+            return self.limit - self.other_tensors
+        return None if self.free is None else self.free + (self.in_use or 0) - self.other_tensors

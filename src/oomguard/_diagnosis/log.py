@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+# "27.00MiB", "190.31M", "409 MB", "512B", "1294336000 bytes" or a bare count.
+SIZE = r"(?P<number>\d{1,20}(?:\.\d{0,3})?)(?:(?P<unit>(?-i:[KMGTP]))(?:i?B|(?![a-z]))|Bytes|B)?"
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _LINE_PREFIX = re.compile(
-    r"""\n(?:[ ]{0,8}(?:
+    rb"""\n(?:[ ]{0,8}(?:
         \[\d+,\d+\]<std(?:out|err)>:                 # mpirun and horovodrun
       | \[[A-Za-z][\w./:-]{0,80}\]:?[ ]              # kubectl, ranks
       | \([\w.]{0,40}[ ]?pid=\d+[^)\n]{0,40}\)       # Ray
@@ -16,7 +20,7 @@ _LINE_PREFIX = re.compile(
     )){1,4}""",
     re.VERBOSE,
 )
-_BLANKS = bytes(range(33))
+_BLANKS_AND_CONTROLS = bytes([*range(33), 127])
 _REACH = 1500
 
 
@@ -29,9 +33,10 @@ class Log:
     """
 
     def __init__(self, text: str) -> None:
-        text = _LINE_PREFIX.sub("\n", "\n" + _COLOUR.sub("", text))
-        self.ending = " ".join(text.rstrip()[-_REACH:].split())
-        self._text = text.encode("ascii", "ignore").translate(None, _BLANKS).decode()
+        plain = _COLOUR.sub(b"", b"\n" + text.encode("ascii", "ignore"))
+        plain = _LINE_PREFIX.sub(b"\n", plain)
+        self.ending = plain.rstrip()[-_REACH:].decode()
+        self._text = plain.translate(None, _BLANKS_AND_CONTROLS).decode()
         self._lower = self._text.lower()
         self._firsts: dict[str, int] = {}
 
@@ -62,6 +67,14 @@ class Log:
     def match(self, phrase: str, pattern: str = "") -> re.Match[str] | None:
         return next(self.matches(phrase, pattern), None)
 
+    def earliest(self, wordings: Iterable[tuple[str, str]], start: int = 0) -> re.Match[str] | None:
+        """Returns the first match from `start` on, of any (phrase, pattern)."""
+        found = (
+            next((match for match in self.matches(*wording) if match.start() >= start), None)
+            for wording in wordings
+        )
+        return min(filter(None, found), key=lambda match: match.start(), default=None)
+
     def near(self, position: int, pattern: str, reach: int = _REACH) -> re.Match[str] | None:
         """Searches the stretch after `position`, or the one before it if `reach` is negative."""
         start, end = sorted((position, max(position + reach, 0)))
@@ -70,3 +83,10 @@ class Log:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern.replace(" ", ""), re.IGNORECASE)
+
+
+def size_in(match: re.Match[str] | None) -> int | None:
+    """Returns the bytes that a match of `SIZE` stands for."""
+    if match is None:
+        return None
+    return int(Fraction(match["number"]) * 1024 ** " kmgtp".index((match["unit"] or " ").lower()))

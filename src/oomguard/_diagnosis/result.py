@@ -18,10 +18,35 @@ Cause = Literal[
     "not-oom",
 ]
 
+_HEADLINES: dict[Cause, str] = {
+    "gpu-busy": "other processes hold the card",
+    "limit-too-low": "the memory limit that was set is too low",
+    "model-too-large": "the model does not fit at any batch size",
+    "batch-too-large": "the activations do not fit",
+    "dataset-on-device": "a whole data set went to the device",
+    "host-memory": "the machine's own memory ran out",
+    "fragmentation": "enough is free, but not in one block",
+    "leak": "use grows from epoch to epoch or from model to model",
+    "library-init": "a CUDA library found no room outside TensorFlow's pool",
+    "unknown-oom": "the evidence does not say why",
+    "placement": "an operation was placed on a device that cannot run it",
+    "not-oom": "nothing shows a fatal shortage",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """Why TensorFlow failed, the numbers that show it, and what to do."""
+    """Why TensorFlow failed, the numbers that show it, and what to do.
+
+    Attributes:
+        is_oom: False for the causes "placement" and "not-oom".
+        cause: The likeliest cause.
+        other_causes: Those that the evidence leaves open, likeliest first.
+        evidence: What shows it, a sentence each.
+        remedies: What to do, best first, and how to rule out the other causes.
+        requested_bytes: The first request that was fatal.
+        tensor_shape: The shape of the tensor that failed.
+    """
 
     is_oom: bool = True
     cause: Cause
@@ -32,4 +57,16 @@ class Diagnosis:
     tensor_shape: list[int] | None = None
 
     def __str__(self) -> str:
-        return "\n".join([self.cause, *self.evidence, *self.remedies])
+        verdict = "Out of memory" if self.is_oom else "Not out of memory"
+        lines = [f"{verdict}: {_HEADLINES[self.cause]} ({self.cause})."]
+        if self.other_causes:
+            lines.append(f"Also possible: {', '.join(self.other_causes)}.")
+        for title, items in (("Evidence:", self.evidence), ("What to do:", self.remedies)):
+            if items:
+                lines += [title, *(f"  - {_printable(item)}" for item in items)]
+        return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Names of layers and processes come from outside, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)

@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     CONTEXT = "CUDA found no room to start"
     OUTSIDE_POOL = "a CUDA library found no room beside TensorFlow's pool"
     LIBRARY = "a CUDA library did not start, and gave no reason"
+    UNREAD = "the message is missing"
     DRIVER = "the driver refused TensorFlow a region"
     KILLED = "the process was killed"
     PLACEMENT = "an operation asked for a device that cannot run it"
@@ -37,14 +38,17 @@ class Symptom:
 
 
 ALLOCATOR_WARNING = "ran out of memory trying to allocate"
-# After that warning, these mark an optional request, which TensorFlow does without.
-NOT_OPTIONAL = "(?!.{0,40}(?:freed_?by_?count|caller indicates))(?!.{0,90}not a failure)"
+# What follows a request that TensorFlow does without, and one for no bytes at all.
+OPTIONAL = r".{0,40}(?:freed_?by_?count|caller indicates)|.{0,90}not a failure|for convolution red"
+_NOTHING = r"(?:when allocating)?0(?:B|\.See)"
+FATAL = f"(?!{OPTIONAL}|{_NOTHING})"
 COPY = "Dst tensor is not initialized"
 BATCHING = "Failed to allocate memory for the batch of component"
 ABORT = "EigenAllocator for GPU ran out of memory"
 
 _POOL = (
     "OOM when allocating",
+    ALLOCATOR_WARNING,
     "Out of memory while trying to allocate",
     "Out of memory allocating",
     "Failed to allocate request for",
@@ -60,6 +64,7 @@ _POOL = (
     "failed to allocate memory",
     "ExhaustedError: OOM",
     "ExhaustedError: Out of memory",
+    "RESOURCE_EXHAUSTED: Out of memory",
 )
 _DATA_SOURCE = (
     BATCHING,
@@ -150,12 +155,14 @@ FULL_DISK = ("No space left on device", "Disk quota exceeded", "not enough space
 TOO_MANY_FILES = ("Too many open files", "Too many links")
 MESSAGE_SIZE = ("message larger than max", "exceeds maximum size", "cannot be larger than 2GB")
 
+_PROGRESS = r"loss[:=]|accuracy|s/step|step\d"
 _KILLED = re.compile(r"\bKilled\b|SIGKILL|(?:code|status):? (?:137|-9)\b|signal 9\b")
+_CUT_OFF = re.compile(r"(ResourceExhaustedError)(:?$|:? +(Graph execution error|Traceback))")
 
 
 def find_symptom(log: Log) -> Symptom:
     """Returns the failure that a log or an error's text shows. A cause outranks its sequels."""
-    pool = _pool(log)
+    pool = _find(log, Kind.POOL, _POOL, FATAL)
     host = _find(log, Kind.HOST, _HOST, "(?!in static TLS)") or _python_memory_error(log)
     if (pool or host) and not log.has(COPY):
         if source := _find(log, Kind.DATA_SOURCE, _DATA_SOURCE):
@@ -176,20 +183,16 @@ def find_symptom(log: Log) -> Symptom:
         or _find(log, Kind.OTHER, POISONED_CONTEXT + NO_REASON_GIVEN)
         or _find(log, Kind.POOL, ("Sum Total of in-use chunks", "MaxAllocSize:", "MaxInUse:"))
         or _killed(log)
+        or _cut_off(log)
         or Symptom(Kind.OTHER)
     )
 
 
 def _find(log: Log, kind: Kind, phrases: tuple[str, ...], then: str = "") -> Symptom | None:
-    for phrase in phrases:
-        if match := log.match(phrase, then):
-            return Symptom(kind, phrase, match.start())
-    return None
-
-
-def _pool(log: Log) -> Symptom | None:
-    # Autotuning and library start-up go on after a refusal that they log with the pool's words.
-    return _find(log, Kind.POOL, _POOL) or _find(log, Kind.POOL, (ALLOCATOR_WARNING,), NOT_OPTIONAL)
+    """Returns the earliest of `phrases` that the pattern `then` follows."""
+    matches = ((phrase, log.match(phrase, then)) for phrase in phrases)
+    found = (Symptom(kind, phrase, match.start()) for phrase, match in matches if match)
+    return min(found, key=lambda symptom: symptom.position, default=None)
 
 
 def _python_memory_error(log: Log) -> Symptom | None:
@@ -205,10 +208,18 @@ def _driver(log: Log) -> Symptom | None:
     for position in log.positions("CUDA_ERROR_OUT_OF_MEMORY"):
         if not log.near(position, "from device:", reach=-60):
             return Symptom(Kind.OUTSIDE_POOL, "CUDA_ERROR_OUT_OF_MEMORY", position)
-        found = found or Symptom(Kind.DRIVER, "CUDA_ERROR_OUT_OF_MEMORY", position)
+        found = Symptom(Kind.DRIVER, "CUDA_ERROR_OUT_OF_MEMORY", position)
+    if found and log.near(found.position, _PROGRESS):
+        return None
     return found
 
 
 def _killed(log: Log) -> Symptom | None:
     match = _KILLED.search(log.ending)
     return Symptom(Kind.KILLED, match[0]) if match else None
+
+
+def _cut_off(log: Log) -> Symptom | None:
+    """The class alone proves nothing, but with no message left to read it most often is memory."""
+    match = _CUT_OFF.search(log.ending)
+    return Symptom(Kind.UNREAD, match[1]) if match else None

@@ -1,0 +1,67 @@
+"""What a log's opening lines say about the card."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from oomguard._diagnosis.log import SIZE, Log, size_in
+from oomguard._sizes import GIB
+
+# From 2.5 on, TensorFlow logs a card's name and not its size. These are the least GiB sold under
+# each name; a longer name that starts like another comes first.
+_SIZES = {
+    "H200": 141, "H100": 80, "A100": 40, "A40": 45, "L40": 45, "A6000": 48, "A5000": 16, "A30": 24,
+    "A10": 22, "L4": 22, "V100": 16, "P100": 12, "P40": 22, "T4": 15, "K80": 11, "K40": 11,
+    "TITANRTX": 24, "TITANV": 12, "TITANX": 12, "RTX5090": 24, "RTX4090": 16, "RTX4080": 12,
+    "RTX4070": 8, "RTX4060": 8, "RTX3090": 24, "RTX3080": 8, "RTX3070": 8, "RTX3060": 6,
+    "RTX2080Ti": 11, "RTX2080": 8, "RTX2070": 8, "RTX2060": 6, "GTX1080Ti": 11, "GTX1080": 8,
+    "GTX1070": 8, "GTX1660": 6,
+}  # fmt: skip
+_MOST_CARDS = 64
+
+
+@dataclass(frozen=True)
+class Card:
+    """Sizes in bytes.
+
+    Attributes:
+        total: The card's memory. Where only its name gives that, it is a lower bound.
+        free: What was free when TensorFlow started.
+        limit: The pool that TensorFlow allowed itself.
+        refused: A region that the driver would not give, although the limit allowed it.
+    """
+
+    total: int | None = None
+    free: int | None = None
+    limit: int | None = None
+    refused: int | None = None
+
+
+def read_card(log: Log, index: int) -> Card:
+    """Reads the lines about TensorFlow's `GPU:index`."""
+
+    def listed(*phrases: str) -> int | None:
+        for phrase in phrases:
+            if matches := list(islice(log.matches(phrase, SIZE), _MOST_CARDS)):
+                return size_in(matches[index if index < len(matches) else 0])
+        return None
+
+    created = log.match(
+        f"GPU:{index} with", SIZE + r"memory(?:.{0,50}?name:(?P<name>[^,]{1,60}),)?"
+    )
+    return Card(
+        total=listed("totalMemory:", "deviceMemorySize:") or _size_by_name(created),
+        free=listed("freeMemory:"),
+        limit=size_in(created),
+        refused=size_in(log.match("failed to allocate", SIZE + r"\(\d+bytes\) from device")),
+    )
+
+
+def _size_by_name(created: re.Match[str] | None) -> int | None:
+    name = (created and created["name"]) or ""
+    if "MIG" in name:
+        return None
+    if stated := re.search(r"-(\d{1,3})GB", name):
+        return int(stated[1]) * GIB
+    known = (size * GIB for model, size in _SIZES.items() if re.search(model + r"(?!\d)", name))
+    return next(known, None)

@@ -1,0 +1,88 @@
+"""Reasoning from what a running process has measured: the card's holders and the footprint."""
+
+from collections.abc import Iterator
+
+from oomguard._diagnosis.facts import LiveFacts
+from oomguard._diagnosis.suspects import Odds, Suspect
+from oomguard._sizes import format_size
+
+POSSIBLE, LIKELY, CERTAIN = Odds
+
+# The share of a card that is left after CUDA's context and libraries.
+USABLE = 0.9
+
+
+def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspect]:
+    """Yields the causes that `facts` support. A card that would do comes before the job's size."""
+    if facts.on_gpu and facts.total:
+        yield from _card(facts, facts.total, max(facts.need, requested or 0))
+    if facts.model:
+        yield from _job(facts)
+    if not facts.on_gpu and facts.limit_is_users:
+        # A capped CPU pool stands for a device of that size, so the job is judged against it.
+        yield Suspect("limit-too-low", LIKELY if facts.model else POSSIBLE)
+
+
+def _card(facts: LiveFacts, total: int, need: int) -> Iterator[Suspect]:
+    others = facts.others or 0
+    room = USABLE * total - others
+    if facts.limit_is_users and facts.limit and max(need, 1.1 * facts.limit) <= room:
+        reason = (
+            f"The limit that was set is {format_size(facts.limit)}, "
+            f"although {format_size(total - others)} of the card's {format_size(total)} is there."
+        )
+        yield Suspect("limit-too-low", CERTAIN if need > facts.limit else LIKELY, reason)
+    elif others > total / 10 and need <= USABLE * total:
+        holders = f": {'; '.join(facts.holders[:3])}" if facts.holders else ""
+        reason = f"Others hold {format_size(others)} of the card's {format_size(total)}{holders}."
+        decisive = others > total / 2 or need > room
+        yield Suspect("gpu-busy", CERTAIN if decisive else POSSIBLE, reason)
+
+
+def _job(facts: LiveFacts) -> Iterator[Suspect]:
+    budget = facts.budget
+    if budget is None:
+        yield Suspect("model-too-large", LIKELY if facts.piece_size in (None, 1) else POSSIBLE)
+        yield Suspect("batch-too-large", LIKELY if facts.piece_size else POSSIBLE)
+        return
+    odds = LIKELY if facts.limit_is_users and facts.on_gpu else CERTAIN
+    # Updating the weights takes temporaries, so a model can be too large at under the whole budget.
+    nothing_to_split = facts.piece_size == 1 and facts.model > (facts.activations or budget / 2)
+    if facts.model > USABLE * budget or (nothing_to_split and facts.model > budget / 2):
+        yield Suspect("model-too-large", odds)
+    elif facts.piece_size or facts.activations:
+        yield Suspect("batch-too-large", odds)
+    if facts.limit and facts.other_tensors > facts.limit / 2:
+        yield Suspect("leak", LIKELY)
+
+
+def describe_facts(facts: LiveFacts) -> Iterator[str]:
+    """Yields the footprint and the budget as evidence."""
+    optimizer = f"{facts.optimizer}'s" if facts.optimizer else "optimizer"
+    parts = {
+        "weights": facts.parameters,
+        f"{optimizer} slots": facts.optimizer_slots,
+        "gradients": facts.gradients,
+    }
+    if facts.model:
+        terms = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
+        yield f"The model needs {format_size(facts.model)} at any batch size: {terms}."
+    elif facts.needed:
+        yield f"The job needs {format_size(facts.needed)}."
+    if facts.piece_size:
+        piece = "A single sample" if facts.piece_size == 1 else f"A batch of {facts.piece_size}"
+        more = f"needs {format_size(facts.activations)} more" if facts.activations else None
+        yield f"{piece} {more or 'does not fit'}."
+    if facts.limit:
+        held = ""
+        if facts.model and facts.other_tensors > facts.limit / 10:
+            held = (
+                f", of which other tensors in this process hold {format_size(facts.other_tensors)}"
+            )
+        yield f"The limit on {facts.device or 'the device'} is {format_size(facts.limit)}{held}."
+
+
+def describe_layers(facts: LiveFacts) -> Iterator[str]:
+    if facts.largest_layers:
+        sizes = (f"{name} ({format_size(size)})" for name, size in facts.largest_layers[:3])
+        yield f"The largest weights are in {', '.join(sizes)}."

@@ -1,0 +1,37 @@
+"""Candidate causes, and their order."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from oomguard._diagnosis.result import Cause
+
+
+class Odds(enum.IntEnum):
+    POSSIBLE = 1
+    LIKELY = 2
+    CERTAIN = 3
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A cause, how well the evidence supports it, and that evidence in a sentence."""
+
+    cause: Cause
+    odds: Odds
+    reason: str = ""
+
+
+def rank(suspects: Iterable[Suspect]) -> tuple[Cause, list[Cause], list[str]]:
+    """Returns the cause, the other causes still open, and the reasons for the first.
+
+    Among equal odds, the suspect named first wins.
+    """
+    ranked = sorted(suspects, key=lambda suspect: -suspect.odds)
+    odds = ranked[0].odds if ranked else Odds.POSSIBLE
+    cause = ranked[0].cause if odds > Odds.POSSIBLE else "unknown-oom"
+    # A certain cause rules out mere possibilities, but a second strong one is worth knowing.
+    floor = Odds.LIKELY if odds is Odds.CERTAIN else Odds.POSSIBLE
+    others = dict.fromkeys(s.cause for s in ranked if s.cause != cause and s.odds >= floor)
+    reasons = [s.reason for s in ranked if s.reason and cause in (s.cause, "unknown-oom")]
+    return cause, list(others)[:3], reasons
