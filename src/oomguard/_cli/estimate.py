@@ -1,0 +1,51 @@
+"""`oomguard estimate`: the memory that a saved model needs to train."""
+
+import argparse
+import json
+import os
+import re
+from dataclasses import asdict
+
+from oomguard._sizes import format_size, parse_size
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "show the memory that one training step of a saved model needs"
+    parser = subparsers.add_parser("estimate", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL", help="a .keras or .h5 file")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+    parser.add_argument(
+        "--input-shape",
+        type=_shape,
+        action="append",
+        metavar="SHAPE",
+        help="one sample, such as 224x224x3, where the model leaves it open; once for each input",
+    )
+    parser.add_argument("--budget", metavar="SIZE", help="also show the largest batch that fits")
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.set_defaults(run=_run)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"[x×,\s]+", text.lower().strip("()[], "))
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected sizes such as 224x224x3, received {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    budget = None if arguments.budget is None else parse_size(arguments.budget, name="--budget")
+    with open(arguments.model, "rb"):  # A mistyped path need not wait for TensorFlow's import.
+        pass
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Sizing needs no GPU memory, and TensorFlow would otherwise claim all of it.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    from oomguard._footprint.estimate import estimate_file
+
+    footprint = estimate_file(arguments.model, arguments.input_shape, arguments.batch_size)
+    fields, lines = asdict(footprint), [str(footprint)]
+    if budget is not None:
+        fields["max_batch_size"] = largest = footprint.max_batch_size(budget)
+        lines.append(f"Largest batch in {format_size(budget)}: {largest or 'none fits'}")
+    print(json.dumps(fields, indent=2) if arguments.json else "\n".join(lines))
+    return 0

@@ -1,0 +1,83 @@
+"""The shapes of a batch, found without disturbing the data."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._footprint.dry_run import state_kept
+from oomguard._keras_compat.sizing import is_keras_object
+from oomguard._tf_private import pipelines
+
+
+class Batch(NamedTuple):
+    """`specs` is `(x,)`, `(x, y)` or `(x, y, weights)`, or empty if the data does not tell.
+
+    `size` is the batch size of data that comes in batches.
+    """
+
+    specs: tuple[Any, ...]
+    size: int | None = None
+
+
+def describe(x: Any, y: Any) -> Batch:
+    if isinstance(x, tf.data.Dataset):
+        return _describe_dataset(x)
+    if is_keras_object(x) and hasattr(x, "__getitem__"):  # A `Sequence` or a `PyDataset`
+        with state_kept(x):
+            return _describe_batch(x[0])
+    if isinstance(x, tf.data.Iterator):
+        return Batch(_as_tuple(x.element_spec))
+    if x is None or isinstance(x, Iterator):  # Looking into a generator would use up a batch.
+        return Batch(())
+    return Batch((_specs(x),) if y is None else (_specs(x), _specs(y)))
+
+
+def _describe_dataset(dataset: tf.data.Dataset) -> Batch:
+    specs = _as_tuple(dataset.element_spec)
+    shapes = [spec.shape for spec in tf.nest.flatten(specs) if spec is not None]
+    if all(shape.rank and shape[1:].is_fully_defined() for shape in shapes):
+        size = shapes[0][0] or pipelines.batch_size_of(dataset)
+        if size:
+            return Batch(specs, size)
+    with state_kept():
+        first = next(iter(pipelines.independent_copy(dataset)), None)
+    if first is None:
+        raise ValueError("`x` should have at least one batch. Received an empty dataset.")
+    return _describe_batch(first)
+
+
+def _describe_batch(batch: Any) -> Batch:
+    specs = tuple(_specs(part) for part in _as_tuple(batch))
+    first = tf.nest.flatten(specs)[0].shape
+    if not first.rank:
+        raise ValueError("`x` should yield batches. Received single samples: call `.batch()`.")
+    return Batch(specs, first[0])
+
+
+def _as_tuple(element: Any) -> tuple[Any, ...]:
+    return element if isinstance(element, tuple) else (element,)
+
+
+def _specs(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _specs(value) for key, value in data.items()}
+    if isinstance(data, list | tuple) and any(_is_structure(item) for item in data[:1]):
+        return (list if isinstance(data, list) else tuple)(map(_specs, data))
+    if data is None or isinstance(data, tf.TypeSpec):
+        return data
+    if tf.is_tensor(data) and not isinstance(data, tf.Variable):
+        return tf.type_spec_from_value(data)
+    array = data if hasattr(data, "shape") and hasattr(data, "dtype") else np.asarray(data)
+    kind = np.asarray(array[:0]).dtype if isinstance(array.dtype, np.dtype) else None
+    if not array.shape or 0 in array.shape[1:]:
+        raise ValueError(f"Expected arrays with a batch axis, or a dataset. Received: {data!r}")
+    if kind is not None and kind.kind in "OSU":
+        return tf.TensorSpec(array.shape, tf.string)
+    # Keras casts floating-point arrays to its own default before they reach the step.
+    return tf.TensorSpec(array.shape, tf.float32 if kind is None or kind.kind == "f" else kind)
+
+
+def _is_structure(item: Any) -> bool:
+    return isinstance(item, dict) or bool(getattr(item, "shape", None))

@@ -1,0 +1,109 @@
+"""From a step's program and a model's variables to a `Footprint`."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from oomguard._footprint.facts import Fact
+from oomguard._footprint.liveness import Buffer, Timeline, usage
+from oomguard._footprint.program import Program, Shape
+from oomguard._footprint.result import Footprint, LayerFootprint
+from oomguard._footprint.shapes import ShapeInference
+from oomguard._footprint.variables import Variables
+
+
+class BatchedStep:
+    """A step's buffers at any batch size.
+
+    Args:
+        program: The step.
+        shapes: Of the inputs that count. A leading None is the batch.
+        fixed_batch: The batch that the step was traced for, if it works for no other. Other sizes
+            are then found by scaling whatever has that batch in its shape.
+        variable_shapes: Shapes that do not scale, though a dimension may equal `fixed_batch`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        shapes: Sequence[Shape],
+        fixed_batch: int | None = None,
+        variable_shapes: Collection[Shape] = (),
+    ) -> None:
+        self.program = program
+        self.inference = ShapeInference()
+        self._shapes = shapes
+        self._fixed_batch = fixed_batch
+        self._variable_shapes = variable_shapes
+
+    def buffers(self, batch_size: int) -> list[Buffer]:
+        inputs = [
+            Fact((batch_size, *shape[1:]) if shape and shape[0] is None else shape)
+            for shape in self._shapes
+        ]
+        buffers = Timeline(self.inference.size(self.program, inputs), len(inputs)).buffers
+        if not self._fixed_batch:
+            return buffers
+        return [
+            replace(buffer, size=buffer.size * batch_size // self._fixed_batch)
+            if self._has_batch(buffer, self._fixed_batch)
+            else buffer
+            for buffer in buffers
+        ]
+
+    def usage(self, buffers: Sequence[Buffer]) -> list[int]:
+        return usage(buffers, len(self.program.nodes) + 1)
+
+    def _has_batch(self, buffer: Buffer, batch: int) -> bool:
+        shape = buffer.tensor.traced_shape
+        if not shape:  # A list that a loop filled, or a shape known only at run time.
+            return buffer.size > 8
+        in_shape = any(size is None or size % batch == 0 for size in shape)
+        return in_shape and shape not in self._variable_shapes
+
+
+def footprint_of(
+    step: BatchedStep,
+    variables: Variables,
+    batch_size: int,
+    layer_of: Callable[[str], str],
+    notes: Sequence[str] = (),
+) -> Footprint:
+    """`layer_of` names the layer that an operation belongs to, given the operation's name."""
+    resident = variables.parameters + variables.optimizer_slots
+    buffers = step.buffers(batch_size)
+    unsized = [*notes, *step.inference.unsized]
+
+    doubled = {(buffer.tensor, buffer.size) for buffer in step.buffers(2 * batch_size)}
+    growing = [buffer for buffer in buffers if (buffer.tensor, buffer.size) not in doubled]
+    held = step.usage(growing)
+    fullest = held.index(max(held))
+    activations: Counter[str] = Counter()
+    for buffer in growing:
+        if buffer.born <= fullest <= buffer.freed:
+            producer = buffer.tensor.producer
+            activations[layer_of(producer.name) if producer else "(batch)"] += buffer.size
+
+    layers = [
+        LayerFootprint(
+            layer.name,
+            layer.parameters,
+            layer.optimizer_slots,
+            layer.gradients,
+            activations.pop(layer.name, 0),
+        )
+        for layer in variables.layers
+    ]
+    layers += [LayerFootprint(name, 0, 0, 0, size) for name, size in activations.items()]
+    return Footprint(
+        batch_size=batch_size,
+        parameters=variables.parameters,
+        optimizer_slots=variables.optimizer_slots,
+        gradients=variables.gradients,
+        activations=held[fullest],
+        peak=resident + max(step.usage(buffers)),
+        layers=sorted(layers, key=lambda layer: -layer.total),
+        xla=step.program.compiled,
+        unsized=unsized,
+        peak_at=lambda size: resident + max(step.usage(step.buffers(size))),
+    )

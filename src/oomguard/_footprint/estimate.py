@@ -1,0 +1,63 @@
+"""`oomguard.estimate`."""
+
+import numbers
+import os
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._footprint.batches import Batch, describe
+from oomguard._footprint.files import load_hollow
+from oomguard._footprint.graph import estimate_graph
+from oomguard._footprint.model import estimate_model
+from oomguard._footprint.result import Footprint
+from oomguard._footprint.variables import call_builder
+from oomguard._keras_compat.sizing import is_keras_object, is_model
+
+_KERAS_DEFAULT_BATCH = 32
+_LARGEST_BATCH = 2**30
+
+
+def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = None) -> Footprint:
+    """Returns the memory that one training step needs, without running it or allocating it.
+
+    Args:
+        model: A Keras model, a builder (`build(input_shape) -> compiled model`), the path of a
+            `.keras` or `.h5` file, or a `tf.Graph`.
+        x: What `fit` would get, or `tf.TensorSpec`s with a batch axis. Only shapes are read. A
+            model that declares its input needs none. For a graph, a `feed_dict`.
+        y: The labels. By default, they are shaped to suit the model's outputs and losses.
+        batch_size: By default, the one that the data or the graph comes in, or else 32.
+    """
+    if batch_size is not None:
+        expected = f"`batch_size` should be a whole number from 1 to {_LARGEST_BATCH}."
+        if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral):
+            raise TypeError(f"{expected} Received: {batch_size!r}")
+        if not 1 <= batch_size <= _LARGEST_BATCH:
+            raise ValueError(f"{expected} Received: {batch_size}")
+        batch_size = int(batch_size)
+    if isinstance(model, tf.Graph):
+        return estimate_graph(model, x, batch_size, _KERAS_DEFAULT_BATCH)
+
+    batch = describe(x, y)
+    size = batch_size or batch.size or _KERAS_DEFAULT_BATCH
+    if is_model(model):
+        return estimate_model(lambda: model, model, batch, size)
+    if isinstance(model, str | os.PathLike):
+        return estimate_model(partial(load_hollow, model), None, batch, size)
+    if callable(model) and not is_keras_object(model):
+        return estimate_model(partial(call_builder, model, _input_shape(batch)), model, batch, size)
+    raise TypeError(
+        "`model` should be a Keras model, a builder, the path of a saved model or a `tf.Graph`. "
+        f"Received: {type(model).__name__}"
+    )
+
+
+def _input_shape(batch: Batch) -> Any:
+    if not batch.specs:
+        raise ValueError(
+            "A builder needs `x` for its input shape: arrays, a dataset or `tf.TensorSpec`s. "
+            "A generator would lose a batch, so pass a batch in its place."
+        )
+    return tf.nest.map_structure(lambda spec: tuple(spec.shape[1:]), batch.specs[0])

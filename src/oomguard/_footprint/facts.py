@@ -1,0 +1,138 @@
+"""What is known about one tensor, and how the operations that TensorFlow cannot size change it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oomguard._footprint import kernels
+from oomguard._footprint.program import Node, Shape
+
+
+class Fact(NamedTuple):
+    """A tensor's shape; its value if it is small; what it holds if it is a list or an optional."""
+
+    shape: Shape
+    value: Any = None
+    element: "Fact | None" = None
+    length: int | None = None
+
+    @property
+    def known(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def elements(self) -> int:
+        """An unknown dimension counts as 1."""
+        return math.prod(1 if size is None else size for size in self.shape or ())
+
+
+UNKNOWN = Fact(None)
+
+
+def of_value(value: Any) -> Fact:
+    value = np.asarray(value)
+    return Fact(value.shape, value)
+
+
+def _shapes(node: Node, *tensors: Fact) -> list[Fact]:
+    dtype = node.outputs[0].dtype.as_numpy_dtype
+    return [of_value(np.array(fact.shape, dtype)) if fact.known else UNKNOWN for fact in tensors]
+
+
+def _size(node: Node, tensor: Fact) -> list[Fact]:
+    dtype = node.outputs[0].dtype.as_numpy_dtype
+    return [of_value(np.array(tensor.elements).astype(dtype)) if tensor.known else UNKNOWN]
+
+
+def _gather(node: Node, _variable: Fact, indices: Fact) -> list[Fact]:
+    traced = node.outputs[0].traced_shape
+    if indices.shape is None or traced is None:
+        return [UNKNOWN]
+    return [Fact(indices.shape + traced[len(indices.shape) :])]
+
+
+def _where(_node: Node, mask: Fact) -> list[Fact]:
+    """How many are true depends on the data. All of them might be."""
+    return [Fact((mask.elements, len(mask.shape or ()))) if mask.known else UNKNOWN]
+
+
+def _unique(_node: Node, values: Fact) -> list[Fact]:
+    return [Fact(values.shape)] * 2
+
+
+def _stitch(node: Node, *inputs: Fact) -> list[Fact]:
+    traced = node.outputs[0].traced_shape or (None,)
+    return [Fact((sum(indices.elements for indices in inputs[: len(inputs) // 2]), *traced[1:]))]
+
+
+def _described(shape: Fact) -> Fact:
+    """The element that a list operation's `element_shape` input describes."""
+    if shape.value is None or shape.value.ndim == 0:
+        return UNKNOWN
+    return Fact(tuple(None if size < 0 else size for size in shape.value.tolist()))
+
+
+def _count(number: Fact) -> int | None:
+    return None if number.value is None or number.value < 0 else int(number.value)
+
+
+def _element(container: Fact, shape: Fact = UNKNOWN) -> Fact:
+    held = container.element or UNKNOWN
+    described = _described(shape)
+    return described if described.known and not held.known else held
+
+
+def _list_of(tensor: Fact) -> Fact:
+    return Fact((), None, Fact(tensor.shape[1:]), tensor.shape[0]) if tensor.shape else Fact(())
+
+
+def _stacked(container: Fact, shape: Fact = UNKNOWN) -> Fact:
+    element = _element(container, shape).shape
+    return UNKNOWN if element is None else Fact((container.length, *element))
+
+
+def _number(count: int | None) -> Fact:
+    return UNKNOWN if count is None else of_value(np.int32(count))
+
+
+def _element_shape(node: Node, container: Fact) -> list[Fact]:
+    return _shapes(node, _element(container))
+
+
+def _most_known(facts: Sequence[Fact]) -> Fact:
+    return max(facts, key=lambda fact: (fact.known, fact.elements, _element(fact).known))
+
+
+def either(facts: Sequence[Fact]) -> Fact:
+    """What to assume of a tensor that could be any of `facts`: the largest."""
+    chosen = _most_known(facts)
+    agreed = all(np.array_equal(fact.value, chosen.value) for fact in facts)
+    return chosen if agreed else chosen._replace(value=None)
+
+
+RULES: dict[str, Callable[..., list[Fact]]] = {
+    **dict.fromkeys(kernels.IDENTITIES, lambda node, first, *_: [first] * len(node.outputs)),
+    "Merge": lambda _, *inputs: [either(inputs), Fact(())],
+    "Shape": _shapes,
+    "ShapeN": _shapes,
+    "Size": _size,
+    "Rank": lambda _, tensor: [_number(None if tensor.shape is None else len(tensor.shape))],
+    "ResourceGather": _gather,
+    "Where": _where,
+    "Unique": _unique,
+    "DynamicStitch": _stitch,
+    "OptionalFromValue": lambda _, value, *_others: [Fact((), None, value)],
+    "OptionalGetValue": lambda node, optional: [_element(optional)] * len(node.outputs),
+    "EmptyTensorList": lambda _, shape, _limit: [Fact((), None, _described(shape))],
+    "TensorListReserve": lambda _, shape, count: [Fact((), None, _described(shape), _count(count))],
+    "TensorListFromTensor": lambda _, tensor, _shape: [_list_of(tensor)],
+    "TensorListPushBack": lambda _, items, item: [items._replace(element=item)],
+    "TensorListSetItem": lambda _, items, _index, item: [items._replace(element=item)],
+    "TensorListGetItem": lambda _, items, _index, shape: [_element(items, shape)],
+    "TensorListPopBack": lambda _, items, shape: [items, _element(items, shape)],
+    "TensorListStack": lambda _, items, shape: [_stacked(items, shape)],
+    "TensorListLength": lambda _, items: [_number(items.length)],
+    "TensorListElementShape": _element_shape,
+}

@@ -1,0 +1,50 @@
+"""What TensorFlow's kernels do with memory, by operation type."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# XLA computes these again in each consumer instead of storing the result.
+CHEAP_ELEMENTWISE = _names("""
+    Abs Add AddN AddV2 BitwiseAnd BitwiseOr BitwiseXor Cast Ceil ClipByValue Equal Floor Greater
+    GreaterEqual IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual LogicalAnd LogicalNot
+    LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Relu Relu6 Relu6Grad ReluGrad
+    Round SelectV2 SigmoidGrad Sign Square SquaredDifference Sub TanhGrad ZerosLike EluGrad
+    SeluGrad RsqrtGrad ReciprocalGrad
+""")
+# The result has the inputs' broadcast shape.
+ELEMENTWISE = CHEAP_ELEMENTWISE | _names("""
+    Cos Div DivNoNan Elu Erf Erfc Exp Expm1 FloorDiv FloorMod Log Log1p Pow RealDiv Reciprocal Rsqrt
+    Selu Sigmoid Sin Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Tanh Xdivy Xlogy
+""")
+# The first result is written over an input of the same size that nothing else needs.
+IN_PLACE = (ELEMENTWISE - {"Cast"}) | _names("""
+    BiasAdd FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LogSoftmax MaxPoolGrad Select Softmax
+    TensorScatterAdd TensorScatterUpdate
+""")
+# As above, for the second result: the gradient replaces the logits.
+CROSS_ENTROPIES = _names("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+
+# Every result is the first input under another name.
+IDENTITIES = _names("""
+    CheckNumerics EnsureShape Enter Exit Identity LoopCond NextIteration PlaceholderWithDefault
+    PreventGradient RefEnter RefExit RefIdentity RefSwitch Snapshot StopGradient Switch
+""")
+# The result shares the first input's buffer.
+VIEWS = IDENTITIES | _names("Bitcast ExpandDims Reshape Squeeze")
+
+REDUCTIONS = _names("All Any Max Mean Min Prod Sum")
+# These return their input when there is nothing to do, which shows as a result of the same size.
+VIEWS_IF_SAME_SIZE = REDUCTIONS | _names("""
+    BroadcastTo Pad PadV2 Slice Split SplitV StridedSlice Tile Unpack
+""")
+
+# The result is a variable, or its storage, which is counted apart from the step.
+VARIABLE_READS = _names("ReadVariableOp Variable VariableV2")
+# These need an input's shape and not its contents.
+SHAPE_READS = _names("Rank Shape ShapeN Size")
+
+LOOPS = _names("StatelessWhile While")
+BRANCHES = _names("Case If StatelessCase StatelessIf")
+CALLS = _names("PartitionedCall StatefulPartitionedCall")

@@ -1,0 +1,229 @@
+"""A graph as TensorFlow will run it: calls inlined, repeats merged, dead ends cut, in order."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._footprint import kernels
+from oomguard._tf_private.graphs import called_graph
+
+Shape = tuple[int | None, ...] | None
+"""None stands for an unknown dimension, or for an unknown rank."""
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    dtype: tf.DType
+    traced_shape: Shape
+    producer: "Node | None" = None
+    consumers: list["Node"] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation. `bodies` are a loop's condition and body, or a conditional's branches."""
+
+    name: str
+    op: str
+    inputs: list[Tensor]
+    after: list["Node"]
+    attributes: Any = None
+    signature: tuple[Any, ...] = ()
+    outputs: list[Tensor] = field(default_factory=list)
+    bodies: list["Program"] = field(default_factory=list)
+    position: int = 0
+
+    def attribute(self, name: str) -> Any:
+        setting = self.attributes[name]
+        kind = setting.WhichOneof("value")
+        return list(setting.list.i) if kind == "list" else getattr(setting, kind)
+
+    def predecessors(self) -> list["Node"]:
+        return [tensor.producer for tensor in self.inputs if tensor.producer] + self.after
+
+
+@dataclass(eq=False)
+class Program:
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    compiled: bool
+
+
+def read_function(graph: tf.Graph, *, compiled: bool, scope: str = "") -> Program:
+    """Returns the program of a traced function. Its captures are the last of its inputs."""
+    return read_graph(graph, graph.inputs, graph.outputs, graph.control_outputs, compiled, scope)
+
+
+def read_graph(
+    graph: tf.Graph,
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    targets: Collection[tf.Operation],
+    compiled: bool = False,
+    scope: str = "",
+) -> Program:
+    """Returns the part of `graph` that computes `outputs` and runs `targets`, given `inputs`."""
+    reader = _Reader(compiled)
+    arguments = [Tensor(tensor.dtype, shape_of(tensor)) for tensor in inputs]
+    results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
+    needed = _ancestors([*finished, *(tensor.producer for tensor in results if tensor.producer)])
+    nodes = _scheduled([node for node in reader.nodes if node in needed], compiled)
+    for position, node in enumerate(nodes):
+        node.position = position
+        for tensor in node.inputs:
+            tensor.consumers.append(node)
+    return Program(nodes, arguments, results, compiled)
+
+
+def shape_of(tensor: Any) -> Shape:
+    return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+
+
+class _Reader:
+    def __init__(self, compiled: bool) -> None:
+        self.nodes: list[Node] = []
+        self._compiled = compiled
+        self._computed: dict[tuple[Any, ...], Node] = {}
+
+    def read(
+        self,
+        graph: tf.Graph,
+        parameters: Sequence[tf.Tensor],
+        arguments: Sequence[Tensor],
+        outputs: Sequence[tf.Tensor],
+        targets: Collection[tf.Operation],
+        gate: list[Node],
+        scope: str,
+    ) -> tuple[list[Tensor], list[Node]]:
+        """Adds `graph`'s operations, none to start before `gate`. Returns outputs and targets."""
+        tensors = {tensor.name: given for tensor, given in zip(parameters, arguments, strict=True)}
+        finished: dict[str, list[Node]] = {tensor.op.name: [] for tensor in parameters}
+        ends = [tensor.op for tensor in outputs] + list(targets)
+        for operation in _in_dependency_order(graph, ends, set(finished)):
+            inputs = [tensors[tensor.name] for tensor in _forward_inputs(operation)]
+            after = [node for other in operation.control_inputs for node in finished[other.name]]
+            results, finished[operation.name] = self._add(operation, inputs, after + gate, scope)
+            for tensor, result in zip(operation.outputs, results, strict=True):
+                tensors.setdefault(tensor.name, result)
+        return (
+            [tensors[tensor.name] for tensor in outputs],
+            [node for target in targets for node in finished[target.name]],
+        )
+
+    def _add(
+        self, operation: tf.Operation, inputs: list[Tensor], after: list[Node], scope: str
+    ) -> tuple[list[Tensor], list[Node]]:
+        """Returns the operation's results, and the nodes whose end is its end."""
+        op, name = operation.type, scope + operation.name
+        if op == "IdentityN" or (op == "Identity" and not after):
+            return inputs, [tensor.producer for tensor in inputs if tensor.producer] + after
+        attributes = operation.node_def.attr
+        compiled = self._compiled or (
+            "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+        )
+        if op in kernels.CALLS and compiled == self._compiled:
+            body = called_graph(operation, attributes["f"].func.name)
+            gate = [self._barrier(name, after)] if after else []
+            results, finished = self.read(
+                body, body.inputs, inputs, body.outputs, body.control_outputs, gate, f"{name}/"
+            )
+            producers = [tensor.producer for tensor in results if tensor.producer]
+            return results, [self._barrier(name, finished + producers + gate)]
+
+        settings = sorted(key for key in attributes if not key.startswith("_"))
+        signature = (op, *((key, attributes[key].SerializeToString()) for key in settings))
+        key = (signature, tuple(inputs), tuple(after))
+        node = self._computed.get(key)
+        if node is None:
+            node = Node(name, op, inputs, after, attributes, signature)
+            node.outputs = [Tensor(out.dtype, shape_of(out), node) for out in operation.outputs]
+            node.bodies = [
+                read_function(called_graph(operation, body), compiled=compiled, scope=f"{name}/")
+                for body in _functions_called(op, attributes)
+            ]
+            self.nodes.append(node)
+            if not operation.op_def.is_stateful and op != "Placeholder":
+                self._computed[key] = node
+        return node.outputs, [node]
+
+    def _barrier(self, name: str, after: list[Node]) -> Node:
+        self.nodes.append(Node(name, "NoOp", [], after))
+        return self.nodes[-1]
+
+
+def _functions_called(op: str, attributes: Any) -> list[str]:
+    """Branches come in the order in which their selector numbers them."""
+    if op in kernels.LOOPS:
+        return [attributes["cond"].func.name, attributes["body"].func.name]
+    if op in kernels.CALLS:
+        return [attributes["f"].func.name]
+    if op not in kernels.BRANCHES:
+        return []
+    if "branches" in attributes:
+        return [function.name for function in attributes["branches"].list.func]
+    return [attributes["else_branch"].func.name, attributes["then_branch"].func.name]
+
+
+def _forward_inputs(operation: tf.Operation) -> Sequence[tf.Tensor]:
+    """The inputs, less the edge that closes a TF1 loop."""
+    if operation.type in ("Merge", "RefMerge"):
+        return [tensor for tensor in operation.inputs if "NextIteration" not in tensor.op.type]
+    return operation.inputs
+
+
+def _in_dependency_order(
+    graph: tf.Graph, ends: list[tf.Operation], given: set[str]
+) -> list[tf.Operation]:
+    """The operations that `ends` need, in the order of their creation where that is possible."""
+    needed, pending = set(given), list(ends)
+    while pending:
+        operation = pending.pop()
+        if operation.name not in needed:
+            needed.add(operation.name)
+            pending += [tensor.op for tensor in operation.inputs] + operation.control_inputs
+
+    ordered, seen = [], set(given)
+    stack = [(op, False) for op in reversed(graph.get_operations()) if op.name in needed]
+    while stack:
+        operation, ready = stack.pop()
+        if ready:
+            ordered.append(operation)
+        elif operation.name not in seen:
+            seen.add(operation.name)
+            earlier = [tensor.op for tensor in _forward_inputs(operation)]
+            stack.append((operation, True))
+            stack += [(op, False) for op in earlier + operation.control_inputs]
+    return ordered
+
+
+def _ancestors(ends: Iterable[Node]) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(ends)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.predecessors()
+    return found
+
+
+def _scheduled(nodes: list[Node], compiled: bool) -> list[Node]:
+    """TensorFlow's executor starts each operation as soon as its inputs are there."""
+    waiting = {node: len(node.predecessors()) for node in nodes}
+    successors: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for predecessor in node.predecessors():
+            successors[predecessor].append(node)
+    ready = deque(node for node in nodes if not waiting[node])
+    ordered = []
+    while ready:
+        ordered.append(ready.popleft())
+        for successor in successors[ordered[-1]]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                ready.append(successor)
+    return ordered

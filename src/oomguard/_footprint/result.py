@@ -1,0 +1,116 @@
+"""What an estimate says."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import InitVar, asdict, dataclass
+
+from oomguard._sizes import Size, format_size, parse_size
+
+_LARGEST_BATCH = 2**24
+_LAYERS_SHOWN = 5
+_BAR_WIDTH = 24
+_NAME_WIDTH = 36
+
+
+@dataclass(frozen=True)
+class LayerFootprint:
+    """One layer's bytes. `activations` are those it holds when the model holds the most."""
+
+    name: str
+    parameters: int
+    optimizer_slots: int
+    gradients: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.optimizer_slots + self.gradients + self.activations
+
+
+@dataclass(repr=False)
+class Footprint:
+    """The memory that one training step needs, in bytes.
+
+    The parts need not add up to the peak: activations are freed as gradients appear, and the
+    optimizer has temporaries of its own.
+
+    Attributes:
+        batch_size: The batch that `activations` and `peak` are for.
+        parameters: Every weight, frozen or not.
+        optimizer_slots: Every variable of the optimizer.
+        gradients: One gradient for each trainable weight.
+        activations: The most held at once by tensors that grow with the batch, itself included.
+        peak: The most held at once by the unguarded step: variables, batch and all.
+        layers: Each layer's share, the largest first.
+        xla: Whether the step is compiled by XLA.
+        unsized: What could not be sized. If there is any, the peak may be too low.
+    """
+
+    batch_size: int
+    parameters: int
+    optimizer_slots: int
+    gradients: int
+    activations: int
+    peak: int
+    layers: list[LayerFootprint]
+    xla: bool
+    unsized: list[str]
+    peak_at: InitVar[Callable[[int], int]]
+
+    def __post_init__(self, peak_at: Callable[[int], int]) -> None:
+        self._peak_at = peak_at
+
+    def max_batch_size(self, budget: Size) -> int:
+        """Returns the largest batch whose peak is within `budget`, or 0 if none is.
+
+        Args:
+            budget: Bytes, or a size such as "6GiB". Nothing is held back from it.
+        """
+        limit = parse_size(budget, name="budget")
+        too_large = 1
+        while too_large < _LARGEST_BATCH and self._peak_at(too_large) <= limit:
+            too_large *= 2
+        fits = too_large // 2
+        return fits + bisect_right(range(fits + 1, too_large), limit, key=self._peak_at)
+
+    def to_json(self) -> str:
+        """Returns the attributes as a JSON object."""
+        return json.dumps(asdict(self), indent=2)
+
+    def __repr__(self) -> str:
+        parts = [
+            ("parameters", self.parameters),
+            ("optimizer slots", self.optimizer_slots),
+            ("gradients", self.gradients),
+            ("activations", self.activations),
+            ("peak", self.peak),
+        ]
+        layers = [(_shown(layer.name), layer.total) for layer in self.layers[:_LAYERS_SHOWN]]
+        width = max(len(name) for name, _ in parts + layers)
+        longest = max(1, *(size for _, size in parts + layers))
+
+        def row(name: str, size: int) -> str:
+            bar = "#" * round(_BAR_WIDTH * size / longest)
+            return f"  {name:<{width}}  {format_size(size):>9}  {bar}".rstrip()
+
+        lines = [f"One step at batch size {self.batch_size}{', with XLA' if self.xla else ''}"]
+        lines += [row(*part) for part in parts]
+        if layers:
+            lines += ["Largest layers", *(row(*layer) for layer in layers)]
+        if self.unsized:
+            lines.append("Not sized, so the peak may be higher")
+            lines += [f"  {_printable(place)}" for place in self.unsized[:_LAYERS_SHOWN]]
+            if len(self.unsized) > _LAYERS_SHOWN:
+                lines.append(f"  and {len(self.unsized) - _LAYERS_SHOWN} more")
+        return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Names come from model files, and must not reach a terminal as control codes."""
+    return text if text.isprintable() else repr(text)
+
+
+def _shown(name: str) -> str:
+    name = _printable(name)
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]

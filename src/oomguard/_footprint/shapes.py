@@ -1,0 +1,210 @@
+"""The shape of every tensor in a program, for given input shapes, without tracing again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._footprint import folding, kernels
+from oomguard._footprint.facts import RULES, UNKNOWN, Fact, either, of_value
+from oomguard._footprint.program import Node, Program, Shape, Tensor, shape_of
+
+# A loop whose condition still holds after this many turns is not counting them.
+_MOST_TURNS = 2**30
+
+
+@dataclass
+class Sized:
+    """A program with its shapes. `inner` has the bodies that a node may run, and how often."""
+
+    program: Program
+    facts: dict[Tensor, Fact]
+    inner: dict[Node, tuple[list["Sized"], int]] = field(default_factory=dict)
+
+    @property
+    def results(self) -> list[Fact]:
+        return [self.facts[tensor] for tensor in self.program.outputs]
+
+
+class ShapeInference:
+    """Sizes programs. `unsized` gathers the places where known shapes led to unknown ones."""
+
+    def __init__(self) -> None:
+        self.unsized: dict[str, None] = {}
+        self._constants: dict[Node, Fact] = {}
+        self._answers: dict[tuple[Any, ...], list[Fact]] = {}
+        self._questions: _Questions | None = None
+
+    def size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
+        """Inputs beyond those given keep the shapes they were traced with."""
+        try:
+            return self._size(program, inputs)
+        finally:
+            self._questions = None
+
+    def _size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
+        facts = {tensor: Fact(tensor.traced_shape) for tensor in program.inputs}
+        facts.update(zip(program.inputs, inputs, strict=False))
+        sized = Sized(program, facts)
+        for node in program.nodes:
+            given = [facts[tensor] for tensor in node.inputs]
+            found = self._run_bodies(node, given, sized) if node.bodies else self._run(node, given)
+            for tensor, fact in zip(node.outputs, found, strict=True):
+                if not fact.known:
+                    fact = fact._replace(shape=_merged(fact.shape, tensor.traced_shape))
+                    if not fact.known and _is_first_unknown(node, given, tensor):
+                        self.unsized[f"{node.name} ({node.op})"] = None
+                facts[tensor] = fact
+        return sized
+
+    def _run(self, node: Node, given: list[Fact]) -> list[Fact]:
+        if node.op == "Const":
+            return [self._constant(node)]
+        if given and all(fact.value is not None for fact in given):
+            values = folding.fold(node, [fact.value for fact in given])
+            if values is not None:
+                return [of_value(value) for value in values]
+        if node.op in RULES:
+            return RULES[node.op](node, *given)
+        if node.op in ("AddN", "ZerosLike") and given[0].element:
+            return [either(given)]
+        traced = [Fact(tensor.traced_shape) for tensor in node.outputs]
+        if all(fact.known for fact in traced):
+            return traced
+        if node.op in kernels.ELEMENTWISE and len({fact.shape for fact in given} - {()}) == 1:
+            return [Fact(next(fact.shape for fact in given if fact.shape != ()))]
+        return self._ask_tensorflow(node, given)
+
+    def _constant(self, node: Node) -> Fact:
+        if node not in self._constants:
+            fact = Fact(node.outputs[0].traced_shape)
+            dtype = node.outputs[0].dtype
+            if fact.elements <= folding.LARGEST and dtype in _NUMBERS:
+                fact = of_value(tf.make_ndarray(node.attribute("value")))
+            self._constants[node] = fact
+        return self._constants[node]
+
+    def _ask_tensorflow(self, node: Node, given: list[Fact]) -> list[Fact]:
+        inputs = tuple(
+            (tensor.dtype, fact.shape, None if fact.value is None else tuple(fact.value.flat))
+            for tensor, fact in zip(node.inputs, given, strict=True)
+        )
+        question = (node.signature, inputs)
+        if question not in self._answers:
+            self._questions = self._questions or _Questions()
+            self._answers[question] = self._questions.answer(node, inputs)
+        return self._answers[question]
+
+    def _run_bodies(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
+        if node.op in kernels.LOOPS:
+            return self._run_loop(node, given, sized)
+        bodies = node.bodies
+        if node.op in kernels.BRANCHES:
+            selector, *given = given
+            if selector.value is not None and selector.shape == ():
+                bodies = [bodies[min(int(selector.value), len(bodies) - 1)]]
+        candidates = [self._size(body, given) for body in bodies]
+        sized.inner[node] = candidates, 1
+        return [either(facts) for facts in zip(*(c.results for c in candidates), strict=True)]
+
+    def _run_loop(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
+        """Sizes the first turn and the last, and takes all that changes to change steadily."""
+        condition, body = node.bodies
+        first = self._size(body, given).results
+
+        def after(turns: int) -> list[Fact]:
+            return [_extrapolated(*pair, turns) for pair in zip(given, first, strict=True)]
+
+        turns = self._count_turns(condition, after)
+        if turns is None:
+            self.unsized[f"{node.name} (a loop of unknown length)"] = None
+            turns = 1
+        last = self._size(body, after(max(turns - 1, 0)))
+        sized.inner[node] = [last], max(turns, 1)
+        return [
+            fact._replace(length=fact.length or turns) if fact.element else fact
+            for fact in last.results
+        ]
+
+    def _count_turns(self, condition: Program, after: Any) -> int | None:
+        def stops(turns: int) -> bool:
+            return _is_false(self._size(condition, after(turns)), condition.outputs[0])
+
+        low, high = -1, 1
+        while not stops(high):
+            if high >= _MOST_TURNS:
+                return None
+            low, high = high, high * 2
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if stops(middle) else (middle, high)
+        return high
+
+
+_NUMBERS = (tf.int32, tf.int64, tf.bool, tf.float32, tf.float64)
+
+
+class _Questions:
+    """A scratch graph, in which TensorFlow's own shape functions size one operation at a time."""
+
+    def __init__(self) -> None:
+        self._graph = tf.Graph()
+        self._inputs: dict[tuple[Any, ...], tf.Tensor] = {}
+
+    def answer(self, node: Node, inputs: Sequence[tuple[Any, ...]]) -> list[Fact]:
+        with self._graph.as_default():
+            try:
+                operation = self._graph.create_op(
+                    node.op,
+                    [self._input(*description) for description in inputs],
+                    attrs={key: node.attributes[key] for key, _ in node.signature[1:]},
+                )
+            except (ValueError, TypeError, tf.errors.OpError):
+                return [UNKNOWN] * len(node.outputs)
+        return [Fact(shape_of(tensor)) for tensor in operation.outputs]
+
+    def _input(self, dtype: tf.DType, shape: Shape, values: tuple[Any, ...] | None) -> tf.Tensor:
+        key = (dtype, shape, values)
+        if key not in self._inputs:
+            if values is None:
+                self._inputs[key] = tf.raw_ops.Placeholder(dtype=dtype.base_dtype, shape=shape)
+            else:
+                array = np.array(values, dtype.as_numpy_dtype).reshape(shape)
+                self._inputs[key] = tf.constant(array)
+        return self._inputs[key]
+
+
+def _merged(found: Shape, traced: Shape) -> Shape:
+    if found is None or traced is None or len(found) != len(traced):
+        return found if traced is None else traced
+    return tuple(b if a is None else a for a, b in zip(found, traced, strict=True))
+
+
+def _is_first_unknown(node: Node, given: list[Fact], result: Tensor) -> bool:
+    return bool(result.consumers) and not node.bodies and all(fact.known for fact in given)
+
+
+def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:
+    """A loop variable after `turns` turns, if counters and growing tensors keep their pace."""
+    if turns == 0:
+        return start
+    if start.value is not None and next_turn.value is not None and start.shape == next_turn.shape:
+        if np.array_equal(start.value, next_turn.value):
+            return start
+        if start.value.dtype.kind == "i":
+            return of_value(start.value + (next_turn.value - start.value).astype(np.int64) * turns)
+    if start.known and next_turn.known and len(start.shape or ()) == len(next_turn.shape or ()):
+        sizes: Any = zip(start.shape or (), next_turn.shape or (), strict=True)
+        shape = tuple(max(a + (b - a) * turns, b) for a, b in sizes)
+        return next_turn._replace(shape=shape, value=None)
+    return next_turn._replace(value=None)
+
+
+def _is_false(sized: Sized, condition: Tensor) -> bool:
+    """One false term is enough, even if the others depend on the data."""
+    value, node = sized.facts[condition].value, condition.producer
+    if value is None and node and node.op in ("LogicalAnd", "Identity"):
+        return any(_is_false(sized, term) for term in node.inputs)
+    return value is not None and not value.all()

@@ -1,0 +1,57 @@
+"""The parts of Keras that sizing a model touches."""
+
+import sys
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._keras_compat.version import is_from_keras, keras_of
+
+# Layer-name counters, seed generators and the like, by module. Only some exist in each Keras.
+_GLOBALS = {
+    "backend.common.global_state": ["GLOBAL_STATE_TRACKER"],
+    "backend": ["PER_GRAPH_OBJECT_NAME_UIDS", "OBSERVED_NAMES", "_SEED_GENERATOR"],
+    "mixed_precision.policy": ["_global_policy"],
+}
+
+
+def global_state() -> list[tuple[object, str]]:
+    """Returns the module attributes that building a model changes."""
+    return [
+        (module, name)
+        for package in ("keras", "tf_keras")
+        for path, names in _GLOBALS.items()
+        for name in names
+        if hasattr(module := sys.modules.get(f"{package}.src.{path}"), name)
+    ]
+
+
+def is_keras_object(instance: object) -> bool:
+    return any(map(is_from_keras, type(instance).__mro__))
+
+
+def is_model(instance: object) -> bool:
+    return is_keras_object(instance) and isinstance(instance, keras_of(instance).Model)
+
+
+def declared_inputs(model: Any) -> Any:
+    """Returns the inputs that a functional or sequential model was built for, or None."""
+    functional = getattr(model, "_functional", None) or model
+    for name in ("_inputs_struct", "_nested_inputs"):
+        inputs = vars(functional).get(name)
+        if inputs is not None:
+            specs = tf.nest.map_structure(lambda it: tf.TensorSpec(it.shape, it.dtype), inputs)
+            return specs[0] if isinstance(specs, list) and len(specs) == 1 else specs
+    # A subclassed model that was loaded from a file remembers the shape it was built for.
+    shape = (model.get_build_config() or {}).get("input_shape")
+    is_one_shape = shape and all(isinstance(size, int) for size in shape[1:])
+    return tf.TensorSpec([None, *shape[1:]]) if is_one_shape else None
+
+
+def loss_name(loss: Any) -> str:
+    """Returns a lower-case name for a loss given as a string, a function or an object."""
+    return (loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)).lower()
+
+
+def compiles_with_xla(model: Any) -> bool:
+    return getattr(model, "jit_compile", None) is True and not model.run_eagerly

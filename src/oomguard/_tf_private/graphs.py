@@ -1,0 +1,54 @@
+"""Looking inside traced graphs, and tracing without leaving anything behind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
+
+from oomguard._patching import patched
+
+
+def called_graph(operation: tf.Operation, name: str) -> tf.Graph:
+    """Returns the graph of the function `name` that `operation` calls."""
+    graph = operation.graph
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return function.graph
+
+
+def scratch_graph() -> tf.Graph:
+    """Returns a graph that is never run, and that may refer to eager tensors and variables."""
+    return tf.__internal__.FuncGraph("oomguard_scratch")
+
+
+def hollow_variable(shape: tf.TensorShape, dtype: tf.DType, **options: Any) -> tf.Variable:
+    """Returns a variable that can be traced like any other, but has no storage."""
+    with tf.init_scope():
+        return resource_variable_ops.UninitializedVariable(shape=shape, dtype=dtype, **options)
+
+
+@contextmanager
+def traces_discarded() -> Iterator[None]:
+    """Has every `tf.function` trace a copy of itself, so that none caches a hollow variable."""
+    function_type = type(tf.function(lambda: None))
+    call = function_type.__call__
+    copies: dict[Any, Any] = {}
+
+    def call_copy(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function not in copies:
+            # A function restored from a SavedModel has no Python to trace again.
+            restored = type(function) is not function_type
+            copies[function] = function if restored else function._clone(function.python_function)
+        return call(copies[function], *args, **kwargs)
+
+    with patched(function_type, "__call__", call_copy):
+        yield
+
+
+def random_state() -> list[tuple[object, str]]:
+    """Returns the attributes that decide which seeds TensorFlow hands out next."""
+    eager = context.context()
+    return [(eager, "_seed"), (eager, "_rng"), (stateful_random_ops, "global_generator")]

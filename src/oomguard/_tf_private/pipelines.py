@@ -1,0 +1,23 @@
+"""Learning about a `tf.data` pipeline without moving it on."""
+
+import tensorflow as tf
+
+
+def batch_size_of(dataset: tf.data.Dataset) -> int | None:
+    """Returns the size given to `batch`, if nothing after it can change the number of rows."""
+    while type(dataset).__name__.lstrip("_").removesuffix("Dataset") in _KEEP_ROWS:
+        dataset = dataset._input_dataset
+    size = getattr(dataset, "_batch_size", None)
+    return int(size) if size is not None and "Unbatch" not in type(dataset).__name__ else None
+
+
+def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a copy whose iterators do not use up the original's shuffle orders."""
+    ignore_state = tf.data.experimental.ExternalStatePolicy.IGNORE
+    with tf.device("CPU"):
+        definition = dataset._as_serialized_graph(external_state_policy=ignore_state)
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=definition)
+        return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+_KEEP_ROWS = ("Cache", "Filter", "Options", "Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take")
