@@ -2,18 +2,20 @@
 
 import numbers
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._footprint.batches import Batch, describe
-from oomguard._footprint.files import load_hollow
+from oomguard._footprint.dry_run import dry_run
+from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import call_builder
-from oomguard._keras_compat.sizing import is_keras_object, is_model
+from oomguard._keras_compat.sizing import declared_inputs, is_keras_object, is_model
 
 _KERAS_DEFAULT_BATCH = 32
 _LARGEST_BATCH = 2**30
@@ -45,13 +47,31 @@ def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = 
     if is_model(model):
         return estimate_model(lambda: model, model, batch, size)
     if isinstance(model, str | os.PathLike):
-        return estimate_model(partial(load_hollow, model), None, batch, size)
+        return estimate_model(partial(load_without_weights, model), None, batch, size)
     if callable(model) and not is_keras_object(model):
         return estimate_model(partial(call_builder, model, _input_shape(batch)), model, batch, size)
     raise TypeError(
         "`model` should be a Keras model, a builder, the path of a saved model or a `tf.Graph`. "
         f"Received: {type(model).__name__}"
     )
+
+
+def estimate_file(
+    path: str, input_shapes: Sequence[Sequence[int]] | None, batch_size: int
+) -> Footprint:
+    """As `estimate`, given one sample's shape for each input. The file knows their types."""
+    if not input_shapes:
+        return estimate(path, batch_size=batch_size)
+    with dry_run():
+        declared = declared_inputs(load_without_weights(path)) or tf.TensorSpec(None)
+    inputs = tf.nest.flatten(declared)
+    specs = [
+        tf.TensorSpec([None, *shape], spec.dtype)
+        for shape, spec in zip(input_shapes, inputs, strict=False)
+    ]
+    if len(input_shapes) != len(inputs):
+        raise ValueError(f"Expected {len(inputs)} input shapes. Received: {len(input_shapes)}")
+    return estimate(path, tf.nest.pack_sequence_as(declared, specs), batch_size=batch_size)
 
 
 def _input_shape(batch: Batch) -> Any:

@@ -1,11 +1,13 @@
 """The parts of Keras that sizing a model touches."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
-from oomguard._keras_compat.version import is_from_keras, keras_of
+from oomguard._keras_compat.version import is_from_keras, keras, keras_of
+from oomguard._patching import patched
 
 # Layer-name counters, seed generators and the like, by module. Only some exist in each Keras.
 _GLOBALS = {
@@ -51,6 +53,26 @@ def declared_inputs(model: Any) -> Any:
 def loss_name(loss: Any) -> str:
     """Returns a lower-case name for a loss given as a string, a function or an object."""
     return (loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)).lower()
+
+
+def model_from_archive(configuration: dict[str, Any]) -> Any:
+    """Rebuilds and compiles the model that a `.keras` file's `config.json` describes."""
+    serialization = import_module(f"{keras.__name__}.src.saving.serialization_lib")
+    with serialization.SafeModeScope(True), serialization.ObjectSharingScope():
+        return serialization.deserialize_keras_object(configuration)
+
+
+def model_from_hdf5(file: Any) -> Any:
+    """Rebuilds and compiles the model that an open `.h5` file describes, reading no weights."""
+    serialization = import_module(f"{keras.__name__}.src.saving.serialization_lib")
+    home = "legacy.saving.legacy_h5_format" if hasattr(keras, "ops") else "saving.legacy.hdf5_format"
+    loader = import_module(f"{keras.__name__}.src.{home}")
+    # Keras 2 applies its safe mode to this format only when told to.
+    with (
+        serialization.SafeModeScope(True),
+        patched(loader, "load_weights_from_hdf5_group", lambda *_, **__: None),
+    ):
+        return loader.load_model_from_hdf5(file)
 
 
 def compiles_with_xla(model: Any) -> bool:

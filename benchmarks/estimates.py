@@ -1,0 +1,79 @@
+"""Compares `oomguard.estimate` with the peak that the capped CPU allocator measures in `fit`.
+
+python -m benchmarks.estimates [--xla] [--held-out] [MODEL ...]
+"""
+
+import argparse
+import gc
+import os
+import statistics
+from functools import partial
+
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
+    TF_CPU_ALLOCATOR_USE_BFC="true",
+    TF_CPU_BFC_MEM_LIMIT_IN_MB="8192",
+    TF_ENABLE_ONEDNN_OPTS="0",
+    TF_CPP_MIN_LOG_LEVEL="2",
+)
+
+import tensorflow as tf
+
+import oomguard
+from benchmarks.models import HELD_OUT, MODELS, keras
+
+MIB = 2**20
+STEPS = 3
+
+# Freeing an earlier model in the middle of a measurement would lower it.
+_measured_models = []
+
+
+def measured_peak(case, batch_size, xla):
+    """Returns the most bytes in use during `fit`, beyond what was there before the model."""
+    gc.collect()
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    model = case.build(case.input_shape, xla)
+    # Adding zero moves the arrays into the allocator, where a GPU would have its batch.
+    x, y = (part if part is None else tf.constant(part) + 0 for part in case.data(batch_size))
+    batches = tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
+    model.fit(batches.take(1), verbose=0, shuffle=False)
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    model.fit(batches, verbose=0, shuffle=False)
+    _measured_models.append((model, batches))
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
+def estimated_peak(case, batch_size, xla):
+    builder = partial(case.build, jit_compile=xla)
+    return oomguard.estimate(builder, *case.data(1), batch_size=batch_size).peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="MODEL")
+    parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
+    parser.add_argument("--held-out", action="store_true", help="the models not used for tuning")
+    arguments = parser.parse_args()
+    cases = HELD_OUT if arguments.held_out else MODELS
+
+    print(f"TensorFlow {tf.__version__}, {keras.__name__} {keras.__version__}, XLA {arguments.xla}")
+    print(f"{'model':<18}{'batch':>6}{'measured':>12}{'estimated':>12}{'error':>9}")
+    errors = []
+    for name in arguments.names or cases:
+        for size in cases[name].batch_sizes:
+            estimated = estimated_peak(cases[name], size, arguments.xla)
+            measured = measured_peak(cases[name], size, arguments.xla)
+            errors.append(estimated / measured - 1)
+            sizes = f"{measured / MIB:>8.1f} MiB{estimated / MIB:>8.1f} MiB"
+            print(f"{name:<18}{size:>6}{sizes}{errors[-1]:>+9.1%}", flush=True)
+    print(
+        f"median error {statistics.median(map(abs, errors)):.1%}, "
+        f"worst {max(errors, key=abs):+.1%}, "
+        f"under-estimates {sum(error < 0 for error in errors)} of {len(errors)}, "
+        f"by over 5% {sum(error < -0.05 for error in errors)}"
+    )
+
+
+if __name__ == "__main__":
+    main()
