@@ -8,7 +8,6 @@ if _TYPE_CHECKING:
     from oomguard._devices.configure import configure as configure
     from oomguard._devices.status import Status as Status
     from oomguard._devices.status import status as status
-    from oomguard._diagnosis.explain import explain as explain
     from oomguard._diagnosis.result import Diagnosis as Diagnosis
     from oomguard._errors import OutOfMemoryError as OutOfMemoryError
     from oomguard._footprint.estimate import estimate as estimate
@@ -22,6 +21,7 @@ if _TYPE_CHECKING:
     from oomguard._harnesses.retry import retry as retry
     from oomguard._harnesses.session import session as session
     from oomguard._policy import Policy as Policy
+    from oomguard._recovery.explain import explain as explain
     from oomguard._report import Event as Event
     from oomguard._report import Report as Report
 
@@ -39,7 +39,7 @@ _HOMES = {
     "configure": "_devices.configure",
     "estimate": "_footprint.estimate",
     "evaluate": "_harnesses.keras_methods",
-    "explain": "_diagnosis.explain",
+    "explain": "_recovery.explain",
     "fit": "_harnesses.keras_methods",
     "predict": "_harnesses.keras_methods",
     "retry": "_harnesses.retry",

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 
 from oomguard._diagnosis.cards import Card, read_card
 from oomguard._diagnosis.log import SIZE, Log, size_in
@@ -20,6 +20,9 @@ _REQUESTS = (
     ("Attempting to allocate", SIZE + r"\. That was not"),
     ("Failed to allocate the requested memory size (", SIZE),
     ("failed to allocate", SIZE + "for new constant"),
+    ("CUDA out of memory. Tried to allocate", SIZE),
+)
+_HOST_REQUESTS = (
     ("failed to alloc", SIZE + "on host"),
     ("pinned host memory of size:", SIZE),
     ("MemoryError: Unable to allocate", SIZE),
@@ -43,7 +46,7 @@ _NAME = r"(?P<name>[\w./-]{1,200})"
 _NODES = (
     ("[[node", ":?" + _NAME),
     ("[[{{node", _NAME),
-    ("[Op:", r"(?!__)" + _NAME + r"\](?:name:(?P<scope>[\w./-]{1,100}/))?"),
+    ("[Op:", _NAME + r"\](?:name:(?P<scope>[\w./-]{1,100}/))?"),
 )
 _ALLOCATOR = r"(?P<name>\w{0,30}?(?:bfc(?:_cpu_allocator_for_gpu)?|cpu|async_\d))"
 _ALLOCATORS = (
@@ -62,7 +65,7 @@ class Clues:
         operation: The name of the node that failed, or else its type.
         on_host: Whether the request was for the machine's memory. A capped CPU pool is a device.
         on_gpu: False when the pool is known to be another device's.
-        limit, in_use, largest_tensor: From the allocator's dump.
+        limit, in_use: From the allocator's dump.
         epoch: The epoch under way.
         trial: How many models a search or a loop had started.
     """
@@ -76,7 +79,6 @@ class Clues:
     on_gpu: bool
     limit: int | None
     in_use: int | None
-    largest_tensor: int | None
     card: Card
     epoch: int
     trial: int
@@ -105,7 +107,6 @@ def read_clues(log: Log, symptom: Symptom) -> Clues:
         on_gpu=not on_cpu,
         limit=size_in(log.match("Limit:", SIZE + "(?=.{0,200}InUse:)")) or card.limit,
         in_use=size_in(log.match("InUse:", "(?<!MaxInUse:)" + SIZE + "(?=.{0,200}MaxInUse)")),
-        largest_tensor=size_in(log.match("MaxAllocSize:", SIZE)),
         card=card,
         epoch=epochs[-1] if epochs else 0,
         trial=max([_restarts(epochs), *(trial + 1 for trial in trials)]),
@@ -127,7 +128,7 @@ def _tensor(log: Log) -> tuple[list[int] | None, int | None]:
 
 
 def _request(log: Log, symptom: Symptom, tensor_size: int | None) -> int | None:
-    match = log.earliest(_REQUESTS)
+    match = log.earliest(_REQUESTS + (() if symptom.kind is Kind.POOL else _HOST_REQUESTS))
     if not match and symptom.kind in _LAST_WORDS:
         match = log.match(*_LAST_WORDS[symptom.kind])
     if not match:
@@ -141,6 +142,8 @@ def _request(log: Log, symptom: Symptom, tensor_size: int | None) -> int | None:
 
 
 def _operation(log: Log, symptom: Symptom) -> str:
+    if symptom.kind is Kind.DATA_SOURCE:
+        return ""
     if node := log.earliest(_NODES, start=symptom.position):
         return (node.groupdict().get("scope") or "") + node["name"]
     asker = log.match("requested by op", _NAME.replace("})", "}?)") + "(?:If th|Current alloc|$)")
@@ -159,4 +162,4 @@ def _progress(log: Log, phrase: str, pattern: str) -> list[re.Match[str]]:
 
 def _restarts(epochs: list[int]) -> int:
     """Counts the runs in a row. Workers that each print "Epoch 1" side by side count as one."""
-    return 1 + sum(earlier > later == 1 for earlier, later in zip(epochs, epochs[1:], strict=False))
+    return 1 + sum(earlier > later == 1 for earlier, later in pairwise(epochs))

@@ -12,8 +12,8 @@ from oomguard._diagnosis.log import Log
 from oomguard._diagnosis.look_alikes import diagnose_look_alike, diagnose_placement
 from oomguard._diagnosis.remedies import Case, remedies_for
 from oomguard._diagnosis.result import Diagnosis
-from oomguard._diagnosis.roles import role_of
-from oomguard._diagnosis.suspects import Odds, rank
+from oomguard._diagnosis.roles import Role, role_of
+from oomguard._diagnosis.suspects import Odds, Suspect, rank
 from oomguard._diagnosis.symptoms import Kind, Symptom, find_symptom
 from oomguard._sizes import format_size
 
@@ -31,21 +31,7 @@ def diagnose(failure: BaseException | str | None, facts: LiveFacts | None = None
     facts = facts or LiveFacts()
     clues = _with_facts(read_clues(log, symptom), facts)
     role = role_of(clues, frames)
-    suspects = []
-    if symptom.kind not in (Kind.HOST, Kind.DATA_SOURCE, Kind.KILLED) and not clues.on_host:
-        suspects += suspects_in_facts(facts, clues.requested)
-    if symptom.kind is not Kind.POOL:
-        # Outside the pool, neither the job's size nor the pool's limit is what failed.
-        suspects = [suspect for suspect in suspects if suspect.cause == "gpu-busy"]
-    # What was measured outranks what a tensor's name and shape suggest.
-    if failure is not None and not any(suspect.odds is Odds.CERTAIN for suspect in suspects):
-        suspects += suspects_in_log(clues, role)
-    if facts.total and facts.on_gpu:
-        measured = {suspect.cause for suspect in suspects_in_facts(facts, clues.requested)}
-        ruled_out = {"gpu-busy", "limit-too-low"} - measured
-        suspects = [suspect for suspect in suspects if suspect.cause not in ruled_out]
-
-    cause, other_causes, reasons = rank(suspects)
+    cause, other_causes, reasons = rank(_suspects(clues, role, facts, failed=failure is not None))
     evidence = [*reasons, *_describe_request(clues, facts), *describe_facts(facts)]
     if cause == "model-too-large":
         evidence += describe_layers(facts)
@@ -57,11 +43,6 @@ def diagnose(failure: BaseException | str | None, facts: LiveFacts | None = None
         requested_bytes=clues.requested,
         tensor_shape=clues.shape,
     )
-
-
-def explain(error_or_text: BaseException | str) -> Diagnosis:
-    """Says whether an exception or a log is out of memory, why, and what to do."""
-    return diagnose(error_or_text)
 
 
 def _read(failure: BaseException | str | None) -> tuple[Log, Log, Symptom]:
@@ -94,6 +75,20 @@ def _with_facts(clues: Clues, facts: LiveFacts) -> Clues:
         on_gpu=facts.on_gpu and clues.on_gpu,
         on_host=host_pipeline or (clues.on_host and not capped_cpu),
     )
+
+
+def _suspects(clues: Clues, role: Role, facts: LiveFacts, *, failed: bool) -> list[Suspect]:
+    """What was measured comes before what a tensor's name and shape suggest."""
+    kind = clues.symptom.kind
+    if clues.on_host or kind in (Kind.HOST, Kind.DATA_SOURCE, Kind.KILLED):
+        return list(suspects_in_log(clues, role))
+    measured = list(suspects_in_facts(facts, clues.requested))
+    if kind is not Kind.POOL:  # outside the pool, neither its limit nor the job's size matters
+        measured = [suspect for suspect in measured if suspect.cause == "gpu-busy"]
+    if not failed or any(suspect.odds is Odds.CERTAIN for suspect in measured):
+        return measured
+    settled = ("gpu-busy", "limit-too-low") if facts.total and kind is Kind.POOL else ()
+    return measured + [s for s in suspects_in_log(clues, role) if s.cause not in settled]
 
 
 def _describe_request(clues: Clues, facts: LiveFacts) -> list[str]:

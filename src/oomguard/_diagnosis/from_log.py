@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 
 from oomguard._diagnosis.clues import Clues
+from oomguard._diagnosis.log import SIZE, size_in
+from oomguard._diagnosis.result import SHORTAGES
 from oomguard._diagnosis.roles import Role, layer_of
 from oomguard._diagnosis.suspects import Odds, Suspect
-from oomguard._diagnosis.symptoms import BROKEN_INSTALLATION, COPY, Kind
+from oomguard._diagnosis.symptoms import BROKEN_INSTALLATION, COPY, OWN_VERDICT, Kind
 from oomguard._sizes import GIB, MIB, format_size
 
 POSSIBLE, LIKELY, CERTAIN = Odds
@@ -24,7 +26,11 @@ _HOST_WARNINGS = {
 def suspects_in_log(clues: Clues, role: Role) -> Iterator[Suspect]:
     """Yields the causes that the clues support, the more specific first."""
     kind = clues.symptom.kind
-    if kind is Kind.KILLED:
+    verdict = clues.log.match(OWN_VERDICT, rf"[^(]{{0,80}}\(({'|'.join(SHORTAGES)})\)")
+    if verdict:
+        cause = next(cause for cause in SHORTAGES if cause == verdict[1].lower())
+        yield Suspect(cause, CERTAIN, "oomguard measured this then; its error has the figures.")
+    elif kind is Kind.KILLED:
         yield from _kill(clues)
     elif kind is Kind.DATA_SOURCE:
         yield _data_source(clues)
@@ -149,10 +155,6 @@ def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
             yield Suspect("model-too-large", POSSIBLE)
     else:
         yield from _unnamed_tensor(clues)
-    if clues.limit and (clues.largest_tensor or 0) > max(
-        clues.limit / 2, 4 * (clues.requested or 0)
-    ):
-        yield Suspect("dataset-on-device", POSSIBLE)
     if not clues.limit and clues.on_gpu:
         yield Suspect("gpu-busy", POSSIBLE)
         yield Suspect("limit-too-low", POSSIBLE)
@@ -160,10 +162,15 @@ def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
 
 def _unnamed_tensor(clues: Clues) -> Iterator[Suspect]:
     """XLA asks for a step's activations as one block, when the weights are already in place."""
-    if "PartitionedCall" in clues.operation and clues.limit and clues.in_use is not None:
-        if clues.in_use < min(clues.limit / 3, (clues.requested or 0) / 2):
-            reason = "The step's working memory, which grows with the batch, dwarfs the weights."
+    inputs = size_in(clues.log.match("parameter allocation:", SIZE)) or clues.in_use
+    working = size_in(clues.log.match("preallocated temp allocation:", SIZE)) or clues.requested
+    if inputs and working and re.search("PartitionedCall|__inference|cluster_", clues.operation):
+        sizes = f"The step's weights and inputs take {format_size(inputs)}"
+        if working > 2 * inputs:
+            reason = f"{sizes}; its working memory, which grows with the batch, is far more."
             yield Suspect("batch-too-large", LIKELY, reason)
+        elif inputs > max(working, (clues.limit or 0) / 2):
+            yield Suspect("model-too-large", LIKELY, f"{sizes}, more than its working memory.")
     yield Suspect("batch-too-large", POSSIBLE)
     yield Suspect("model-too-large", POSSIBLE)
     if clues.log.has(COPY):

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 # "27.00MiB", "190.31M", "409 MB", "512B", "1294336000 bytes" or a bare count.
-SIZE = r"(?P<number>\d{1,20}(?:\.\d{0,3})?)(?:(?P<unit>(?-i:[KMGTP]))(?:i?B|(?![a-z]))|Bytes|B)?"
+SIZE = (
+    r"(?P<number>(?:(?!20\d\d-\d\d-)\d){1,20}(?:\.\d{0,3})?)"  # short of the next line's date
+    r"(?:(?P<unit>(?-i:[KMGTP]))(?:i?B|(?![a-z]))|Bytes|B)?"
+)
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _LINE_PREFIX = re.compile(

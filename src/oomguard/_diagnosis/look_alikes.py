@@ -84,7 +84,7 @@ def _mismatch(log: Log, asked: str, present: list[str]) -> tuple[str, list[str]]
             "Run the graph in a session made with `target=server.target`. Keras opens a local one "
             "of its own when it needs a value: give it yours with `keras.backend.set_session`, or "
             "wrap bare TensorFlow ops between layers in a Lambda layer.",
-            f"Or drop {job[0]} from tf.device(): under Horovod each rank is a local job with one GPU.",
+            f"Or drop {job[0]} from tf.device(): a Horovod rank is a local job with one GPU.",
         ]
         return f"The session that ran the graph is not part of {job[0]}'s cluster.", remedies
     if log.has("no supported kernel", "no kernel for"):

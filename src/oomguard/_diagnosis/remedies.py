@@ -79,7 +79,7 @@ def _limit_too_low(case: Case) -> Iterator[str]:
 
 def _a_limit_that_fits(case: Case) -> str:
     card, facts = case.clues.card, case.facts
-    if facts.need > (facts.budget or 0):
+    if facts.need > USABLE * (facts.budget or 0):
         wanted = (facts.need + facts.other_tensors) / USABLE
         if facts.on_gpu and facts.total:
             wanted = min(wanted, USABLE * facts.total - (facts.others or 0))
@@ -97,8 +97,8 @@ def _model_too_large(case: Case) -> Iterator[str]:
     layer = facts.largest_layers[0][0] if facts.largest_layers else layer_of(case.clues)
     if len(shape) == 2 and shape[0] >= 50_000 and case.role is not Role.ACTIVATION:
         yield (
-            f"Shrink {layer or 'that layer'}, which takes {shape[0]:,} inputs: downscale the images "
-            "or use global pooling in place of Flatten; for an embedding, cut the vocabulary."
+            f"Shrink {layer or 'that layer'}, which takes {shape[0]:,} inputs: downscale the "
+            "images or use global pooling in place of Flatten; for an embedding, cut the rows."
         )
     else:
         yield (
@@ -109,8 +109,8 @@ def _model_too_large(case: Case) -> Iterator[str]:
         lighter = facts.model - facts.optimizer_slots
         if lighter < facts.budget:
             yield (
-                "Or use a lighter optimizer: SGD without momentum keeps no slots and Adafactor few, "
-                f"so the model would need about {format_size(lighter)}."
+                "Or use a lighter optimizer: SGD without momentum keeps no slots and Adafactor "
+                f"few, so the model would need about {format_size(lighter)}."
             )
     elif not facts.model:
         thrice = f", {format_size(3 * case.clues.requested)} here" if case.clues.requested else ""
@@ -178,12 +178,12 @@ def _host_memory(case: Case) -> Iterator[str]:
     if "OneHot" in case.clues.operation and (case.clues.shape or [0])[-1] == 30:
         yield "This is the shape of a TensorBoard histogram's 30 buckets: set histogram_freq=0."
     yield "Hold less in RAM: stream the data, keep it as uint8 or float32, and drop cache()."
-    yield "Or give the job more RAM; check a container's or scheduler's limit. No GPU setting helps."
+    yield "Or give the job more RAM: check a container's or scheduler's limit."
 
 
 def _fragmentation(case: Case) -> Iterator[str]:
     if case.clues.on_gpu:
-        yield "Set TF_GPU_ALLOCATOR=cuda_malloc_async, or turn memory growth off: one pool, one block."
+        yield "Set TF_GPU_ALLOCATOR=cuda_malloc_async, or turn memory growth off."
     yield "Pad batches to a few fixed shapes, or lower the batch size so that smaller blocks do."
 
 
@@ -212,7 +212,7 @@ def _unknown(case: Case) -> Iterator[str]:
     ):
         yield "The pool was all but empty: check that the shape which was asked for is intended."
     elif not clues.limit:
-        yield "Give `oomguard explain` the whole log: its first lines and the dump hold the numbers."
+        yield "Give `oomguard explain` the whole log: its start and the dump hold the numbers."
     yield "Run the script with `oomguard run`, which measures the card and the model."
 
 

@@ -32,6 +32,7 @@ _HEADLINES: dict[Cause, str] = {
     "placement": "an operation was placed on a device that cannot run it",
     "not-oom": "nothing shows a fatal shortage",
 }
+SHORTAGES = [cause for cause in _HEADLINES if cause not in ("placement", "not-oom")]
 
 
 @dataclass(frozen=True, kw_only=True)

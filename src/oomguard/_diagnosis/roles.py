@@ -64,13 +64,17 @@ def role_of(clues: Clues, frames: Log) -> Role:
     def called(names: tuple[str, ...]) -> bool:
         return frames.has(*(f"in {name}" for name in names), *(f".{name}(" for name in names))
 
+    # Keras 3 hides its own frames. What is left is a tensor of zeros, made eagerly: a slot.
+    zeros_in_keras = operation == "Fill" and frames.has("in error_handler", "in call_with_layout")
     if _SLOT.search(operation) or called(_SLOT_FRAMES):
         return Role.SLOT
     if (_WEIGHT.search(operation) and "dropout" not in operation.lower()) or called(_WEIGHT_FRAMES):
         return Role.WEIGHT
     if clues.log.has("Arguments received by"):
         return Role.ACTIVATION
-    if clues.log.has("run _EagerConst") or called(_ARRAY_FRAMES):
+    if zeros_in_keras:
+        return Role.WEIGHT_SHAPED
+    if operation == "_EagerConst" or clues.log.has("run _EagerConst") or called(_ARRAY_FRAMES):
         return Role.ARRAY
     if "Concat" in operation and "/" not in operation and frames.has("predict"):
         return Role.PREDICTIONS
@@ -82,7 +86,7 @@ def role_of(clues: Clues, frames: Log) -> Role:
             return Role.WEIGHT_SHAPED
         if len(shape) > 2 and shape[-1] <= 4 and "/" not in operation:
             return Role.DATA_SHAPED
-    if len(shape) >= 2 or (in_a_layer and not clues.log.has(COPY)):
+    if (len(shape) >= 2 and operation != "Fill") or (in_a_layer and not clues.log.has(COPY)):
         return Role.ACTIVATION
     return Role.UNKNOWN
 

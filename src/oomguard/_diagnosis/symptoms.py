@@ -45,6 +45,7 @@ FATAL = f"(?!{OPTIONAL}|{_NOTHING})"
 COPY = "Dst tensor is not initialized"
 BATCHING = "Failed to allocate memory for the batch of component"
 ABORT = "EigenAllocator for GPU ran out of memory"
+OWN_VERDICT = "OutOfMemoryError: Out of memory:"
 
 _POOL = (
     "OOM when allocating",
@@ -62,6 +63,8 @@ _POOL = (
     "Failed to allocate the requested memory size",
     ABORT,
     "failed to allocate memory",
+    "CUDA out of memory",
+    OWN_VERDICT,
     "ExhaustedError: OOM",
     "ExhaustedError: Out of memory",
     "RESOURCE_EXHAUSTED: Out of memory",
@@ -85,6 +88,7 @@ _HOST = (
     "oom-kill",
     "oom_kill event",
     "Out of memory: Kill",
+    "Out of memory: the machine's own",
     "crashed after using all available RAM",
     "tried to allocate more memory than is available",
     "Exceeded job memory limit",
@@ -164,15 +168,14 @@ def find_symptom(log: Log) -> Symptom:
     """Returns the failure that a log or an error's text shows. A cause outranks its sequels."""
     pool = _find(log, Kind.POOL, _POOL, FATAL)
     host = _find(log, Kind.HOST, _HOST, "(?!in static TLS)") or _python_memory_error(log)
-    if (pool or host) and not log.has(COPY):
-        if source := _find(log, Kind.DATA_SOURCE, _DATA_SOURCE):
-            return source
-    # Pinned memory that runs out is followed by the pool's wordings, so the earlier one decides.
-    if pool and host:
-        return min(pool, host, key=lambda symptom: symptom.position)
+    source = (pool or host) and not log.has(COPY) and _find(log, Kind.DATA_SOURCE, _DATA_SOURCE)
+    # The pool's words also follow a shortage on the host, so they win only if they name a card.
+    names_a_card = log.match("allocator", r"\(?GPU_?\d")
     return (
-        pool
+        source
+        or (names_a_card and pool)
         or host
+        or pool
         or _find(log, Kind.CONTEXT, _CONTEXT)
         or _find(log, Kind.PLACEMENT, _PLACEMENT)
         or _find(log, Kind.OUTSIDE_POOL, _OUTSIDE_POOL)

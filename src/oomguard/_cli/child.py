@@ -1,0 +1,102 @@
+"""The child of `oomguard run`: it sets the guards, then becomes `python SCRIPT ARGUMENT...`."""
+
+import builtins
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import oomguard
+from oomguard._devices.choice import Request, candidates
+from oomguard._devices.nvml import read_gpus
+from oomguard._devices.ranks import local_rank
+from oomguard._devices.visibility import visible_gpus
+from oomguard._devices.waiting import wait_for_room
+from oomguard._diagnosis.classify import diagnosis_of
+from oomguard._harnesses.everything import guard_everything
+from oomguard._harnesses.on_import import on_import
+from oomguard._policy import Policy
+
+
+def main(options: str, script: str, *arguments: str) -> None:
+    devices, policy = json.loads(options)
+    if "memory_limit" in devices:
+        # The limit may fall on the CPU, where oneDNN crashes at the cap. This is read at import.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    if devices.keys() & {"gpus", "min_free", "wait"}:
+        with _exit_on_refusal():
+            _wait_for_cards(devices)
+
+    pending = [devices]
+
+    def configure_once(*_: object) -> None:
+        if pending:
+            options = pending.pop()
+            with _exit_on_refusal():
+                oomguard.configure(**options)
+
+    if devices:  # the flags come before any defaults that a harness would configure
+        on_import("oomguard._devices.configure", configure_once)
+    guard_everything(configure_once, Policy(**policy))
+    _run_as_main(script, arguments)
+
+
+def _wait_for_cards(devices: dict[str, Any]) -> None:
+    """A script that was told to wait for a card should not start until there is one."""
+    request, visible = Request(**devices), visible_gpus(read_gpus())
+    if visible:
+        chosen, _ = wait_for_room(request, candidates(request, visible, local_rank(os.environ)))
+        if chosen is None:
+            oomguard.configure(**{**devices, "wait": 0})  # raises, and names the holders
+
+
+@contextmanager
+def _exit_on_refusal() -> Iterator[None]:
+    """Exits, because a script's own `except Exception` must not let it run unconfigured."""
+    try:
+        yield
+    except Exception as error:
+        diagnosis = diagnosis_of(error)
+        if not (diagnosis or isinstance(error, ValueError | RuntimeError)):
+            raise
+        print(f"oomguard run: {diagnosis or f'error: {error}'}", file=sys.stderr)
+        sys.exit(1 if diagnosis else 2)
+
+
+def _run_as_main(script: str, arguments: tuple[str, ...]) -> None:
+    """Unlike runpy, this leaves the script as `__main__` for its threads and exit handlers."""
+    path = os.path.abspath(script)
+    loader = SourceFileLoader("__main__", path)
+    module = ModuleType("__main__")
+    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    sys.modules["__main__"] = module
+    sys.argv = [script, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report(error)
+        sys.excepthook = lambda *_: None  # Python still sets the exit status
+        raise
+
+
+def _report(error: BaseException) -> None:
+    """Prints the traceback without this file's frame, and a diagnosis if it lacks one."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    if diagnosis_of(error) or not isinstance(error, Exception):
+        return
+    diagnosis = oomguard.explain(error)
+    if diagnosis.cause != "not-oom":
+        print(f"\noomguard: {diagnosis}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+"""Why a child died of a signal. Anyone can send SIGKILL, so that alone proves nothing."""
+
+import re
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from oomguard._devices.host import host_memory, memory_cgroups
+from oomguard._diagnosis.explain import diagnose
+from oomguard._sizes import format_size
+
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_COUNTER_FILES = {"cgroup2": "memory.events", "cgroup": "memory.oom_control"}
+_SECONDS_BETWEEN_LOOKS = 1
+# The kernel counts a kill before the process has finished dying, which takes a large one a while.
+_SECONDS_TO_DIE = 20
+_NEARLY_ALL = 0.9
+
+
+class KillWatch:
+    """Follows the kernel's count of kills for memory, and the child's size. `root` holds `proc`."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        groups = (folder / _COUNTER_FILES[kind] for kind, folder in memory_cgroups(root))
+        # The narrowest counter there is: the machine's also counts other people's processes.
+        files = (*groups, root / "proc/vmstat")
+        self._counter = next((file for file in files if _kills(file) is not None), None)
+        self._count = _kills(self._counter)
+        self._rose_at = self._looked_at = -float("inf")
+        self._resident = 0
+
+    def look(self, pid: int) -> None:
+        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
+            self._looked_at = time.monotonic()
+            self._read_counter()
+            with suppress(psutil.Error):
+                self._resident = psutil.Process(pid).memory_info().rss or self._resident
+
+    def evidence(self) -> list[str]:
+        """Returns what shows that a kill just now was for memory, or nothing."""
+        self._read_counter()
+        total = host_memory(self._root).total
+        size = f"The script last held {format_size(self._resident)} of {format_size(total)} of RAM."
+        if time.monotonic() - self._rose_at < _SECONDS_TO_DIE:
+            return [f"The kernel counted a kill for memory as it died ({self._counter}).", size]
+        return [size] if self._resident > _NEARLY_ALL * total else []
+
+    def _read_counter(self) -> None:
+        count = _kills(self._counter)
+        if (count or 0) > (self._count or 0):
+            self._count, self._rose_at = count, time.monotonic()
+
+
+def explain_death(number: int, last_words: str, kills: KillWatch) -> str | None:
+    """Returns what to tell the user, or None for a signal that someone meant, such as Ctrl-C."""
+    if number == signal.SIGKILL:
+        evidence = kills.evidence()
+        if not evidence:
+            return "The script was killed (SIGKILL). Nothing shows that it was for memory."
+        diagnosis = diagnose(f"{last_words}\nKilled")
+        if diagnosis.cause != "host-memory":  # its last words were about something it survived
+            diagnosis = diagnose("Killed")
+        remedies = [remedy for remedy in diagnosis.remedies if "(not-oom)" not in remedy]
+        proven = replace(diagnosis, evidence=evidence, other_causes=[], remedies=remedies)
+        return f"The script was killed (SIGKILL).\n{proven}"
+    if number not in _CRASHES:
+        return None
+    died = f"The script died of {signal.Signals(number).name}."
+    diagnosis = diagnose(last_words)
+    if not diagnosis.is_oom:
+        return f"{died} Its last output shows no shortage of memory."
+    return f"{died}\n{diagnosis}"
+
+
+def _kills(counter: Path | None) -> int | None:
+    with suppress(OSError):
+        if counter and (match := re.search(r"^oom_kill (\d+)", counter.read_text(), re.MULTILINE)):
+            return int(match[1])
+    return None

@@ -1,0 +1,64 @@
+"""`oomguard explain`: why the run that wrote a log failed."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import BinaryIO
+
+from oomguard._sizes import MIB, format_size
+
+LARGEST_LOG = 512 * MIB
+_SAMPLE = 2**16
+_TERMINAL_CONTROLS = "\b\x1b"
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "say whether a log shows an out-of-memory failure, why, and what to do"
+    parser = subparsers.add_parser("explain", help=summary, description=summary)
+    parser.add_argument(
+        "log",
+        metavar="LOG",
+        help=f"a file of up to {format_size(LARGEST_LOG)}, or - for standard input",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from oomguard._diagnosis.explain import diagnose
+
+    if arguments.log == "-":
+        text = _read(sys.stdin.buffer, "standard input")
+    else:
+        with open(arguments.log, "rb") as file:
+            text = _read(file, repr(arguments.log))
+    diagnosis = diagnose(text)
+    print(json.dumps(asdict(diagnosis), indent=2) if arguments.json else diagnosis)
+    return 0
+
+
+def _read(file: BinaryIO, name: str) -> str:
+    too_large = ValueError(
+        f"{name} is larger than the limit of {format_size(LARGEST_LOG)}. "
+        "Pass its end: `tail -c 100M LOG | oomguard explain -`."
+    )
+    if os.fstat(file.fileno()).st_size > LARGEST_LOG:
+        raise too_large
+    content = file.read(_SAMPLE)
+    encoding = json.detect_encoding(content)
+    if _is_binary(content.decode(encoding, "replace")):
+        raise ValueError(f"{name} is not text. If it is a compressed log, unpack it first.")
+    content += file.read(LARGEST_LOG + 1 - len(content))
+    if len(content) > LARGEST_LOG:
+        raise too_large
+    text = content.decode(encoding, "replace")
+    if not text or text.isspace():
+        raise ValueError(f"{name} is empty. TensorFlow logs to standard error: add `2>&1`.")
+    return text
+
+
+def _is_binary(sample: str) -> bool:
+    usual = sum(c.isprintable() or c.isspace() or c in _TERMINAL_CONTROLS for c in sample)
+    return usual < 0.95 * len(sample)

@@ -1,0 +1,84 @@
+"""Passing a child's standard error on unchanged, while keeping its last words."""
+
+import fcntl
+import os
+import select
+import termios
+import time
+import tty
+from collections import deque
+from contextlib import suppress
+
+_STDOUT, _STDERR = 1, 2
+_CHUNK = 2**16
+_KEPT_BYTES = 2**23
+# A shortage that was survived earlier says nothing about a death now.
+_RECENT_SECONDS = 30
+
+
+class Relay:
+    """A pipe to standard error, or a terminal if that is one.
+
+    Attributes:
+        stderr: The descriptor for the child's standard error.
+        stdout: The same, where both streams go to one place and so must stay in order; else None.
+    """
+
+    def __init__(self) -> None:
+        self._source: int | None
+        self._source, self.stderr = os.openpty() if os.isatty(_STDERR) else os.pipe()
+        if os.isatty(self.stderr):
+            tty.setraw(self.stderr)  # the real terminal does the translating
+            self.copy_window_size()
+        self.stdout = self.stderr if os.path.sameopenfile(_STDOUT, _STDERR) else None
+        self._kept: deque[tuple[float, bytes]] = deque()
+        self._kept_bytes = 0
+
+    def copy_window_size(self) -> None:
+        if self._source is not None and os.isatty(self._source):
+            size = fcntl.ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(self._source, termios.TIOCSWINSZ, size)
+
+    def pass_on(self, timeout: float) -> bool:
+        """Copies what arrives within `timeout` seconds, and returns whether anything did."""
+        sources = [] if self._source is None else [self._source]
+        if not select.select(sources, [], [], timeout)[0]:
+            return False
+        chunk = b""
+        with suppress(OSError):  # a terminal signals its end with an error
+            chunk = os.read(sources[0], _CHUNK)
+        if not (chunk and _write(chunk)):
+            # If it is our reader that has gone, the child now finds its own gone too.
+            self._source = None
+            os.close(sources[0])
+        self._keep(chunk)
+        return bool(chunk)
+
+    def drain(self) -> None:
+        """Copies what the child left. A process that it started may go on writing for ever."""
+        for _ in range(256):
+            if not self.pass_on(timeout=0):
+                break
+
+    def last_words(self) -> str:
+        since = time.monotonic() - _RECENT_SECONDS
+        return b"".join(chunk for at, chunk in self._kept if at >= since).decode(errors="replace")
+
+    def _keep(self, chunk: bytes) -> None:
+        now = time.monotonic()
+        self._kept.append((now, chunk))
+        self._kept_bytes += len(chunk)
+        while self._kept_bytes > _KEPT_BYTES or self._kept[0][0] < now - _RECENT_SECONDS:
+            self._kept_bytes -= len(self._kept.popleft()[1])
+
+
+def _write(chunk: bytes) -> bool:
+    """Returns False if standard error takes no more."""
+    while chunk:
+        try:
+            chunk = chunk[os.write(_STDERR, chunk) :]
+        except BlockingIOError:
+            select.select([], [_STDERR], [])
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,80 @@
+"""Stock scripts that die under a cap, and finish under `oomguard run`."""
+
+import importlib.util
+import json
+
+import pytest
+
+from tests.support.isolation import python
+from tests.support.memory import CAPPED_CPU
+
+pytestmark = pytest.mark.slow
+
+CAP_MIB = 96
+KERAS_SCRIPT = """
+import json
+import numpy as np
+import tensorflow as tf
+
+calls = []
+
+class Net(tf.keras.Sequential):
+    def fit(self, *args, **kwargs):
+        calls.append("fit")
+        return super().fit(*args, **kwargs)
+
+layers = tf.keras.layers
+model = Net([tf.keras.Input((32, 32, 1)), layers.Conv2D(256, 1), layers.GlobalMaxPooling2D()])
+model.compile("sgd", "mse")
+x, y = np.ones((256, 32, 32, 1), "f"), np.ones((256, 256), "f")
+history = model.fit(x, y, 128, verbose=0)
+print(json.dumps({
+    "calls": calls,
+    "updates": int(model.optimizer.iterations.numpy()),
+    "piece": history.report.piece_size,
+    "loss": model.evaluate(x[:128], y[:128], batch_size=128, verbose=0),
+    "predicted": model.predict(x[:128], batch_size=128, verbose=0).shape,
+}))
+"""
+ESTIMATOR_SCRIPT = """
+import sys
+import tensorflow as tf
+
+def model_fn(features, labels, mode):
+    kernel = tf.compat.v1.get_variable("kernel", [1, 1, 1, 256])
+    loss = tf.reduce_mean(tf.nn.conv2d(features, kernel, 1, "SAME") ** 2)
+    step = tf.compat.v1.train.get_global_step()
+    train_op = tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss, step)
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+def input_fn():
+    return tf.data.Dataset.from_tensors((tf.ones((32, 32, 1)), 0.0)).repeat().batch(128)
+
+estimator = tf.estimator.Estimator(model_fn, sys.argv[1])
+print(estimator.train(input_fn, steps=2).get_variable_value("global_step"))
+"""
+
+
+def finishes_only_when_guarded(source, folder):
+    script = folder / "train.py"
+    script.write_text(source)
+    cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(CAP_MIB)}
+    stock = python(script, folder / "stock", env=cap)
+    assert "OOM when allocating" in stock.stderr and stock.returncode == 1
+    run = ["-m", "oomguard", "run", "--memory-limit", f"{CAP_MIB}MiB"]
+    guarded = python(*run, script, folder / "guarded", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert guarded.returncode == 0, guarded.stderr[-4000:]
+    return json.loads(guarded.stdout)
+
+
+@pytest.mark.smoke
+def test_keras_fit_evaluate_and_predict(tmp_path):
+    result = finishes_only_when_guarded(KERAS_SCRIPT, tmp_path)
+    assert result["calls"] == ["fit"]
+    assert result["updates"] == 2 and result["piece"] < 128
+    assert result["loss"] > 0 and result["predicted"] == [128, 256]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="2.15 only")
+def test_estimator_train(tmp_path):
+    assert finishes_only_when_guarded(ESTIMATOR_SCRIPT, tmp_path) >= 2

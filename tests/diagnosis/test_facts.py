@@ -1,0 +1,98 @@
+"""The diagnosis of a running process, which has measured its card and its model."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oomguard._diagnosis.explain import diagnose
+from oomguard._diagnosis.facts import LiveFacts
+from tests.diagnosis import logs
+from tests.diagnosis.logs import GIB, MIB
+
+
+def facts(**changes):
+    """A model of 4 GiB, with Adam and its gradients, on an idle card of 16."""
+    usual = {
+        "device": "GPU:0",
+        "total": 16 * GIB,
+        "free": 16 * GIB,
+        "limit": 15 * GIB,
+        "parameters": GIB,
+        "optimizer_slots": 2 * GIB,
+        "gradients": GIB,
+        "optimizer": "Adam",
+        "largest_layers": (("fc1", 900 * MIB),),
+    }
+    return LiveFacts(**{**usual, **changes})
+
+
+def test_a_busy_card_names_its_holders():
+    busy = facts(free=GIB, limit=800 * MIB, holders=("pid 7 (\x1b[2Jpython) holds 15 GiB",))
+    diagnosis = diagnose(None, busy)
+    assert diagnosis.cause == "gpu-busy"
+    assert "pid 7 (?[2Jpython) holds 15 GiB" in str(diagnosis)
+
+
+def test_a_low_limit_comes_with_one_that_fits():
+    diagnosis = diagnose(None, facts(limit=2 * GIB, limit_is_users=True))
+    assert (diagnosis.cause, diagnosis.other_causes) == ("limit-too-low", [])
+    assert 'memory_limit="4.5GiB"' in diagnosis.remedies[0]
+    assert "batch will not help" in str(diagnosis)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"limit": GIB, "limit_is_users": True}, {"free": GIB, "limit": GIB}]
+)
+def test_a_model_larger_than_the_card_is_nobody_elses_fault(changes):
+    diagnosis = diagnose(None, facts(optimizer_slots=20 * GIB, **changes))
+    assert diagnosis.cause == "model-too-large"
+    assert "fc1" in diagnosis.remedies[0]
+    assert "Adam's slots 20 GiB" in diagnosis.evidence[0]
+
+
+def test_a_lighter_optimizer_is_offered_only_if_it_would_fit():
+    assert "SGD" in str(diagnose(None, facts(optimizer_slots=20 * GIB)))
+    assert "SGD" not in str(diagnose(None, facts(parameters=20 * GIB)))
+
+
+def test_a_capped_cpu_stands_for_a_device_of_that_size():
+    diagnosis = diagnose(None, facts(device="CPU:0", limit=2 * GIB, limit_is_users=True))
+    assert (diagnosis.cause, diagnosis.other_causes) == ("model-too-large", ["limit-too-low"])
+    assert 'memory_limit="4.5GiB"' in str(diagnosis)
+
+
+@pytest.mark.parametrize("known", [facts(piece_size=1), LiveFacts(piece_size=1)])
+def test_one_sample_is_not_told_to_lower_the_batch(known):
+    diagnosis = diagnose(logs.oom([64, 4096, 4096], "attention/Softmax"), known)
+    assert diagnosis.cause == "batch-too-large"
+    assert "already one sample" in diagnosis.remedies[0]
+    assert "batch size" not in " ".join(diagnosis.remedies)
+
+
+def test_an_idle_card_rules_out_what_a_log_leaves_open():
+    fragment = logs.oom([64, 3, 224, 224], "conv1/Conv2D")
+    idle = LiveFacts(device="GPU:0", total=16 * GIB, held_by_others=0)
+    assert "gpu-busy" in diagnose(fragment).other_causes
+    assert diagnose(fragment, idle).other_causes == []
+
+
+sizes = st.none() | st.integers(0, 64 * GIB)
+
+
+@given(
+    st.sampled_from([None, *logs.BY_CAUSE.values()]),
+    st.builds(
+        LiveFacts,
+        device=st.sampled_from([None, "GPU:0", "CPU:0"]),
+        limit_is_users=st.booleans(),
+        piece_size=st.none() | st.integers(1, 3),
+        **dict.fromkeys(["limit", "in_use", "total", "free", "held_by_others", "needed"], sizes),
+        **dict.fromkeys(["parameters", "optimizer_slots", "gradients", "activations"], sizes),
+    ),
+)
+def test_any_mix_of_known_and_unknown_gives_advice(log, known):
+    diagnosis = diagnose(log, known)
+    assert diagnosis.evidence and diagnosis.remedies
+    assert "None" not in str(diagnosis)
+    if known.piece_size == 1:
+        assert "batch of 1 fits" not in str(diagnosis)

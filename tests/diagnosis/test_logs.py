@@ -1,0 +1,173 @@
+import pytest
+
+import oomguard
+from tests.diagnosis import logs
+from tests.diagnosis.logs import BY_CAUSE, GIB, MIB
+
+
+@pytest.mark.parametrize("cause", BY_CAUSE)
+def test_each_cause_is_named_in_about_ten_lines(cause):
+    diagnosis = oomguard.explain(BY_CAUSE[cause])
+    assert diagnosis.cause == cause
+    assert diagnosis.is_oom == (cause not in ("placement", "not-oom"))
+    assert diagnosis.evidence and diagnosis.remedies
+    assert cause not in diagnosis.other_causes
+    assert len(str(diagnosis).splitlines()) <= 12
+
+
+@pytest.mark.parametrize(
+    ("start", "limit", "cause"),
+    [
+        (logs.found(12 * GIB, 2 * GIB), 1800 * MIB, "gpu-busy"),
+        (logs.found(12 * GIB, 11 * GIB), 1800 * MIB, "limit-too-low"),
+        (logs.found(2 * GIB, 2000 * MIB), 1800 * MIB, "batch-too-large"),
+        (logs.created(2048 * MIB), 2048 * MIB, "limit-too-low"),
+        (logs.created(1873 * MIB), 1873 * MIB, "gpu-busy"),
+        (logs.created(1654 * MIB, "NVIDIA GeForce RTX 3050"), 1654 * MIB, "batch-too-large"),
+        (logs.created(9123 * MIB, "NVIDIA A100-SXM4-80GB"), 9123 * MIB, "gpu-busy"),
+    ],
+)
+def test_the_numbers_decide_and_not_the_tensor(start, limit, cause):
+    assert oomguard.explain(start + logs.activation(limit, limit - MIB)).cause == cause
+
+
+def test_the_card_that_failed_is_the_one_judged():
+    cards = logs.found(12 * GIB, 11 * GIB) + logs.found(12 * GIB, GIB, index=1)
+    failed = logs.activation(700 * MIB, 600 * MIB, allocator="GPU_1_bfc")
+    assert oomguard.explain(cards + failed).cause == "gpu-busy"
+
+
+def test_a_tensor_larger_than_the_whole_card_is_not_blamed_on_others():
+    huge = logs.failure([8000000, 512], "fc/kernel/Initializer/zeros", 3 * GIB, MIB)
+    assert oomguard.explain(logs.found(12 * GIB, 3 * GIB) + huge).cause == "model-too-large"
+
+
+def test_memory_taken_after_the_start_is_not_fragmentation():
+    assert oomguard.explain(logs.REFUSED + BY_CAUSE["fragmentation"]).cause == "gpu-busy"
+
+
+def test_the_request_is_the_first_fatal_one():
+    later = logs.failure([7, 1000], "dense/MatMul", 10 * GIB, 10 * GIB)
+    diagnosis = oomguard.explain(BY_CAUSE["model-too-large"] + later)
+    assert diagnosis.requested_bytes == 4 * 4000000 * 256
+    assert diagnosis.tensor_shape == [4000000, 256]
+
+
+@pytest.mark.parametrize(
+    ("text", "requested"),
+    [
+        ("Ran out of memory trying to allocate 39.50MiB.  See logs for memory", 39.5 * MIB),
+        ("OOM when allocating tensor of shape [10,20] and type half", 400),
+        ("OOM when allocating tensor with shape[3] and type int64 on", 24),
+        ("OOM when allocating tensor with shapedim { size: 9 } dim { size: 2 }", None),
+        ("Out of memory while trying to allocate 123456789 bytes.", 123456789),
+        ("Out of memory while trying to allocate 1.50GiB with allocator GPU_0_bfc", 1.5 * GIB),
+        ("Failed to allocate request for 1.00GiB (1073741999B) on device ordinal 0", 1073741999),
+        ("cuMemAllocAsync failed to allocate 4096 bytes: CUDA error: out of memory", 4096),
+        ("F EigenAllocator for GPU ran out of memory when allocating 5120. See error", 5120),
+        ("MemoryError: Unable to allocate 184. MiB for an array with shape (9,)", 184 * MIB),
+        ("could not allocate pinned host memory of size: 8589934592", 8 * GIB),
+        ("terminate called after throwing an instance of 'std::bad_alloc'", None),
+        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch", None),
+        ("failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY", None),
+        ("ResourceExhaustedError: Graph execution error:\n\nDetected at node", None),
+    ],
+)
+def test_wordings_of_a_shortage(text, requested):
+    diagnosis = oomguard.explain(text)
+    assert diagnosis.is_oom
+    assert diagnosis.requested_bytes == requested
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ResourceExhaustedError: ckpt/part-0; No space left on device",
+        "ResourceExhaustedError: data/7.tfrecord; Too many open files",
+        "ResourceExhaustedError: runs/model.data-00000-of-00001.tempstate123",
+        "RESOURCE_EXHAUSTED: Received message larger than max (9 vs. 4)",
+        "Loaded runtime CuDNN library: 8.0.5 but source\nFailed to get convolution algorithm.",
+        "CUDA_ERROR_ILLEGAL_ADDRESS\nF gpu_event_mgr.cc:1] Unexpected Event status: 1",
+        "Allocation of 188160000 exceeds 10% of free system memory.\n" + logs.epochs(2),
+        "Failed to allocate memory for convolution redzone checking; skipping this check.",
+        "Ran out of GPU memory when allocating 0 bytes for",
+        "EigenAllocator for GPU ran out of memory when allocating 0. See error logs",
+        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
+        logs.REFUSED + logs.epochs(2),
+    ],
+)
+def test_look_alikes_and_harmless_warnings(text):
+    diagnosis = oomguard.explain(text)
+    assert (diagnosis.is_oom, diagnosis.cause) == (False, "not-oom")
+    assert diagnosis.requested_bytes is None
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("gpu-busy", ["900 MiB", "16 GiB", "CUDA_VISIBLE_DEVICES"]),
+        ("limit-too-low", ["10% of the card", "raise it to 6.3 GiB", "batch will not help"]),
+        ("model-too-large", ["Shrink dense", "4,000,000 inputs", "batch will not help"]),
+        ("dataset-on-device", ["12 GiB", 'tf.device("CPU")', "batch will not help"]),
+        ("placement", ["/job:ps/task:0", "CPU:0, GPU:0 of /job:localhost", "server.target"]),
+        ("leak", ["epoch 23", "clear_session"]),
+    ],
+)
+def test_the_advice_uses_the_figures_of_the_case(cause, words):
+    text = str(oomguard.explain(BY_CAUSE[cause]))
+    assert [word for word in words if word not in text] == []
+
+
+def test_a_fragment_gives_candidates_and_what_to_check():
+    diagnosis = oomguard.explain(logs.oom([64, 3, 224, 224], "conv1/Conv2D"))
+    assert [diagnosis.cause, *diagnosis.other_causes] == [
+        "batch-too-large",
+        "gpu-busy",
+        "limit-too-low",
+    ]
+    assert "oomguard status" in diagnosis.remedies[-1]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "temporaries", "cause"),
+    [("18.00GiB", "0B", "model-too-large"), ("300.00MiB", "17.00GiB", "batch-too-large")],
+)
+def test_xla_is_judged_by_its_buffer_assignment(parameters, temporaries, cause):
+    text = (
+        "Out of memory while trying to allocate 6000000000 bytes.\nBufferAssignment stats:\n"
+        f" parameter allocation: {parameters}\n preallocated temp allocation: {temporaries}\n"
+        " [[{{node StatefulPartitionedCall}}]]"
+    )
+    assert oomguard.explain(text).cause == cause
+
+
+def test_models_in_a_loop_are_a_leak_but_workers_side_by_side_are_not():
+    full = logs.activation(10 * GIB, 10 * GIB - MIB)
+    assert oomguard.explain(logs.epochs(2) * 4 + logs.epochs(1) + full).cause == "leak"
+    assert oomguard.explain(logs.epochs(1) * 4 + full).cause == "batch-too-large"
+
+
+def test_a_bare_kill_is_not_taken_as_proof():
+    assert "not-oom" in oomguard.explain("Epoch 1/5\nKilled\n").other_causes
+    filling = "Filling up shuffle buffer (this may take a while): 9 of 99999\nKilled\n"
+    assert oomguard.explain(filling).other_causes == []
+
+
+@pytest.mark.parametrize("cause", ["gpu-busy", "model-too-large", "host-memory"])
+def test_oomguards_own_error_in_a_log_keeps_its_cause(cause):
+    logged = f"oomguard.OutOfMemoryError: {oomguard.explain(BY_CAUSE[cause])}"
+    assert oomguard.explain(BY_CAUSE["fragmentation"] + logged).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "words"),
+    [
+        (None, TypeError, "NoneType"),
+        (b"OOM", TypeError, "bytes"),
+        (" \n", ValueError, "empty"),
+        (__file__, ValueError, "name of a file"),
+    ],
+)
+def test_bad_input_is_refused(value, error, words):
+    with pytest.raises(error, match=words):
+        oomguard.explain(value)
