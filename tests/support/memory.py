@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 MIB = 2**20
 POOL_MIB = 768
+CRUMBS = MIB // 2
 
 CAPPED_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -27,17 +28,28 @@ class Pool:
 
     def in_use(self):
         gc.collect()
+        return self._current()
+
+    def _current(self):
         return self._tf.config.experimental.get_memory_info("CPU:0")["current"]
 
     def take(self, size):
         """Allocates `size` bytes without touching them."""
         return self._tf.raw_ops.Empty(shape=[size // 4], dtype=self._tf.float32)
 
+    def ballast(self, *, leaving):
+        """Returns tensors that fill the pool but for a block of `leaving` MiB, and some crumbs."""
+        gc.collect()
+        held = [self.take(int(leaving * MIB))]
+        # A request for over half of a free block is given all of it, so the ballast comes in bits.
+        while (free := POOL_MIB * MIB - self._current()) > CRUMBS:
+            held.append(self.take(free // 16))
+        return held[1:]
+
     @contextmanager
     def leaving(self, mib):
-        """Holds all of the pool but `mib` MiB."""
-        ballast = self.take(POOL_MIB * MIB - self.in_use() - int(mib * MIB))
+        ballast = self.ballast(leaving=mib)
         try:
             yield
         finally:
-            del ballast
+            ballast.clear()
