@@ -1,7 +1,9 @@
 """Replacing an attribute for the length of a block."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _ABSENT = object()
 
@@ -18,6 +20,29 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
         yield
     finally:
         _store(owner, name, original)
+
+
+@contextmanager
+def intercepted(owner: object, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """Routes this thread's calls of `owner.name` through `handler(original, *args, **kwargs)`.
+
+    Other threads, and anything that kept a reference past the block, get the original.
+    """
+    original = getattr(owner, name)
+    thread: int | None = threading.get_ident()
+
+    def route(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return handler(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    # AutoGraph would otherwise rewrite the handler along with the user's code that calls it.
+    route.autograph_info__ = None  # type: ignore[attr-defined]
+    try:
+        with patched(owner, name, route):
+            yield
+    finally:
+        thread = None
 
 
 def _store(owner: object, name: str, value: object) -> None:

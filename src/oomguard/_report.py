@@ -2,12 +2,16 @@
 
 import json
 import logging
+import os
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomguard._log import logger
+from oomguard._plot import draw
 from oomguard._sizes import format_size
+
+_MOST_READINGS = 2048
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,22 @@ class Event:
         return f"{when}: {self.message}"
 
 
+class Reading(NamedTuple):
+    """Device memory at one moment, in bytes. `peak` is the most that a recent step used."""
+
+    seconds: float
+    in_use: int
+    peak: int
+    budget: int
+
+
 @dataclass
 class Report:
     """What was done to keep a run alive, and whether the result is the one that was asked for.
 
     Attributes:
         events: The decisions, in order.
-        piece_size: Samples per piece of the last batch that was split; the batch size if none was.
+        piece_size: Samples per piece of the largest batch, when it last ran; its size if whole.
         scale: The side of the images trained on, as a share of the original.
         peak: The most device memory seen in use, in bytes; None if the allocator keeps no figures.
         failed_allocations: Attempts that ran out of memory.
@@ -57,6 +70,7 @@ class Report:
 
     def __post_init__(self) -> None:
         self._started = time.monotonic()
+        self._timeline: list[Reading] = []
 
     @property
     def exact(self) -> bool:
@@ -67,6 +81,16 @@ class Report:
         """Returns the attributes above, and `exact`, as a JSON object."""
         fields: dict[str, Any] = {**asdict(self), "exact": self.exact}
         return json.dumps(fields, indent=2)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draws memory against the budget over time, with each decision marked.
+
+        Returns a Matplotlib figure, and saves it to `path` if given. Needs `oomguard[plot]`.
+        """
+        figure = draw(self._timeline, [(e.seconds, e.action, e.message) for e in self.events])
+        if path is not None:
+            figure.savefig(path)
+        return figure
 
     def __str__(self) -> str:
         facts = ["exact" if self.exact else "not exact"]
@@ -93,6 +117,15 @@ def record(
     event = Event(round(time.monotonic() - report._started, 3), phase, step, action, message)
     report.events.append(event)
     logger.log(level, "%s", event)
+
+
+def record_reading(report: Report, in_use: int, peak: int, budget: int) -> None:
+    """Adds a point to the plot. Of a long run's points, the higher of each pair is kept."""
+    timeline = report._timeline
+    timeline.append(Reading(time.monotonic() - report._started, in_use, peak, budget))
+    if len(timeline) == _MOST_READINGS:
+        pairs = zip(timeline[::2], timeline[1::2], strict=True)
+        timeline[:] = [max(pair, key=lambda reading: reading.peak) for pair in pairs]
 
 
 def record_caveat(report: Report, caveat: str, *, phase: str = "setup", step: int = 0) -> None:

@@ -17,6 +17,11 @@ def keras_of(instance: object) -> ModuleType:
     return keras
 
 
+def is_from_keras(definition: object) -> bool:
+    """Whether a class or function is Keras' own, as opposed to a user's subclass or override."""
+    return getattr(definition, "__module__", "").partition(".")[0] in _PACKAGES
+
+
 def is_keras3(instance: object) -> bool:
     return hasattr(keras_of(instance), "ops")
 

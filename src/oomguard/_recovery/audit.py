@@ -1,0 +1,108 @@
+"""What splitting does to a particular step's result: read from its trace, or measured."""
+
+import math
+import statistics
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._recovery.batch import Batch
+from oomguard._recovery.outputs import concatenate
+from oomguard._recovery.program import Program
+from oomguard._recovery.state import Snapshot, is_random_state
+
+_Sketch = list[np.ndarray[Any, Any]]
+
+_SKETCH_LENGTH = 1024
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 3e-2
+_RANDOM_OPERATIONS = {
+    "Multinomial",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
+
+
+def sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
+    """Finds out whether a loss that the user's own code reduces is a sum or a mean.
+
+    Two copies of some samples give twice the gradient of one under a sum, and the same under a
+    mean, BatchNorm or not. Random layers blur the ratio, so an unclear one is measured again.
+    """
+    half = piece_size // 2
+    if half == 0 or (program.step.is_stock and not program.piece.weighing.has_opaque_loss):
+        return False
+    ratios = []
+    for start in range(0, batch.size - half + 1, half)[:5]:
+        samples = batch.slice(start, start + half).tensors
+        doubled = Batch(batch.nest([concatenate([t, t]) if t.shape.rank else t for t in samples]))
+        pairs = zip(_sketch(program, doubled, 1), _sketch(program, doubled, 2), strict=True)
+        norms = [(np.linalg.norm(together), np.linalg.norm(apart)) for together, apart in pairs]
+        usable = [float(together / apart) for together, apart in norms if 0 < apart < math.inf]
+        if usable:
+            ratios.append(max(usable))
+            if min(abs(ratios[-1] - 1), abs(ratios[-1] - 2)) < _TOLERANCE:
+                return ratios[-1] > math.sqrt(2)
+    return bool(ratios) and statistics.median(ratios) > math.sqrt(2)
+
+
+def caveats_of_splitting(program: Program, batch: Batch, piece_size: int) -> list[str]:
+    """Returns each reason why pieces may not add up to the whole batch. None is a promise."""
+    step, piece = program.step, program.piece
+    caveats = [*step.doubts, *dict.fromkeys(piece.weighing.doubts)]
+    if program.summed:
+        caveats.append("the loss grows with the batch, so its pieces are added, not averaged")
+    elif piece_size == 1 and (piece.weighing.has_opaque_loss or not step.is_stock):
+        caveats.append("the loss is taken to be a mean over samples; one at a time cannot show it")
+    if len(piece.calls) > 1 or not piece.ends_with_updates:
+        caveats.append("the step's updates all wait for the last piece, so none sees another's")
+    if any(map(is_random_state, piece.written)) or piece.operation_types & _RANDOM_OPERATIONS:
+        caveats.append("random layers such as Dropout draw other numbers, with the same odds")
+    if caveats:
+        return caveats
+
+    if program.accumulation.paced:
+        return [f"`{program.accumulation.paced[0].name}` moves by the mean of the pieces' changes"]
+    if step.keeps_samples_apart and batch.is_dense:
+        return []
+    if piece_size == 1:
+        return ["the model has layers of its own, and single samples cannot show if they mix any"]
+    if not _halves_agree(program, batch.slice(0, piece_size)):
+        return ["a trial piece differed from its two halves: the model mixes samples"]
+    return []
+
+
+def _halves_agree(program: Program, piece: Batch) -> bool:
+    traced = program.piece.traced
+    types = (
+        {t.dtype for op in traced.graph.get_operations() for t in op.outputs} if traced else set()
+    )
+    tolerance = _HALF_PRECISION_TOLERANCE if types & {tf.float16, tf.bfloat16} else _TOLERANCE
+    return all(
+        whole.shape == halves.shape
+        and np.linalg.norm(whole - halves) <= tolerance * np.linalg.norm(whole)
+        for whole, halves in zip(
+            _sketch(program, piece, 1), _sketch(program, piece, 2), strict=True
+        )
+    )
+
+
+def _sketch(program: Program, batch: Batch, count: int) -> _Sketch:
+    """Returns a small linear digest of the gradients or, if there are none, of each output."""
+    with Snapshot(program.piece.written).restored():
+        gradients, outputs = program.accumulation(batch, count)
+    if gradients:
+        return [np.concatenate([_digest(gradient) for gradient in gradients])]
+    tensors = tf.nest.flatten(outputs, expand_composites=True)
+    return [_digest(t) for t in tensors if tf.is_tensor(t) and t.dtype.is_floating]
+
+
+def _digest(tensor: Any) -> np.ndarray[Any, Any]:
+    if isinstance(tensor, tf.IndexedSlices):
+        tensor = tf.math.unsorted_segment_sum(tensor.values, tensor.indices % 16, 16)
+    flat = tf.reshape(tensor, [-1])
+    # An odd stride visits every column of the usual power-of-two layer.
+    return np.asarray(flat[:: flat.shape[0] // _SKETCH_LENGTH | 1]).astype(np.float64)

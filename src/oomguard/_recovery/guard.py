@@ -1,0 +1,214 @@
+"""The loop that sees a batch through: route it, run it, and on a shortage take the next remedy."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from oomguard._devices.memory import training_device
+from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
+from oomguard._errors import OutOfMemoryError
+from oomguard._policy import Policy
+from oomguard._recovery import ladder
+from oomguard._recovery.audit import caveats_of_splitting, sums_its_loss
+from oomguard._recovery.batch import Batch
+from oomguard._recovery.final import release_tensors
+from oomguard._recovery.monitor import Monitor
+from oomguard._recovery.narrator import Narrator
+from oomguard._recovery.outputs import join_pieces
+from oomguard._recovery.program import Program
+from oomguard._recovery.routing import Route, Router
+from oomguard._recovery.scaling import Scaling
+from oomguard._recovery.step import Step
+from oomguard._recovery.update import UpdateCutShortError, cut_short_on_shortage
+
+_MOST_ROUTES = 1024
+
+
+class GuardedStep:
+    """Runs `step` on one device, a batch at a time."""
+
+    def __init__(
+        self, step: Step, policy: Policy, monitor: Monitor, scaling: Scaling | None = None
+    ) -> None:
+        self.step = step
+        self._device = step.device or training_device()
+        self.narrator = Narrator(step, monitor.report, self._device, scaling)
+        self._policy, self._monitor, self._scaling = policy, monitor, scaling
+        self._router = Router(policy, batch_on_device="CPU" in self._device)
+        self._programs: list[Program] = []
+        self._routes: dict[Hashable, Route] = {}
+
+    def __call__(self, data: Any, variant: Hashable = None) -> Any:
+        """Returns the step's outputs for `data`.
+
+        Args:
+            variant: Tells apart batches that differ in more than their shapes.
+        """
+        # Under plain halving, the size and the outputs of each piece that has made its update.
+        done: list[tuple[int, Any]] = []
+        while True:
+            route = batch = None
+            try:
+                batch = Batch(self._scaling.apply(data) if self._scaling else data)
+                key = (batch.shapes, variant)
+                if (route := self._routes.get(key)) is None:
+                    route = self._new_route(key, batch)
+                    if self._remedy_ahead(route, data, batch):
+                        continue
+                outputs = self._run(route, batch, done)
+            except UpdateCutShortError as error:
+                self._monitor.report.failed_allocations += 1
+                shortage = error.__cause__
+                raise self.narrator.stop(shortage, route, batch, intact=False) from shortage
+            except Exception as error:
+                if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
+                    raise
+                self._monitor.report.failed_allocations += 1
+                release_tensors(error)
+                if not (
+                    route and batch and is_recoverable(error) and self._remedy(route, data, batch)
+                ):
+                    raise self.narrator.stop(error, route, batch) from error
+            else:
+                self._follow_up(key, route, batch)
+                return outputs
+
+    def program_for(self, batch: Batch) -> Program:
+        return Program.serving(self.step, batch, self._programs)
+
+    def available(self) -> int:
+        return self._monitor.read(self._device).available
+
+    def check_room_for_slots(self, program: Program) -> None:
+        """Stops before allocating an optimizer's state that cannot fit."""
+        # Sizing the slots takes a dry run, and hardly any optimizer has four for a weight.
+        available = self.available()
+        if program.needs_slots() and 4 * program.gradient_bytes > available:
+            if self.step.sizes().get("optimizer_slots", 0) > available:
+                raise self.narrator.stop(None, None, None)
+
+    def _new_route(self, key: Hashable, batch: Batch) -> Route:
+        program = self.program_for(batch)
+        if not self.step.eager:
+            self.check_room_for_slots(program)
+            program.build_slots()
+        if len(self._routes) == _MOST_ROUTES:
+            self._routes.clear()
+        route = self._routes[key] = self._router.route(program, batch, self.available())
+        return route
+
+    def _run(self, route: Route, batch: Batch, done: list[tuple[int, Any]]) -> Any:
+        program = route.program
+        if route.runs == 0:
+            self.narrator.route_taken(route, batch)
+        elif route.runs == 1 and route.need:
+            # The first run's peak includes compiling and autotuning. The second's is measured.
+            self._monitor.read(self._device, new_peak=True)
+        if route.stock:
+            with cut_short_on_shortage():
+                return program.stock(batch)
+        if route.pieces == 1 and not done:
+            return self._run_as_one_update(program, batch, 1)
+
+        size = ladder.piece_size(batch.size, route.pieces)
+        if route.accumulate:
+            if not program.is_audited:
+                program.summed = sums_its_loss(program, batch, size)
+                self.narrator.caveats(caveats_of_splitting(program, batch, size))
+                program.is_audited = True
+            return self._run_as_one_update(program, batch, route.pieces)
+
+        self.narrator.caveats(["each piece makes an update of its own, as a smaller batch would"])
+        while (start := sum(samples for samples, _ in done)) < batch.size:
+            part = batch.slice(start, min(start + size, batch.size))
+            done.append((part.size, self._run_as_one_update(self.program_for(part), part, 1)))
+        sizes, outputs = zip(*done, strict=True)
+        return join_pieces(outputs, sizes, program.piece.running_outputs)
+
+    def _run_as_one_update(self, program: Program, batch: Batch, pieces: int) -> Any:
+        return program.run(batch, pieces)
+
+    def _remedy_ahead(self, route: Route, data: Any, batch: Batch) -> bool:
+        """Acts on estimates that no split satisfies. Returns whether the batch has changed."""
+        # An update that fails cannot be undone, so one that only might fit is avoided too.
+        update_is_tight = route.update_need > route.available * (1 - self._policy.headroom)
+        if not (update_is_tight or route.need > route.available):
+            return False
+        if route.stock_update_need <= route.available and self._try_stock(route, batch):
+            return False
+        if route.update_need > route.available:
+            del self._routes[next(key for key, known in self._routes.items() if known is route)]
+            raise self.narrator.stop(None, route, batch)
+        return route.need > route.available and self._try_downscale(route, data)
+
+    def _remedy(self, route: Route, data: Any, batch: Batch) -> bool:
+        """Takes the next remedy after a failure, if there is one. Those that are exact go first."""
+        route.available = self.available()
+        self._router.note_failure(batch, route.pieces, route.available)
+        self.narrator.failed(route, batch)
+        if route.pieces < route.most_pieces:
+            self._forget_routes()
+            return True
+        return self._try_stock(route, batch) or self._try_downscale(route, data)
+
+    def _try_stock(self, route: Route, batch: Batch) -> bool:
+        """Turns recovery off for this route if only the guard's own copies do not fit."""
+        program, size = route.program, ladder.piece_size(batch.size, route.pieces)
+        if self.step.has_peers or self.step.phase != "train":
+            return False
+        try:
+            is_tight = route.update_need > route.available * (1 - self._policy.headroom)
+            if not (
+                is_tight
+                or ladder.stock_may_fit(batch.size, size, route.available, program.safety_bytes)
+            ):
+                return False
+            program.rehearse_stock(batch)
+        except Exception as error:
+            if not is_recoverable(error):
+                raise
+            self._monitor.report.failed_allocations += 1
+            release_tensors(error)
+            return False
+        route.stock, route.pieces, route.runs, route.need = True, 1, 0, 0
+        return True
+
+    def _try_downscale(self, route: Route, data: Any) -> bool:
+        if not self._scaling or self.step.has_peers:
+            return False
+        budget = route.available * (1 - self._policy.headroom)
+        fixed = 0 if self.step.eager else route.program.safety_bytes
+        factor = ladder.shrink_factor(route.need, fixed, budget)
+        programs: list[Program] = []
+
+        def trace(smaller: Any) -> None:
+            _ = Program.serving(self.step, Batch(smaller), programs).piece
+
+        if not self._scaling.shrink(self.step.phase, data, factor, trace, self.narrator.finished):
+            return False
+        self._programs, self._routes = programs, {}
+        self._router = Router(self._policy, self._router.batch_on_device)
+        self.narrator.downscaled()
+        return True
+
+    def _follow_up(self, key: Hashable, route: Route, batch: Batch) -> None:
+        """Learns from a batch that went well, and lets pieces grow if there is room."""
+        route.runs += 1
+        self.narrator.finished += 1
+        is_cut = route.pieces > 1
+        if self.step.phase == "train":
+            self._monitor.most_pieces = max(self._monitor.most_pieces, route.pieces)
+        if not (is_cut or route.runs <= 2 or self._monitor.is_due()):
+            return
+        memory = self._monitor.read(self._device)
+        if (is_cut or route.stock) and ladder.has_eased(route.available, memory.available):
+            self._forget_routes()
+            self._routes.pop(key, None)
+        elif route.runs == 2 and route.need and memory.peak and memory.in_use is not None:
+            self._router.learn(route, memory.peak - memory.in_use)
+            if is_cut:
+                replanned = self._router.route(route.program, batch, memory.available)
+                if replanned.pieces < route.pieces:
+                    self._routes[key] = replanned
+
+    def _forget_routes(self) -> None:
+        self._routes = {key: route for key, route in self._routes.items() if route.stock}

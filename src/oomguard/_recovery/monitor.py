@@ -1,0 +1,90 @@
+"""Watching memory over a run, for the report, the epoch's logs and the leak warning."""
+
+import itertools
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from oomguard._devices.memory import Memory, measure, reset_peak
+from oomguard._report import Report, record, record_reading
+from oomguard._sizes import MIB, format_size
+
+_SECONDS_BETWEEN_READINGS = 0.25
+
+# Growth counts as a leak when each of this many epochs in a row adds at least so much. Python's
+# heap and TensorFlow's caches creep more than a device's pool does.
+_LEAK_EPOCHS = 4
+_LEAK_BYTES = {"device": MIB, "host": 8 * MIB}
+
+
+class Monitor:
+    """Reads the memory of the devices that a run's steps use, and keeps its `report`.
+
+    Attributes:
+        most_pieces: The most that a training batch of this epoch was cut into.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.most_pieces = 1
+        self._devices: set[str] = set()
+        self._last_reading = 0.0
+        self._epoch_peak = 0
+        self._held: dict[str, list[int]] = {place: [] for place in _LEAK_BYTES}
+        self._warned_of_leak = False
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last_reading > _SECONDS_BETWEEN_READINGS
+
+    def read(self, device: str, *, new_peak: bool = False) -> Memory:
+        """Measures `device`. With `new_peak`, the next reading's peak counts from now."""
+        memory = measure(device)
+        if device not in self._devices:
+            # An earlier peak is not this run's.
+            self._devices.add(device)
+            reset_peak(device)
+            memory = measure(device)
+        self._last_reading = time.monotonic()
+        if memory.in_use is None or memory.peak is None:
+            in_use = peak = _resident()
+            budget = memory.capacity + in_use
+        else:
+            in_use, peak, budget = memory.in_use, memory.peak, memory.capacity
+            self.report.peak = max(self.report.peak or 0, peak)
+        self._epoch_peak = max(self._epoch_peak, peak)
+        record_reading(self.report, in_use, peak, budget)
+        if new_peak:
+            reset_peak(device)
+        return memory
+
+    def read_all(self, *, new_peak: bool = False) -> list[Memory]:
+        return [self.read(device, new_peak=new_peak) for device in sorted(self._devices)]
+
+    def begin_epoch(self) -> None:
+        self.read_all(new_peak=True)
+        self._epoch_peak, self.most_pieces = 0, 1
+
+    def end_epoch(self, step: int) -> dict[str, float]:
+        """Returns the entries for the epoch's logs, and warns once of memory that keeps growing."""
+        on_device = sum(memory.in_use or 0 for memory in self.read_all())
+        for place, held in (("device", on_device), ("host", _resident())):
+            history = self._held[place] = [*self._held[place][-_LEAK_EPOCHS:], held]
+            if not self._warned_of_leak and keeps_growing(history, _LEAK_BYTES[place]):
+                self._warned_of_leak = True
+                rate = format_size((history[-1] - history[0]) / _LEAK_EPOCHS)
+                message = (
+                    f"{place} memory has grown by about {rate} in each of the last {_LEAK_EPOCHS} "
+                    "epochs; look for a callback or data source that keeps tensors or builds graphs"
+                )
+                record(self.report, "leak", message, phase="train", step=step)
+        return {"peak_memory_mib": round(self._epoch_peak / MIB, 1), "pieces": self.most_pieces}
+
+
+def keeps_growing(history: Sequence[int], least: int) -> bool:
+    rises = [after - before for before, after in itertools.pairwise(history)]
+    return len(rises) >= _LEAK_EPOCHS and min(rises[-_LEAK_EPOCHS:]) >= least
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss

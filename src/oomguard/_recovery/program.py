@@ -1,0 +1,162 @@
+"""The ways to run one step on batches of one signature. Each is traced when first needed."""
+
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._diagnosis.classify import is_out_of_memory
+from oomguard._keras_compat import optimizers
+from oomguard._recovery.accumulation import Accumulation
+from oomguard._recovery.batch import Batch, Signature
+from oomguard._recovery.piece import NestedUpdateError, Piece
+from oomguard._recovery.state import Snapshot, size_of
+from oomguard._recovery.step import Step
+from oomguard._recovery.transaction import Transaction
+from oomguard._recovery.update import compile_update, cut_short_on_shortage
+from oomguard._recovery.weighing import WEIGHTS_SPEC, piece_weights
+from oomguard._tf_private.replicas import NeedsPeersError
+
+
+class Program:
+    """Every method but `stock` leaves no trace if it fails, or raises `UpdateCutShortError`.
+
+    Attributes:
+        summed: Whether the loss that the user's own code reduces is a sum.
+        is_audited: Whether that, and what else a split does to the result, has been looked into.
+    """
+
+    def __init__(self, step: Step, signature: Signature, example: Batch) -> None:
+        self.step, self.signature = step, signature
+        # An eager step is watched on one sample; a trace needs only the usual size.
+        self._example = example.slice(0, 1) if step.eager else None
+        self._usual_size = example.size
+        self.summed = self.is_audited = False
+
+    @classmethod
+    def serving(cls, step: Step, batch: Batch, known: list["Program"]) -> "Program":
+        """Returns a program for `batch` from `known`, adding the most general one that traces."""
+        exact, general = batch.signature(any_size=False), batch.signature(any_size=True)
+        for program in known:
+            if program.signature.admits(exact):
+                return program
+        wider = [known[-1].signature.widened(general)] if known else []
+        for signature in (*filter(None, wider), general, exact):
+            program = cls(step, signature, batch)
+            program._usual_size = known[0]._usual_size if known else batch.size
+            try:
+                _ = step.eager or program.piece
+                break
+            except Exception as error:
+                # Code that needs static shapes fails in any number of ways on unknown ones.
+                if (
+                    signature is exact
+                    or is_out_of_memory(error)
+                    or isinstance(error, NeedsPeersError)
+                ):
+                    raise
+        known[:] = [*(old for old in known if not signature.admits(old.signature)), program]
+        return program
+
+    def _trace(self, *, hold_updates: bool) -> Piece:
+        return Piece(self.step, self.signature, self._usual_size, self._example, hold_updates)
+
+    @cached_property
+    def piece(self) -> Piece:
+        """The step with its updates held back; with them left in, if they are out of reach."""
+        try:
+            piece = self._trace(hold_updates=True)
+        except NestedUpdateError:
+            return self._in_place
+        if self.step.has_peers and piece.has_collectives:
+            raise NeedsPeersError
+        return self._in_place if piece.calls and piece.updates_by_itself else piece
+
+    @cached_property
+    def _in_place(self) -> Piece:
+        return self._trace(hold_updates=False)
+
+    @cached_property
+    def whole_piece(self) -> Piece:
+        """What runs a whole batch. A step that goes on after an update is left as it is."""
+        return self.piece if self.piece.ends_with_updates else self._in_place
+
+    @cached_property
+    def accumulation(self) -> Accumulation:
+        return Accumulation(self.piece)
+
+    @cached_property
+    def update(self) -> Any:
+        self.build_slots()
+        return compile_update(self.piece)
+
+    @property
+    def gradient_bytes(self) -> int:
+        return size_of(self.piece.weights)
+
+    @property
+    def safety_bytes(self) -> int:
+        """The most that guarding adds to the stock step: gradients, their sums and a snapshot."""
+        return 2 * self.gradient_bytes + size_of(self.whole_piece.written)
+
+    def needs_slots(self) -> bool:
+        return not all(optimizers.is_built(call.optimizer) for call in self.piece.calls)
+
+    def build_slots(self) -> None:
+        for call in self.piece.calls:
+            optimizers.build(call.optimizer, call.variables)
+        if self.piece.weighing.holds_constant_scale:
+            del self.piece
+
+    def run(self, batch: Batch, pieces: int) -> Any:
+        """Makes one update from `batch`, and returns the step's outputs."""
+        # Peers match their collectives by name, so all must call the update in the same way.
+        if pieces > 1 or (self.step.has_peers and self.piece.ends_with_updates):
+            return self._compute_then_update(batch, pieces)
+        if not self.step.eager:
+            return self._transaction(batch)
+        snapshot = Snapshot()
+        with snapshot.restored_on_error(), snapshot.growing(self.step.optimizers):
+            return self.stock(batch)
+
+    @cached_property
+    def _transaction(self) -> Transaction:
+        piece = self.whole_piece
+        return Transaction(piece, self.update if piece.calls else None)
+
+    def _compute_then_update(self, batch: Batch, count: int) -> Any:
+        update = self.update if self.piece.calls else None
+        gradients, outputs = self.gradients(batch, count)
+        if update:
+            with cut_short_on_shortage():
+                update(gradients)
+        return outputs
+
+    def gradients(self, batch: Batch, count: int) -> tuple[list[Any], Any]:
+        """Does all of a step but its update."""
+        with Snapshot(self.piece.written).restored_on_error():
+            if count == 1:
+                return self.piece(batch.tensors, piece_weights())[:2]
+            return self.accumulation(batch, count, summed=self.summed)
+
+    def stock(self, batch: Batch) -> Any:
+        """Runs the step as it was written, with nothing to fall back on."""
+        if not self.step.eager:
+            return self._in_place(batch.tensors, piece_weights()).outputs
+        with self.step.surroundings():
+            return self.step.function(batch.data)
+
+    def rehearse_stock(self, batch: Batch) -> None:
+        """Needs what the stock step needs before its update, and leaves no trace."""
+        with Snapshot(self.piece.written).restored():
+            self._rehearsal(batch.tensors, piece_weights())
+
+    @cached_property
+    def _rehearsal(self) -> Any:
+        piece = self.piece
+
+        def drop_gradients(tensors: list[Any], weights: tf.Tensor) -> list[tf.Tensor]:
+            parts = tf.nest.flatten(piece(tensors, weights).gradients, expand_composites=True)
+            return [tf.reduce_sum(part) for part in parts if part is not None]
+
+        return piece.compile(drop_gradients, self.signature.specs, WEIGHTS_SPEC, xla=True)

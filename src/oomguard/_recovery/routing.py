@@ -1,0 +1,147 @@
+"""Deciding how a batch of some shape is to run, from estimates and from past failures."""
+
+from dataclasses import dataclass, field
+
+from oomguard._policy import Policy
+from oomguard._recovery import ladder
+from oomguard._recovery.batch import Batch
+from oomguard._recovery.planner import Planner
+from oomguard._recovery.program import Program
+from oomguard._recovery.state import size_of
+
+# No built-in optimizer's update needs more than this many times the gradients' size.
+_UPDATE_BOUND = 8
+# A job is refused on an estimate alone only if this share of it does not fit either.
+_BENEFIT_OF_DOUBT = 0.8
+
+
+@dataclass
+class Route:
+    """How batches of one shape run.
+
+    Attributes:
+        pieces: How many to cut the batch into.
+        accumulate: Whether they make one update, or one each.
+        need: The estimate for a piece, in bytes; 0 if there is none.
+        whole_need: The estimate for the uncut batch.
+        update_need: The estimate for the update, where it could matter.
+        available: What was free for the step when this was decided.
+        avoids_a_failure: Whether a failure, and not only an estimate, rules out the uncut batch.
+        stock: Whether they run unguarded, for want of room for the guard.
+        runs: How many batches have taken this route.
+    """
+
+    program: Program
+    pieces: int
+    most_pieces: int
+    accumulate: bool
+    available: int
+    need: int = 0
+    whole_need: int = 0
+    update_need: int = 0
+    avoids_a_failure: bool = False
+    stock: bool = False
+    runs: int = 0
+
+    @property
+    def stock_update_need(self) -> int:
+        """The stock step can free each gradient as it is applied."""
+        sizes = (
+            [size_of([weight]) for weight in self.program.piece.weights] if self.update_need else []
+        )
+        return round((self.update_need - sum(sizes) + max(sizes, default=0)) * _BENEFIT_OF_DOUBT)
+
+
+@dataclass
+class Router:
+    """Remembers what failed and what was planned. It runs nothing."""
+
+    policy: Policy
+    batch_on_device: bool
+    failures: list[ladder.Failure] = field(default_factory=list)
+    _planners: dict[Program, Planner] = field(default_factory=dict)
+    _fits_whole: dict[Program, list[tuple[int, ...]]] = field(default_factory=dict)
+
+    def route(self, program: Program, batch: Batch, available: int) -> Route:
+        step, policy = program.step, self.policy
+        whole_only = step.unsplittable or batch.unsplittable
+        most = 1 if whole_only else ladder.most_pieces(batch.size, policy.min_batch_size)
+        route = Route(program, 1, most, accumulate=True, available=available)
+        self.failures = ladder.still_relevant(self.failures, available)
+        route.avoids_a_failure = any(
+            f.rules_out(batch.size, _sample_bytes(batch)) for f in self.failures
+        )
+        if step.eager and not route.avoids_a_failure:
+            return route
+
+        # Peers would wait for ever for updates that one of them does not make.
+        wanted = policy.accumulate or step.has_peers or step.phase != "train"
+        route.accumulate = wanted and not program.piece.updates_by_itself
+        if not step.eager:
+            self._plan(route, batch)
+        route.pieces = ladder.avoiding(
+            self.failures, batch.size, _sample_bytes(batch), route.pieces, most
+        )
+        if route.whole_need:
+            route.need = self._need(route, batch, ladder.piece_size(batch.size, route.pieces))
+        return route
+
+    def note_failure(self, batch: Batch, pieces: int, available: int) -> None:
+        samples = ladder.piece_size(batch.size, pieces)
+        self.failures.append(ladder.Failure(samples, _sample_bytes(batch), available))
+        self._fits_whole.clear()
+
+    def learn(self, route: Route, measured: int) -> None:
+        """Corrects later estimates by what a batch on `route` really took."""
+        # Otherwise the peak was the update's, and says nothing of the pieces.
+        if measured > route.update_need:
+            self._planner(route.program).learn(route.need, measured)
+
+    def _plan(self, route: Route, batch: Batch) -> None:
+        program, planner = route.program, self._planner(route.program)
+        if program.gradient_bytes * _UPDATE_BOUND > route.available and not program.step.has_peers:
+            route.update_need = planner.update(batch)
+        shapes = batch.shapes_at(batch.size)
+        if not self.policy.plan_ahead or _is_within(shapes, self._fits_whole.get(program)):
+            return
+
+        budget = route.available * (1 - self.policy.headroom)
+        route.whole_need = planner.whole(batch, batch.size)
+        if not route.whole_need or (route.whole_need <= budget and not route.avoids_a_failure):
+            self._fits_whole[program] = shapes
+            return
+        most = route.most_pieces
+        fewest = ladder.fewest_pieces(
+            batch.size, most, lambda n: self._need(route, batch, n) <= budget
+        )
+        if fewest is None and (route.avoids_a_failure or route.whole_need > route.available):
+            # No piece leaves the headroom. Take the largest that adds little to the smallest.
+            floor = self._need(route, batch, ladder.piece_size(batch.size, most))
+            ceiling = max(floor, min(floor * 1.05, route.available))
+            fewest = ladder.fewest_pieces(
+                batch.size, most, lambda n: self._need(route, batch, n) <= ceiling
+            )
+        route.pieces = fewest or 1
+
+    def _need(self, route: Route, batch: Batch, size: int) -> int:
+        planner = self._planner(route.program)
+        if size < batch.size and route.accumulate:
+            return planner.accumulated(batch, size)
+        return planner.whole(batch, size)
+
+    def _planner(self, program: Program) -> Planner:
+        if program not in self._planners:
+            self._planners[program] = Planner(program, batch_on_device=self.batch_on_device)
+        return self._planners[program]
+
+
+def _sample_bytes(batch: Batch) -> float:
+    return batch.bytes / max(batch.size, 1)
+
+
+def _is_within(shapes: list[tuple[int, ...]], bounds: list[tuple[int, ...]] | None) -> bool:
+    return bounds is not None and all(
+        size <= bound
+        for shape, largest in zip(shapes, bounds, strict=True)
+        for size, bound in zip(shape, largest, strict=True)
+    )

@@ -1,0 +1,91 @@
+"""Tracing, inspecting and calling concrete functions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import wrap_function
+from tensorflow.python.framework import auto_control_deps_utils, func_graph
+
+from oomguard._patching import patched
+
+ConcreteFunction = Any
+
+# Smaller tensors are not worth the parallelism that ordering them would cost.
+_LARGE_ELEMENTS = 2**14
+_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` with its Python control flow converted, as `tf.function` would do."""
+    autograph = tf.__internal__.autograph
+    context = autograph.control_status_ctx()
+    return autograph.tf_convert(function, type(context)(type(context.status).ENABLED))
+
+
+def unwrapped(function: Any) -> tuple[Callable[..., Any], bool]:
+    """Returns the Python behind a `tf.function`, and whether that asked for XLA.
+
+    Called as it is, a `tf.function` would keep the trace in which its update is held back.
+    """
+    if not hasattr(function, "python_function"):
+        return function, False
+    return function.python_function, bool(function._jit_compile)
+
+
+def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
+    """Calls `function` without checking its arguments, which costs as much as a small step."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def written_variables(function: ConcreteFunction) -> list[tf.Variable]:
+    """Returns the variables that a call may change, through nested functions and loops too."""
+    graph = function.graph
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    unwritten = {id(graph.inputs[index]) for index in read_only}
+    written = {id(outer) for outer, inner in graph.captures if id(inner) not in unwritten}
+    return [variable for variable in graph.variables if id(variable.handle) in written]
+
+
+def operations_using(function: ConcreteFunction, variables: Sequence[Any]) -> list[tf.Operation]:
+    """Returns the top-level operations that read or write one of `variables`."""
+    handles = {id(variable.handle) for variable in variables}
+    captures = function.graph.captures
+    return [op for outer, inner in captures if id(outer) in handles for op in inner.consumers()]
+
+
+def pruned(function: ConcreteFunction, outputs: Sequence[tf.Tensor]) -> ConcreteFunction:
+    """Returns a function of the same flat inputs that computes `outputs` and nothing else."""
+    graph = function.graph
+    whole = wrap_function.WrappedFunction(graph, variable_holder=None)
+    return whole.prune(feeds=graph.inputs, fetches=list(outputs))
+
+
+@contextmanager
+def one_variable_at_a_time() -> Iterator[None]:
+    """Makes each large operation traced in the block wait for the last large variable write.
+
+    Left alone, the executor starts on every variable's update at once, and holds the temporaries
+    of them all.
+    """
+    last_write: dict[tf.Graph, tf.Operation] = {}
+
+    original = func_graph.FuncGraph._create_op_internal
+
+    def create(graph: tf.Graph, *args: Any, **kwargs: Any) -> Any:
+        op = original(graph, *args, **kwargs)
+        if op.graph is graph and op.inputs:
+            if graph in last_write and any(map(_is_large, op.outputs)):
+                op._add_control_input(last_write[graph])
+            if op.type in _WRITES and _is_large(op.inputs[1]):
+                last_write[graph] = op
+        return op
+
+    # For every thread, since a strategy traces each replica in one of its own.
+    with patched(func_graph.FuncGraph, "_create_op_internal", create):
+        yield
+
+
+def _is_large(tensor: tf.Tensor) -> bool:
+    return (tensor.shape.num_elements() or 0) >= _LARGE_ELEMENTS

@@ -1,0 +1,47 @@
+"""Running one replica of a `tf.distribute` strategy apart from its peers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+
+from oomguard._patching import intercepted
+
+
+class NeedsPeersError(Exception):
+    """The step talks to the other replicas before its update, so none can split on its own."""
+
+
+class _LoneReplica(tf.distribute.ReplicaContext):
+    def merge_call(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NeedsPeersError
+
+    all_reduce = all_gather = merge_call
+
+
+def real_strategy(strategy: tf.distribute.Strategy | None) -> tf.distribute.Strategy | None:
+    """Returns None for the strategy that stands in when the user chose none."""
+    return None if strategy is distribute_lib._get_default_strategy() else strategy
+
+
+@contextmanager
+def lone_replica(strategy: tf.distribute.Strategy, index: int) -> Iterator[None]:
+    """Enters this worker's replica `index`, with metric results reading its own share only."""
+    extended, internal = strategy.extended, tf.__internal__.distribute
+    replica = extended._get_replica_id_in_sync_group(index)
+    with (
+        strategy.scope(),
+        _LoneReplica(strategy, replica),
+        tf.device(extended.worker_devices[index]),
+        intercepted(internal, "strategy_supports_no_merge_call", lambda _: True),
+        intercepted(internal, "variable_sync_on_read_context", lambda _: nullcontext()),
+    ):
+        yield
+
+
+def per_replica(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
+    """Wraps one value for each of this worker's replicas, for `strategy.run` to hand out."""
+    remaining = iter(values)
+    return strategy.experimental_distribute_values_from_function(lambda _: next(remaining))

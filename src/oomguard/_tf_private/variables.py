@@ -1,0 +1,68 @@
+"""Working with variables below Keras and below any distribution strategy."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import (
+    BaseResourceVariable,
+    ResourceVariable,
+    default_variable_creator_v2,
+)
+
+from oomguard._patching import intercepted
+
+_WRITE_PREFIXES = ("assign", "scatter_")
+
+
+@contextmanager
+def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
+    """Calls `notify(variable)` ahead of each `assign` or `scatter` that this thread makes."""
+
+    def write(original: Callable[..., Any], variable: tf.Variable, *args: Any, **kw: Any) -> Any:
+        notify(variable)
+        return original(variable, *args, **kw)
+
+    with ExitStack() as stack:
+        for name in list(vars(BaseResourceVariable)):
+            if name.startswith(_WRITE_PREFIXES):
+                stack.enter_context(intercepted(BaseResourceVariable, name, write))
+        yield
+
+
+@contextmanager
+def variables_created_eagerly() -> Iterator[None]:
+    """Gives each variable that a trace creates its value at once.
+
+    `tf.function` would wait until the trace ends, leave it without one if the trace failed, and
+    trace a second time.
+    """
+
+    def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
+        if tf.is_symbolic_tensor(arguments["initial_value"]):
+            return next_creator(**arguments)
+        with tf.init_scope():
+            return default_variable_creator_v2(None, **arguments)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def shared_value(variable: tf.Variable) -> tf.Tensor:
+    """Returns the variable's buffer itself, which TensorFlow then copies before any write.
+
+    A variable that was ever gathered from hands out copies instead, until told to stop.
+    """
+    with tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=variable.handle)]):
+        return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
+def restore_value(variable: tf.Variable, value: tf.Tensor) -> tf.Operation | None:
+    """Points the variable at `value`'s buffer, allocating nothing."""
+    return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+def local_variable(value: tf.Tensor) -> tf.Variable:
+    """Returns a variable of any shape on the current device, which no strategy mirrors."""
+    return ResourceVariable(value, shape=tf.TensorShape(None), trainable=False)

@@ -1,0 +1,251 @@
+"""Where a split cannot be vouched for, training stays sensible and the report says so."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support.jobs import (
+    BATCH,
+    REACTIVE,
+    TIGHT_MIB,
+    Job,
+    classifier,
+    classify,
+    compiled,
+    flat,
+    hidden,
+    keras,
+    layers,
+)
+
+crossentropy = keras.losses.sparse_categorical_crossentropy
+
+
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.loss_of(*data)
+        self.update(tape.gradient(loss, self.trainable_weights))
+        return {"own": loss}
+
+    def loss_of(self, x, y):
+        return tf.reduce_mean(crossentropy(y, self(x, training=True)))
+
+    def update(self, gradients):
+        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+
+
+class Tracked(OwnStep):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tracker = keras.metrics.Mean(name="tracker")
+
+    def train_step(self, data):
+        self.tracker.update_state(super().train_step(data)["own"])
+        return {"named_otherwise": self.tracker.result()}
+
+
+class Summed(OwnStep):
+    def loss_of(self, x, y):
+        return tf.reduce_sum(crossentropy(y, self(x, training=True))) / 100
+
+
+class Decorated(OwnStep):
+    @tf.function
+    def train_step(self, data):
+        return OwnStep.train_step(self, data)
+
+
+class StaticBatch(OwnStep):
+    def loss_of(self, x, y):
+        return tf.reduce_sum(crossentropy(y, self(x, training=True))) / x.shape[0]
+
+
+class Alternating(OwnStep):
+    """Like a GAN's step, its second update starts from the result of its first."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.second = keras.optimizers.SGD(0.05)
+
+    def train_step(self, data):
+        halves = self.trainable_weights[:2], self.trainable_weights[2:]
+        for optimizer, weights in zip((self.optimizer, self.second), halves, strict=True):
+            with tf.GradientTape() as tape:
+                loss = self.loss_of(*data)
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        return {"own": loss}
+
+
+class NestedUpdate(OwnStep):
+    @tf.function
+    def update(self, gradients):
+        OwnStep.update(self, gradients)
+
+
+class Centre(layers.Layer):
+    def call(self, x):
+        return x - tf.reduce_mean(x, axis=0)
+
+
+def own(kind, **options):
+    return Job(lambda: classifier(kind=kind, metrics=None, **options))
+
+
+def with_loss(function):
+    return Job(lambda: classifier(loss=function))
+
+
+def with_layer(layer):
+    return Job(lambda: classifier(middle=lambda x: hidden(layer()(x))))
+
+
+UNVOUCHED = {
+    "mean": own(OwnStep),
+    "tracked": own(Tracked),
+    "summed": own(Summed),
+    "decorated": own(Decorated),
+    "eager": own(OwnStep, run_eagerly=True),
+    "per-sample-loss": with_loss(lambda y, p: crossentropy(y, p)),
+    "mean-loss": with_loss(lambda y, p: tf.reduce_mean(crossentropy(y, p))),
+    "sum-loss": with_loss(lambda y, p: tf.reduce_sum(crossentropy(y, p)) / 100),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", UNVOUCHED.values(), ids=UNVOUCHED)
+def test_own_steps_and_losses_come_out_right_but_are_not_called_exact(job, pool):
+    reference = job.stock()
+    with pool.leaving(TIGHT_MIB):
+        job.assert_stock_fails()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded(REACTIVE)
+
+    assert run.report.failed_allocations >= 1
+    job.assert_same(run, reference)
+    assert not run.report.exact
+
+
+@pytest.mark.parametrize("kind", [Alternating, NestedUpdate])
+def test_a_step_that_cannot_wait_for_its_update_is_stock_while_it_fits(kind):
+    job = own(kind)
+    run = job.guarded()
+
+    job.assert_same(run, job.stock(), tolerance=1e-5)
+    assert run.report.exact
+
+
+def test_a_step_that_needs_a_static_batch_size_is_traced_for_each(pool):
+    with pool.leaving(TIGHT_MIB):
+        run = own(StaticBatch).guarded()
+
+    assert run.report.piece_size < BATCH
+    own(OwnStep).assert_same(run, own(OwnStep).stock())
+
+
+@pytest.mark.slow
+def test_several_optimizers_each_make_one_update_a_batch(pool):
+    job = own(Alternating)
+    reference = job.stock()
+    with pool.leaving(TIGHT_MIB):
+        job.assert_stock_fails()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded(REACTIVE)
+
+    assert run.iterations == int(run.model.second.iterations.numpy()) == reference.iterations
+    assert job.distance(run, reference) < 0.2
+    assert any("wait for the last piece" in caveat for caveat in run.report.caveats)
+
+
+def test_an_update_out_of_reach_is_made_for_each_piece(pool):
+    with pool.leaving(TIGHT_MIB):
+        run = own(NestedUpdate).guarded()
+
+    assert run.iterations > 6
+    assert any("update of its own" in caveat for caveat in run.report.caveats)
+
+
+@pytest.mark.slow
+def test_plain_halving_is_training_on_the_pieces(pool):
+    job = Job()
+    even = {"x": job.data()["x"][:192], "y": job.data()["y"][:192]}
+    with pool.leaving(TIGHT_MIB):
+        job.assert_stock_fails(**even, batch_size=96)
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded(
+            oomguard.Policy(plan_ahead=False, accumulate=False), **even, batch_size=96
+        )
+
+    assert run.report.piece_size < 96
+    job.assert_same(run, job.stock(**even, batch_size=run.report.piece_size))
+    assert not run.report.exact
+
+
+def test_moving_statistics_keep_their_pace(pool, caplog):
+    job = with_layer(lambda: layers.BatchNormalization(momentum=0.8))
+    reference = job.stock()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded()
+
+    mean, variance = (flat([weight]) for weight in run.model.non_trainable_weights)
+    expected = [flat([weight]) for weight in reference.model.non_trainable_weights]
+    np.testing.assert_allclose(mean, expected[0], rtol=1e-4)
+    np.testing.assert_allclose(variance, expected[1], rtol=1e-2)
+    assert [caveat.split()[0] for caveat in run.report.caveats] == ["BatchNorm"]
+    assert caplog.text.count("BatchNorm") == 1
+
+
+def test_each_piece_gets_its_own_dropout_mask(pool):
+    class Probe(keras.Model):
+        def predict_step(self, data):
+            return self(data[0] if isinstance(data, tuple) else data, training=True)
+
+    inputs = keras.Input((None, 4))
+    model = Probe(inputs, classify(layers.Dropout(0.5)(hidden(inputs))))
+    guard = oomguard.OOMGuard()
+    with pool.leaving(8):
+        rows = oomguard.predict(model, np.ones((96, 64, 4)), 96, verbose=0, callbacks=[guard])
+
+    assert guard.report.piece_size < 96
+    assert len(np.unique(rows, axis=0)) == 96
+    assert any("Dropout" in caveat for caveat in guard.report.caveats)
+
+
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        (with_layer(Centre), "mixes samples"),
+        (with_layer(lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), "mixes samples"),
+        (with_loss(lambda y, p: crossentropy(y, p) / tf.reduce_max(p)), "rest of the batch"),
+        (
+            Job(lambda: classifier(metrics=[lambda y, p: tf.reduce_max(p)])),
+            "averaged over pieces",
+        ),
+    ],
+    ids=["layer", "lambda", "loss", "metric"],
+)
+def test_coupled_samples_are_noticed(job, reason, pool):
+    with pool.leaving(TIGHT_MIB):
+        report = job.guarded(epochs=1).report
+
+    assert any(reason in caveat for caveat in report.caveats), report.caveats
+
+
+@pytest.mark.slow
+def test_mixed_precision_is_as_close_as_float16_allows(pool):
+    def build():
+        inputs = keras.Input((None, 4))
+        features = hidden(hidden(inputs, dtype="mixed_float16")[..., :8], dtype="mixed_float16")
+        optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+        return compiled(keras.Model(inputs, classify(features)), optimizer)
+
+    job = Job(build)
+    reference = job.stock()
+    with pool.leaving(TIGHT_MIB):
+        job.assert_stock_fails()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded(REACTIVE)
+
+    assert run.report.failed_allocations >= 1
+    job.assert_same(run, reference)

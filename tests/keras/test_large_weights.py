@@ -1,0 +1,126 @@
+"""Models whose weights, and not their activations, fill the memory."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support.jobs import REACTIVE, Job, compiled, flat, keras, layers
+from tests.support.memory import MIB
+
+DEPTH, WEIGHTS_MIB = 12, 12
+
+
+def deep(optimizer, **options):
+    def build():
+        stack = [layers.Dense(512, activation="tanh") for _ in range(DEPTH)]
+        model = keras.Sequential([keras.Input((512,)), *stack])
+        return compiled(model, optimizer(), "mse", metrics=None, **options)
+
+    return build
+
+
+def rows(batch_size, batches=3):
+    x = np.random.default_rng(0).normal(size=(batch_size * batches, 512)).astype("float32")
+    return lambda: {"x": x, "y": np.tanh(x), "batch_size": batch_size, "shuffle": False}
+
+
+def sgd():
+    return keras.optimizers.SGD(0.5)
+
+
+def adam():
+    return keras.optimizers.Adam(1e-3, epsilon=1e-4, weight_decay=0.01, use_ema=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [None, REACTIVE], ids=["ahead", "reactive"])
+def test_a_job_that_stock_finishes_runs_with_no_room_for_the_gradients(policy, pool):
+    job = Job(deep(sgd), rows(4), {"epochs": 1})
+    with pool.leaving(1.75 * WEIGHTS_MIB):
+        reference = job.stock()
+        del reference.model
+    with pool.leaving(1.75 * WEIGHTS_MIB):
+        run = job.guarded(policy)
+
+    job.assert_same(run, reference, tolerance=1e-5)
+    assert run.actions() == ["stock"]
+    assert "recovery off" in str(run.report)
+
+
+@pytest.mark.slow
+def test_splitting_takes_one_copy_of_the_gradients(pool):
+    job = Job(deep(sgd), rows(1024, 1), {"epochs": 2})
+    reference = job.stock()
+    with pool.leaving(2.9 * WEIGHTS_MIB):
+        job.assert_stock_fails()
+    with pool.leaving(2.9 * WEIGHTS_MIB):
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.failed_allocations == 0
+
+
+def test_the_update_works_on_one_variable_at_a_time(pool):
+    model = Job(deep(adam)).model()
+    report = oomguard.fit(model, **rows(4)(), epochs=2, verbose=0).history
+
+    temporaries = report["peak_memory_mib"][1] - pool.in_use() / MIB - WEIGHTS_MIB
+    assert temporaries < 5 * WEIGHTS_MIB / DEPTH
+
+
+def test_slots_that_cannot_fit_are_never_allocated(pool):
+    model = Job(deep(adam)).model()
+    before = flat(model.weights)
+    with pool.leaving(2 * WEIGHTS_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.fit(model, **rows(4)(), verbose=0)
+
+    assert caught.value.report.failed_allocations == 0
+    assert "Adam" in str(caught.value)
+    np.testing.assert_array_equal(flat(model.weights), before)
+    model.fit(**rows(4)(), verbose=0)
+    assert int(model.optimizer.iterations.numpy()) == 3
+
+
+@pytest.mark.slow
+def test_an_update_cut_short_is_reported(pool):
+    class Hungry(keras.optimizers.SGD):
+        """Asks for 4 GiB at its second update, by a size that no estimate can see."""
+
+        def update_step(self, gradient, *rest):
+            size = tf.cast(self.iterations, tf.int32) * 2**30 + 1
+            if gradient.shape.rank == 1:
+                gradient += 0 * tf.reduce_max(tf.random.uniform([size]))
+            super().update_step(gradient, *rest)
+
+    def build():
+        model = keras.Sequential([keras.Input((512,)), layers.Dense(512)])
+        return compiled(model, Hungry(), "mse", metrics=None)
+
+    with pytest.raises(oomguard.OutOfMemoryError, match="cut short") as caught:
+        Job(build, rows(4)).guarded()
+
+    assert not caught.value.weights_intact
+    assert isinstance(caught.value.__cause__, tf.errors.ResourceExhaustedError)
+    assert caught.value.report.events[-1].step == 1
+
+
+@pytest.mark.slow
+def test_slots_that_fail_leave_the_optimizer_unbuilt(pool):
+    model = Job(deep(keras.optimizers.Adam)).model()
+
+    @oomguard.step(model.optimizer)
+    def train_step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x) ** 2)
+        weights = model.trainable_weights
+        model.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    x, before = np.ones((2, 512), "float32"), pool.in_use()
+    with pool.leaving(WEIGHTS_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        train_step(x)
+
+    assert caught.value.weights_intact
+    assert pool.in_use() - before < MIB
+    train_step(x)
+    assert int(model.optimizer.iterations.numpy()) == 1
