@@ -1,0 +1,125 @@
+"""`oomguard.configure`, and its quiet forms for the harnesses."""
+
+from dataclasses import replace
+from typing import Any
+
+from oomguard._devices import choice, taking, waiting
+from oomguard._devices.choice import Gpus, Request
+from oomguard._devices.configuration import Configuration as Configuration
+from oomguard._devices.visibility import visible_gpus
+from oomguard._log import logger
+from oomguard._sizes import Size
+
+_request: Request | None = None
+_advised = False
+
+
+def configure(
+    *,
+    gpus: Gpus | None = None,
+    memory_limit: Size | None = None,
+    min_free: Size | None = None,
+    wait: float = 0,
+    allow_growth: bool = True,
+    soft_placement: bool = True,
+) -> Configuration:
+    """Chooses GPUs that have room and sets their memory options. Call it before building anything.
+
+    It does not initialise TensorFlow, so a strategy can follow it. Your own TensorFlow settings
+    win. A second call keeps the first one's `gpus` and `memory_limit` unless it gives new ones.
+
+    Args:
+        gpus: How many cards to take, freest first, or a list of UUIDs or of the indices that
+            `status` shows. By default every card with room, or one for each launched rank.
+        memory_limit: The most that TensorFlow may allocate on each card, such as "6GiB" or "80%".
+            By default what is free, less room for CUDA. With no GPU it caps the CPU allocator.
+        min_free: How much must be free on a card for it to be taken.
+        wait: How many seconds to wait for cards with room.
+        allow_growth: Whether memory is taken as it is needed, rather than all at the start.
+        soft_placement: Whether an operation may run on another device than the one it asks for.
+
+    Raises:
+        OutOfMemoryError: Too few cards have room. It names the processes that hold them.
+    """
+    global _request
+    request = Request(
+        gpus=gpus,
+        memory_limit=memory_limit,
+        min_free=min_free,
+        wait=wait,
+        allow_growth=allow_growth,
+        soft_placement=soft_placement,
+    )
+    if _request and gpus is None:
+        request = replace(request, gpus=_request.gpus)
+    if _request and memory_limit is None:
+        request = replace(request, memory_limit=_request.memory_limit)
+    configuration = taking.carry_out(request, _request)
+    _request = request
+    logger.info(configuration.summary)
+    for note in configuration.notes:
+        logger.warning(note)
+    return configuration
+
+
+def ensure_configured(config: Any = None) -> None:
+    """Configures with the defaults, unless `configure` has run or TensorFlow has started.
+
+    `config` is the `ConfigProto` of a session that is about to open. The first context or session
+    sizes the allocators for good, so its cards and memory fraction are adopted as the user's own.
+    """
+    global _request
+    from oomguard._devices import settings
+    from oomguard._tf_private import context
+
+    if context.allocators_exist():
+        return
+    if config is not None:
+        settings.adopt(config)
+    if _request is None:
+        configuration = taking.carry_out(Request(), None)
+        _request = Request()
+        if configuration.gpus:
+            logger.info(configuration.summary)
+        for note in configuration.notes:
+            logger.info(note)
+
+
+def advise_if_unconfigured() -> str | None:
+    """For a TensorFlow that started with no `configure`: one line on what it would have done.
+
+    Returns None on every call but the first, and when there is nothing to gain.
+    """
+    global _advised
+    if _request is not None or _advised:
+        return None
+    _advised = True
+    gpus = waiting.read_counting_own_as_free()
+    if not (visible := visible_gpus(gpus)):
+        return None
+
+    from oomguard._devices import memory, settings
+
+    cards = settings.match_cards(gpus)
+    if not cards:
+        return taking.describe_unseen(visible)
+    devices = settings.visible_devices()
+    if not devices or not (first := cards[devices[0]]):
+        return None
+    advice = "Call oomguard.configure() before building the model"
+    own = memory.own_pid(first.uuid, [process.pid for process in first.processes])
+    if any(process.pid != own for process in first.processes):
+        freest = max(visible, key=lambda gpu: gpu.free or 0)
+        if (freest.free or 0) > 2 * (first.free or 0):
+            return f"Training on {choice.describe_holders(first)}. {advice} to take {freest}."
+        if 2 * (first.free or 0) < (first.total or 0):
+            return (
+                f"Training on {choice.describe_holders(first)}. {advice}, with min_free= and "
+                "wait= to wait for memory."
+            )
+    if not settings.growth() and not settings.own_limit(devices[0]):
+        return (
+            f"TensorFlow took nearly all that was free on {first.label}. {advice} to take memory "
+            "only as it is needed, from the freest card."
+        )
+    return None

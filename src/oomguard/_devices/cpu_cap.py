@@ -1,0 +1,76 @@
+"""A cap on TensorFlow's CPU allocator, which turns a kernel kill into an error."""
+
+import os
+import sys
+
+from oomguard._devices.host import host_memory
+from oomguard._sizes import MIB, Size, format_size, parse_size
+
+_USE_BFC = "TF_CPU_ALLOCATOR_USE_BFC"
+_LIMIT = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+
+_set_here: int | None = None
+
+
+def cpu_cap() -> int | None:
+    """The cap that the environment gives, whoever set it."""
+    megabytes = os.environ.get(_LIMIT, "").strip()
+    enabled = os.environ.get(_USE_BFC, "").lower() in ("1", "true")
+    return int(megabytes) * MIB if enabled and megabytes.isdecimal() else None
+
+
+def import_without_onednn() -> None:
+    """oneDNN crashes the process when an allocation fails, and is switched at import."""
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault(_ONEDNN, "0")
+    import tensorflow  # noqa: F401
+
+
+def cap_cpu(memory_limit: Size, notes: list[str]) -> None:
+    """Sets the cap, or adds to `notes` why another one stays in force."""
+    global _set_here
+    from oomguard._tf_private import context
+
+    host = host_memory()
+    cap = max(MIB, parse_size(memory_limit, total=host.total) // MIB * MIB)
+    current = cpu_cap()
+    if context.allocators_exist():
+        if cap != current:
+            notes.append(
+                f"Too late to cap the CPU at {format_size(cap)}: TensorFlow has started. "
+                "Restart Python and call configure() first."
+            )
+        return
+
+    _turn_onednn_off()
+    if current not in (None, _set_here, cap):
+        notes.append(f"Your {_LIMIT}={os.environ[_LIMIT]} wins over memory_limit.")
+    elif os.environ.get(_USE_BFC, "true").lower() not in ("1", "true"):
+        notes.append(f"Your {_USE_BFC}={os.environ[_USE_BFC]} wins over memory_limit.")
+    else:
+        os.environ.update({_USE_BFC: "true", _LIMIT: str(cap // MIB)})
+        _set_here = cap
+        if cap > host.available:
+            notes.append(
+                f"Only {format_size(host.available)} of host memory is available, so the system "
+                "may kill this process before it reaches the cap."
+            )
+
+
+def _turn_onednn_off() -> None:
+    from oomguard._tf_private import context
+
+    own_setting = os.environ.get(_ONEDNN)
+    os.environ.setdefault(_ONEDNN, "0")
+    if not context.onednn_enabled():
+        return
+    if own_setting is None:
+        del os.environ[_ONEDNN]
+        remedy = f"Call configure() before importing TensorFlow or Keras, or set {_ONEDNN}=0."
+    else:
+        remedy = f"Start Python with {_ONEDNN}=0; it is {own_setting!r} now."
+    raise RuntimeError(
+        "`memory_limit` cannot cap the CPU while oneDNN is on, because oneDNN crashes the process "
+        f"when an allocation fails. {remedy}"
+    )

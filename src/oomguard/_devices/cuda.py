@@ -1,0 +1,49 @@
+"""Asking CUDA's driver which cards it sees, in its order. Also runs as a script, for a child."""
+
+import ctypes
+import subprocess
+import sys
+import uuid
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_CHILD_TIMEOUT = 60
+
+
+def cards_in_this_process() -> list[str] | None:
+    """The UUIDs of CUDA's cards, or None while CUDA has not started here. Does not start it."""
+    try:
+        return _uuids(ctypes.CDLL(_LIBRARY))
+    except OSError:
+        return None
+
+
+def cards_in_a_child() -> list[str] | None:
+    """The UUIDs that CUDA would see. Starting it here would fix the list for good."""
+    command = [sys.executable, "-I", __file__]
+    try:
+        return subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL, timeout=_CHILD_TIMEOUT
+        ).split()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _uuids(driver: ctypes.CDLL) -> list[str] | None:
+    count = ctypes.c_int()
+    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return None
+    # The second version tells MIG instances apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    uuids = []
+    for ordinal in range(count.value):
+        device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+        if driver.cuDeviceGet(ctypes.byref(device), ordinal) != 0 or get_uuid(raw, device) != 0:
+            return None
+        uuids.append(str(uuid.UUID(bytes=raw.raw)))
+    return uuids
+
+
+if __name__ == "__main__":
+    library = ctypes.CDLL(_LIBRARY)
+    library.cuInit(0)
+    print(*_uuids(library) or [])

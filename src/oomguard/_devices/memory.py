@@ -1,0 +1,177 @@
+"""How much memory this process's allocators hold, and how much they can get."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import tensorflow as tf
+
+from oomguard._devices import choice, settings
+from oomguard._devices.cpu_cap import cpu_cap
+from oomguard._devices.host import host_memory
+from oomguard._devices.nvml import Gpu, read_gpus, read_usage
+from oomguard._devices.taking import earlier_holders
+from oomguard._sizes import MIB
+from oomguard._tf_private import context
+
+# The allocator's regions double, so it may hold this many times what was ever in use.
+_REGIONS_PER_PEAK = 8
+_FIRST_REGION = 2 * MIB
+
+_highest_ever: defaultdict[str, int] = defaultdict(int)
+_highest_since_mark: defaultdict[str, int] = defaultdict(int)
+_own_pids: dict[str | None, int] = {}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One device's memory at one moment, in bytes.
+
+    Attributes:
+        capacity: The most that the allocator can hold right now, what is in use included. On a
+            GPU with growth it falls when a neighbour takes memory, and rises when one leaves.
+        in_use: What live tensors take. None where the allocator keeps no count.
+        peak: The highest `in_use` since `reset_peak`.
+        limit: The allocator's own limit, configured or TensorFlow's default.
+    """
+
+    device: str
+    capacity: int
+    in_use: int | None
+    peak: int | None
+    limit: int | None
+
+    @property
+    def available(self) -> int:
+        return max(0, self.capacity - (self.in_use or 0))
+
+
+def training_device() -> str:
+    """Where TensorFlow puts a model that is given no device."""
+    return "GPU:0" if settings.visible_devices() else "CPU:0"
+
+
+def measure(device: str | None = None) -> Memory:
+    """Reads a device by its short or full name. It never initialises TensorFlow.
+
+    A GPU that does not exist reads as the CPU, where soft placement would put its work.
+    """
+    name = _short_name(device)
+    return _measure_gpu(name) if name.startswith("GPU") else _measure_cpu(name)
+
+
+def reset_peak(device: str | None = None) -> None:
+    """Lowers `peak` to what is in use. `highest_since_mark` goes on remembering it."""
+    name = _short_name(device)
+    if measure(name).peak is not None and context.eager_started():
+        tf.config.experimental.reset_memory_stats(name)
+
+
+def mark() -> None:
+    """Starts a stretch for `highest_since_mark`."""
+    for name in _device_names():
+        reset_peak(name)
+    _highest_since_mark.clear()
+
+
+def highest_since_mark() -> dict[str, int]:
+    """The peak on each device that trains and keeps a count, across any `reset_peak`."""
+    counted = [name for name in _device_names() if measure(name).peak is not None]
+    return {name: _highest_since_mark[name] for name in counted}
+
+
+def own_pid(uuid: str | None, pids: Collection[int]) -> int:
+    """This process's id among a card's `pids`, which in a container may be the host's ids."""
+    newcomers = set(pids) - earlier_holders.get(uuid, set())
+    if os.getpid() not in pids and len(newcomers) == 1 and context.allocators_exist():
+        _own_pids.setdefault(uuid, *newcomers)
+    return os.getpid() if os.getpid() in pids else _own_pids.get(uuid, os.getpid())
+
+
+def _device_names() -> list[str]:
+    return [f"GPU:{index}" for index, _ in enumerate(settings.logical_devices())] or ["CPU:0"]
+
+
+def _short_name(device: str | None) -> str:
+    match = re.search(r"([CG]PU)(?::(\d+))?$", (device or "").upper())
+    if not match:
+        return training_device()
+    name = f"{match[1]}:{match[2] or 0}"
+    return name if match[1] == "CPU" or name in _device_names() else "CPU:0"
+
+
+def _statistics(name: str) -> tuple[int | None, int | None]:
+    if not context.allocators_exist():
+        return 0, 0
+    try:
+        info = tf.config.experimental.get_memory_info(name)
+    except (ValueError, tf.errors.OpError):
+        return None, None
+    for highest in (_highest_ever, _highest_since_mark):
+        highest[name] = max(highest[name], info["peak"])
+    return info["current"], info["peak"]
+
+
+def _measure_cpu(name: str) -> Memory:
+    cap = cpu_cap()
+    in_use, peak = _statistics("CPU:0") if cap else (None, None)  # logical CPUs share an allocator
+    if cap is None or in_use is None:
+        return Memory(name, host_memory().available, None, None, None)
+    if context.eager_started():
+        _claim_cpu_pool(cap)
+    return Memory(name, cap, in_use, peak, cap)
+
+
+@cache
+def _claim_cpu_pool(cap: int) -> None:
+    """Has the allocator take the rest of its cap as one region, like a preallocated card.
+
+    A tensor cannot span regions, so a cap that is reached by doubling holds far less than its
+    size. The pages are not touched. A request that might not fit is not made: it would stall.
+    """
+    certain = cap - _FIRST_REGION - _REGIONS_PER_PEAK * _highest_ever["CPU:0"]
+    if certain > cap // 4:
+        with suppress(tf.errors.ResourceExhaustedError), tf.init_scope(), tf.device("CPU:0"):
+            if tf.executing_eagerly():
+                tf.raw_ops.Empty(shape=[certain // 4], dtype=tf.float32)
+                tf.config.experimental.reset_memory_stats("CPU:0")
+
+
+def _measure_gpu(name: str) -> Memory:
+    device, limit = settings.logical_devices()[int(name.removeprefix("GPU:"))]
+    gpu = _cards()[device]
+    started = context.allocators_exist()
+    limit = (_allocator_limits().get(name) if started else None) or limit
+    limit = limit or settings.limit_on(device, gpu)
+    in_use, peak = _statistics(name)
+    free, usage = read_usage(gpu.uuid) if gpu and gpu.uuid else (None, {})
+    if gpu is None or free is None:
+        return Memory(name, limit or host_memory().available, in_use, peak, limit)
+
+    if not started:
+        reachable = free - choice.reserve(gpu, free)
+    elif limit and not settings.growth():
+        reachable = limit  # taken whole at the start
+    else:
+        # TensorFlow does not tell how large its pool is. NVML's figure includes CUDA's own use.
+        own = usage.get(own_pid(gpu.uuid, usage)) or 0
+        pool = max(_highest_ever[name], own - choice.reserve(gpu, own + free))
+        reachable = pool + free
+    return Memory(name, max(0, min(limit or reachable, reachable)), in_use, peak, limit)
+
+
+@cache
+def _cards() -> dict[settings.PhysicalDevice, Gpu | None]:
+    return settings.match_cards(read_gpus())
+
+
+@cache
+def _allocator_limits() -> dict[str, int]:
+    try:
+        return context.allocator_limits()
+    except (RuntimeError, tf.errors.OpError):  # a session has numbered the cards another way
+        return {}

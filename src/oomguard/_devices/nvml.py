@@ -1,0 +1,165 @@
+"""The one boundary around NVML. It never raises: whatever the driver withholds is None."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import pynvml
+
+from oomguard._devices.host import host_memory
+from oomguard._devices.processes import Process, identify
+from oomguard._sizes import format_size
+
+_COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A card, or a MIG instance of one. Sizes are in bytes.
+
+    Attributes:
+        index: NVML's number, as nvidia-smi shows it. CUDA may number the cards differently.
+            MIG instances carry their card's.
+        compute_mode: "default", "exclusive" (one process at a time) or "prohibited".
+    """
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    total: int | None = None
+    free: int | None = None
+    processes: list[Process] = field(default_factory=list)
+    pci_bus_id: str | None = None
+    compute_capability: tuple[int, int] | None = None
+    compute_mode: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index} ({self.name})" if self.name else f"GPU {self.index}"
+
+    @property
+    def is_mig(self) -> bool:
+        return (self.uuid or "").startswith("MIG-")
+
+    def __str__(self) -> str:
+        if self.total is None or self.free is None:
+            return f"{self.label}: memory unknown"
+        mode = f", {self.compute_mode} mode" if self.compute_mode not in (None, "default") else ""
+        return f"{self.label}: {format_size(self.free)} free of {format_size(self.total)}{mode}"
+
+
+def read_gpus(notes: list[str] | None = None) -> list[Gpu]:
+    """Returns every GPU. Why any part of the answer is missing is added to `notes`."""
+    notes = [] if notes is None else notes
+    try:
+        _open()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        notes.append("No NVIDIA driver is installed.")
+        return []
+    except pynvml.NVMLError as error:
+        notes.append(f"The NVIDIA driver does not answer: {_reason(error)}.")
+        return []
+    return [gpu for index in range(count) for gpu in _read_card(index, notes)]
+
+
+def read_usage(uuid: str) -> tuple[int | None, dict[int, int | None]]:
+    """The quick reading: a GPU's free memory, and each process's use by pid.
+
+    `uuid` comes from an earlier `read_gpus()`.
+    """
+    handle = _handles[uuid]
+    return _memory(handle, "", [])[1], _usage_by_pid(handle) or {}
+
+
+_handles: dict[str, Any] = {}
+
+
+@cache
+def _open() -> None:
+    pynvml.nvmlInit()
+
+
+def _read_card(index: int, notes: list[str]) -> list[Gpu]:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except pynvml.NVMLError as error:
+        notes.append(f"GPU {index} cannot be read: {_reason(error)}.")
+        return [Gpu(index=index)]
+
+    pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+    card = Gpu(
+        index=index,
+        pci_bus_id=pci.busId if pci else None,
+        compute_capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        compute_mode=_COMPUTE_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle)),
+    )
+    instances = _mig_instances(handle)
+    if instances:
+        notes.append(f"GPU {index} is split by MIG, so each of its instances is listed.")
+    return [_read_device(card, device, notes) for device in instances or [handle]]
+
+
+def _read_device(card: Gpu, handle: Any, notes: list[str]) -> Gpu:
+    uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
+    if uuid:
+        _handles[uuid] = handle
+    total, free = _memory(handle, card.label, notes)
+    usage = _usage_by_pid(handle)
+    if usage is None:
+        notes.append(f"The driver does not say which processes use {card.label}.")
+    processes = [identify(pid, used) for pid, used in (usage or {}).items()]
+    processes.sort(key=lambda process: -(process.used or 0))
+    name = _ask(pynvml.nvmlDeviceGetName, handle)
+    return replace(card, uuid=uuid, name=name, total=total, free=free, processes=processes)
+
+
+def _mig_instances(handle: Any) -> list[Any]:
+    mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return []
+    slots = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    found = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+    return [instance for instance in found if instance is not None]
+
+
+def _memory(handle: Any, label: str, notes: list[str]) -> tuple[int | None, int | None]:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        if memory.total:
+            return memory.total, memory.free
+    except pynvml.NVMLError_NotSupported:
+        pass
+    except pynvml.NVMLError as error:
+        notes.append(f"The memory of {label} cannot be read: {_reason(error)}.")
+        return None, None
+    notes.append(f"{label} has no memory of its own, so its figures are the host's.")
+    host = host_memory()
+    return host.total, host.available
+
+
+def _usage_by_pid(handle: Any) -> dict[int, int | None] | None:
+    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing is None:  # drivers before 510 have only the earlier function
+        computing = _ask(getattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v2", None), handle)
+    if computing is None:
+        return None
+    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    return {entry.pid: entry.usedGpuMemory for entry in drawing + computing}
+
+
+def _ask(function: Callable[..., Any] | None, *arguments: Any) -> Any:
+    try:
+        return function(*arguments) if function else None
+    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers garble the card's name
+        return None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, pynvml.NVMLError_LibRmVersionMismatch):
+        return "its library and kernel module differ in version, as after an update with no reboot"
+    try:
+        return str(error).lower()
+    except pynvml.NVMLError:  # the binding asks the driver for the rarer messages
+        return type(error).__name__

@@ -1,0 +1,226 @@
+"""Carrying out a request: take the cards before TensorFlow does, then size its allocators.
+
+TensorFlow is imported as late as possible here, because it reads some switches at import.
+"""
+
+import os
+import sys
+from typing import Any
+
+from oomguard._devices import choice, cpu_cap, cuda, ranks, waiting
+from oomguard._devices.choice import Candidates, Request
+from oomguard._devices.configuration import Card, Configuration
+from oomguard._devices.nvml import Gpu, read_gpus
+from oomguard._devices.visibility import VARIABLE, visible_gpus
+from oomguard._log import logger
+from oomguard._sizes import format_size
+
+Cards = dict[Any, Gpu | None]  # by TensorFlow's physical device
+
+# Who was on each card, by UUID, before this process. See `memory.own_pid`.
+earlier_holders: dict[str | None, set[int]] = {}
+
+
+def carry_out(request: Request, previous: Request | None) -> Configuration:
+    problems: list[str] = []
+    gpus = read_gpus(problems)
+    expected = visible_gpus(gpus)
+    chosen = None
+    if expected and _order_is_open():
+        expected = chosen = _take_before_cuda_starts(request, expected)
+    if request.memory_limit is not None and not expected:
+        cpu_cap.import_without_onednn()
+
+    from oomguard._devices import settings
+    from oomguard._tf_private import context
+
+    notes = []
+    cards = settings.match_cards(gpus)
+    if len(cards) < len(expected):
+        notes.append(describe_unseen([gpu for gpu in expected if gpu not in cards.values()]))
+    elif not cards:
+        notes += [problem for problem in problems if not problem.startswith("No NVIDIA driver")]
+        if not expected and request.gpus:
+            choice.candidates(request, [])  # raises, since there is nothing to choose from
+
+    if cards and context.allocators_exist():
+        notes += _do_what_is_left(request, cards) if request != previous else []
+    elif cards:
+        _size_allocators(request, _make_visible(request, cards, chosen, notes), notes)
+
+    in_use = {device: cards[device] for device in settings.visible_devices()}
+    if not in_use and request.memory_limit is not None:
+        cpu_cap.cap_cpu(request.memory_limit, notes)
+    if not in_use and request.min_free is not None:
+        notes.append("min_free is not checked, because no GPU is in use.")
+    return Configuration(
+        gpus=[_card(gpu, settings.limit_on(device, gpu)) for device, gpu in in_use.items()],
+        cpu_limit=cpu_cap.cpu_cap(),
+        allow_growth=settings.growth() if in_use else request.allow_growth,
+        soft_placement=settings.set_soft_placement(request.soft_placement, notes),
+        notes=notes,
+    )
+
+
+def describe_unseen(gpus: list[Gpu]) -> str:
+    import tensorflow as tf
+
+    reason = "Its log says why; often a CUDA library is missing"
+    if not tf.test.is_built_with_cuda():
+        reason = "This build has no CUDA support"
+    return (
+        f"TensorFlow does not see {', '.join(gpu.label for gpu in gpus)}, though the driver does. "
+        f"{reason}: install `tensorflow[and-cuda]`."
+    )
+
+
+def _order_is_open() -> bool:
+    """Whether CUDA has yet to read CUDA_VISIBLE_DEVICES."""
+    if "tensorflow" in sys.modules:
+        from oomguard._tf_private import context
+
+        if context.devices_listed() or context.allocators_exist():
+            return False
+    return cuda.cards_in_this_process() is None
+
+
+def _take_before_cuda_starts(request: Request, visible: list[Gpu]) -> list[Gpu]:
+    """UUIDs in the variable fix CUDA's numbering, and keep it off the cards that are left out."""
+    rank = ranks.local_rank(os.environ)
+    chosen = _take(request, choice.candidates(request, visible, rank))
+    # Ranks keep their peers' cards in view: NCCL uses them, and scripts index them by rank.
+    shown = visible if rank is not None and chosen and not chosen[0].is_mig else chosen
+    # Not an empty string, which Windows takes for unset.
+    os.environ[VARIABLE] = ",".join(str(gpu.uuid) for gpu in shown) or "-1"
+    return chosen
+
+
+def _take(request: Request, among: Candidates) -> list[Gpu]:
+    """Returns a fresh reading of the cards to take, after waiting for them if need be."""
+    chosen, among = waiting.wait_for_room(request, among)
+    if chosen is None:
+        import tensorflow as tf
+
+        from oomguard._errors import OutOfMemoryError
+
+        if not tf.config.list_physical_devices("GPU"):
+            return among.gpus  # busy cards are no obstacle to a TensorFlow that cannot use them
+        if request.min_free is not None and not waiting.could_ever_fit(request, among):
+            raise ValueError(
+                f"`min_free` should fit on an empty card. Received: {request.min_free!r}. "
+                f"{'. '.join(map(str, among.gpus))}."
+            )
+        raise OutOfMemoryError(choice.busy_diagnosis(request, among))
+    for gpu in among.gpus:
+        earlier_holders[gpu.uuid] = {process.pid for process in gpu.processes}
+        if chosen and not choice.has_room(request, gpu):
+            logger.info(f"Leaving out {choice.describe_holders(gpu)}.")
+    return chosen
+
+
+def _make_visible(
+    request: Request, cards: Cards, chosen: list[Gpu] | None, notes: list[str]
+) -> Cards:
+    """Hides the cards that are not chosen, choosing first if CUDA had started. Returns the rest."""
+    from oomguard._devices import settings
+
+    own = settings.own_visible_devices()
+    known = [gpu for device in (cards if own is None else own) if (gpu := cards[device])]
+    if None in cards.values():
+        notes.append("NVML does not know TensorFlow's GPUs, so their free memory is not checked.")
+        if own is None and isinstance(request.gpus, int):
+            settings.set_visible_devices(list(cards)[: request.gpus])
+        elif request.gpus is not None:
+            notes.append(f"gpus={request.gpus!r} is not applied.")
+        return dict.fromkeys(settings.visible_devices())
+
+    if own is not None:
+        if not choice.is_met_by(request.gpus, known):
+            notes.append(f"Your set_visible_devices wins over gpus={request.gpus!r}.")
+        chosen = _take(request, Candidates(known, len(known), freest_first=False))
+    elif chosen is None:
+        chosen = _take(request, choice.candidates(request, known, ranks.local_rank(os.environ)))
+    by_uuid = {gpu.uuid: gpu for gpu in chosen}
+    kept: Cards = {d: by_uuid[gpu.uuid] for d, gpu in cards.items() if gpu and gpu.uuid in by_uuid}
+    if own is None:
+        settings.set_visible_devices(list(kept))
+    if kept and chosen[0] in kept.values() and next(iter(kept.values())) != chosen[0]:
+        notes.append(
+            f"{chosen[0].label} cannot be put first, because the GPUs have been listed already. "
+            "Call configure() before that, or pass gpus=1."
+        )
+    return kept
+
+
+def _size_allocators(request: Request, cards: Cards, notes: list[str]) -> None:
+    from oomguard._devices import settings
+
+    if not cards:
+        return
+    settings.set_growth(request.allow_growth, notes)
+    limits = {device: _limit_for(request, gpu, notes) for device, gpu in cards.items()}
+    if own := next(filter(None, map(settings.own_limit, cards)), None):
+        # TensorFlow takes one kind of limit for all cards, so the user's is left to stand alone.
+        if request.memory_limit is not None:
+            notes.append(f"Your {own} wins over memory_limit={request.memory_limit!r}.")
+    else:
+        for device, limit in limits.items():
+            if limit:
+                settings.set_limit(device, limit)
+    if request.memory_limit is not None and os.environ.get("TF_GPU_ALLOCATOR", "").endswith(
+        "async"
+    ):
+        notes.append("With your TF_GPU_ALLOCATOR=cuda_malloc_async, a limit is not a hard cap.")
+    # The allocator's wait lets copies between devices finish and free their buffers. With one
+    # device and no peers there is next to nothing to wait for.
+    alone = len(settings.logical_devices()) == 1 and not ranks.is_distributed(os.environ)
+    settings.set_fail_fast(alone)
+
+
+def _limit_for(request: Request, gpu: Gpu | None, notes: list[str]) -> int | None:
+    asked = choice.asked_limit(request, gpu)
+    room = choice.room_on(gpu) if gpu else None
+    if gpu and asked and room and asked > room:
+        notes.append(
+            f"memory_limit is lowered from {format_size(asked)} to {format_size(room)}, which "
+            f"leaves room for CUDA's libraries on {gpu}."
+        )
+        return room
+    return asked or room
+
+
+def _do_what_is_left(request: Request, cards: Cards) -> list[str]:
+    """For a TensorFlow that has started. Returns notes on what can no longer be done."""
+    from oomguard._devices import settings
+
+    devices = settings.visible_devices()
+    known = [gpu for device in devices if (gpu := cards[device])]
+    missed = []
+    if not choice.is_met_by(request.gpus, known):
+        missed.append(f"gpus={request.gpus!r}")
+    limits = [
+        (settings.limit_on(d, cards[d]), choice.asked_limit(request, cards[d])) for d in devices
+    ]
+    if any(asked and limit != asked for limit, asked in limits):
+        missed.append(f"memory_limit={request.memory_limit!r}")
+    if devices and settings.growth() != request.allow_growth:
+        missed.append(f"allow_growth={request.allow_growth}")
+
+    notes = []
+    if missed:
+        notes.append(
+            f"Too late to set {', '.join(missed)}: TensorFlow has started. "
+            "Restart Python and call configure() first."
+        )
+    latest = {gpu.uuid: gpu for gpu in waiting.read_counting_own_as_free()}
+    among = Candidates([latest.get(gpu.uuid, gpu) for gpu in known], len(known))
+    _, among = waiting.wait_for_room(request, among, waiting.read_counting_own_as_free)
+    # Not an error: in a container, the memory that this process holds looks like a neighbour's.
+    full = [gpu for gpu in among.gpus if not choice.has_room(request, gpu)]
+    return notes + [f"Too late to leave out {choice.describe_holders(gpu)}." for gpu in full]
+
+
+def _card(gpu: Gpu | None, limit: int | None) -> Card:
+    if gpu is None:
+        return Card(limit=limit)
+    return Card(index=gpu.index, uuid=gpu.uuid, name=gpu.name, limit=limit)
