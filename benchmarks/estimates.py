@@ -1,6 +1,6 @@
 """Compares `oomguard.estimate` with the peak that the capped CPU allocator measures in `fit`.
 
-python -m benchmarks.estimates [--xla] [--held-out] [MODEL ...]
+python -m benchmarks.estimates [--xla] [--held-out] [--growing] [MODEL ...]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from functools import partial
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     TF_CPU_ALLOCATOR_USE_BFC="true",
-    TF_CPU_BFC_MEM_LIMIT_IN_MB="8192",
+    TF_CPU_BFC_MEM_LIMIT_IN_MB="4096",
     TF_ENABLE_ONEDNN_OPTS="0",
     TF_CPP_MIN_LOG_LEVEL="2",
 )
@@ -23,6 +23,7 @@ import oomguard
 from benchmarks.models import HELD_OUT, MODELS, keras
 
 MIB = 2**20
+POOL_MIB = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
 STEPS = 3
 
 # Freeing an earlier model in the middle of a measurement would lower it.
@@ -54,7 +55,11 @@ def main():
     parser.add_argument("names", nargs="*", metavar="MODEL")
     parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
     parser.add_argument("--held-out", action="store_true", help="the models not used for tuning")
+    parser.add_argument("--growing", action="store_true", help="let the pool grow by regions")
     arguments = parser.parse_args()
+    if not arguments.growing:
+        # One region, as on a GPU by default. The allocator's first 2 MiB are a region already.
+        tf.raw_ops.Empty(shape=[(POOL_MIB - 2) * MIB // 4], dtype=tf.float32)
     cases = HELD_OUT if arguments.held_out else MODELS
 
     print(f"TensorFlow {tf.__version__}, {keras.__name__} {keras.__version__}, XLA {arguments.xla}")

@@ -15,6 +15,7 @@ from oomguard._keras_compat.version import keras
 layers = keras.layers
 CLASSES = 10
 VOCABULARY = 4000
+LARGE_VOCABULARY = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,14 @@ class Case:
         input_shape: One sample of `x`.
         labels: "class", "token" (a class for each position), "mask", or None for no labels.
         batch_sizes: A small and a large one.
+        vocabulary: If set, `x` holds tokens below this number.
     """
 
     network: Callable[[Any], Any]
     input_shape: tuple[int, ...]
     batch_sizes: tuple[int, int]
     labels: str | None = "class"
-    tokens: bool = False
+    vocabulary: int | None = None
     optimizer: Callable[[], Any] = keras.optimizers.Adam
     precision: str = "float32"
 
@@ -50,8 +52,8 @@ class Case:
     def data(self, samples):
         """Returns `(x, y)`, the same each time."""
         random, shape = np.random.default_rng(0), (samples, *self.input_shape)
-        if self.tokens:
-            x = random.integers(1, VOCABULARY, shape, np.int32)
+        if self.vocabulary:
+            x = random.integers(1, self.vocabulary, shape, np.int32)
         else:
             x = random.random(shape, np.float32)
         axes = {"class": 1, "token": 2, "mask": 3}.get(self.labels)
@@ -146,7 +148,7 @@ def language_model(shape):
 
 
 def embedding_table(shape):
-    pooled = [layers.Embedding(100_000, 64), layers.GlobalAveragePooling1D()]
+    pooled = [layers.Embedding(LARGE_VOCABULARY, 64), layers.GlobalAveragePooling1D()]
     return _stack(shape, *pooled, layers.Dense(CLASSES), dtype="int32")
 
 
@@ -203,11 +205,11 @@ MODELS = {
     "mobilenet": Case(mobilenet, (96, 96, 3), (16, 64), optimizer=keras.optimizers.RMSprop),
     "unet": Case(unet, (96, 96, 3), (16, 48), "mask"),
     "frozen_backbone": Case(frozen_backbone, (64, 64, 3), (32, 128)),
-    "transformer": Case(transformer, (128,), (16, 64), tokens=True),
+    "transformer": Case(transformer, (128,), (16, 64), vocabulary=VOCABULARY),
     "lstm": Case(lstm, (80, 16), (64, 256)),
-    "masked_gru": Case(masked_gru, (60,), (64, 256), "token", tokens=True),
-    "language_model": Case(language_model, (64,), (16, 64), "token", tokens=True),
-    "embedding_table": Case(embedding_table, (50,), (256, 4096), tokens=True),
+    "masked_gru": Case(masked_gru, (60,), (64, 256), "token", vocabulary=VOCABULARY),
+    "language_model": Case(language_model, (64,), (16, 64), "token", vocabulary=VOCABULARY),
+    "embedding_table": Case(embedding_table, (50,), (256, 4096), vocabulary=LARGE_VOCABULARY),
     "subclassed": Case(GatedNetwork, (128,), (2048, 8192), optimizer=keras.optimizers.AdamW),
     "custom_step": Case(VariationalAutoencoder, (784,), (512, 2048), labels=None),
 }

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Buffer, Timeline, usage
+from oomguard._footprint.liveness import Buffer, Timeline, allocator_peak, usage
 from oomguard._footprint.program import Program, Shape
 from oomguard._footprint.result import Footprint, LayerFootprint
-from oomguard._footprint.shapes import ShapeInference
+from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
+from oomguard._footprint.shapes import ShapeInference, Sized
 from oomguard._footprint.variables import Variables
 
 
@@ -21,6 +22,7 @@ class BatchedStep:
         fixed_batch: The batch that the step was traced for, if it works for no other. Other sizes
             are then found by scaling whatever has that batch in its shape.
         variable_shapes: Shapes that do not scale, though a dimension may equal `fixed_batch`.
+        shapes_fixed: Whether the real step is traced for the batch size that it runs at.
     """
 
     def __init__(
@@ -29,19 +31,26 @@ class BatchedStep:
         shapes: Sequence[Shape],
         fixed_batch: int | None = None,
         variable_shapes: Collection[Shape] = (),
+        shapes_fixed: bool = True,
     ) -> None:
+        self._shapes_fixed = shapes_fixed
         self.program = program
         self.inference = ShapeInference()
         self._shapes = shapes
         self._fixed_batch = fixed_batch
         self._variable_shapes = variable_shapes
+        spread_over_threads(self._size(TYPICAL_BATCH))
+        self.inference.unsized.clear()
 
-    def buffers(self, batch_size: int) -> list[Buffer]:
+    def _size(self, batch_size: int) -> Sized:
         inputs = [
             Fact((batch_size, *shape[1:]) if shape and shape[0] is None else shape)
             for shape in self._shapes
         ]
-        buffers = Timeline(self.inference.size(self.program, inputs), len(inputs)).buffers
+        return self.inference.size(self.program, inputs)
+
+    def buffers(self, batch_size: int) -> list[Buffer]:
+        buffers = Timeline(self._size(batch_size), len(self._shapes), self._shapes_fixed).buffers
         if not self._fixed_batch:
             return buffers
         return [
@@ -51,8 +60,8 @@ class BatchedStep:
             for buffer in buffers
         ]
 
-    def usage(self, buffers: Sequence[Buffer]) -> list[int]:
-        return usage(buffers, len(self.program.nodes) + 1)
+    def peak(self, batch_size: int) -> int:
+        return allocator_peak(self.buffers(batch_size), self.program)
 
     def _has_batch(self, buffer: Buffer, batch: int) -> bool:
         shape = buffer.tensor.traced_shape
@@ -76,7 +85,7 @@ def footprint_of(
 
     doubled = {(buffer.tensor, buffer.size) for buffer in step.buffers(2 * batch_size)}
     growing = [buffer for buffer in buffers if (buffer.tensor, buffer.size) not in doubled]
-    held = step.usage(growing)
+    held = usage(growing, step.program)
     fullest = held.index(max(held))
     activations: Counter[str] = Counter()
     for buffer in growing:
@@ -101,9 +110,9 @@ def footprint_of(
         optimizer_slots=variables.optimizer_slots,
         gradients=variables.gradients,
         activations=held[fullest],
-        peak=resident + max(step.usage(buffers)),
+        peak=resident + allocator_peak(buffers, step.program),
         layers=sorted(layers, key=lambda layer: -layer.total),
         xla=step.program.compiled,
         unsized=unsized,
-        peak_at=lambda size: resident + max(step.usage(step.buffers(size))),
+        peak_at=lambda size: resident + step.peak(size),
     )

@@ -58,8 +58,17 @@ def _where(_node: Node, mask: Fact) -> list[Fact]:
     return [Fact((mask.elements, len(mask.shape or ()))) if mask.known else UNKNOWN]
 
 
-def _unique(_node: Node, values: Fact) -> list[Fact]:
-    return [Fact(values.shape)] * 2
+def _unique(node: Node, values: Fact) -> list[Fact]:
+    """All might differ, but no more than the table that they index has rows."""
+    tables = [
+        read.outputs[0].traced_shape
+        for user in node.outputs[0].consumers
+        if kernels.SPARSE_ACCESS.match(user.op)
+        for read in user.inputs[0].consumers
+        if read.op == "ReadVariableOp"
+    ]
+    most = min([values.elements, *(shape[0] for shape in tables if shape and shape[0])])
+    return [Fact((most,)) if values.known else UNKNOWN, Fact(values.shape)]
 
 
 def _stitch(node: Node, *inputs: Fact) -> list[Fact]:

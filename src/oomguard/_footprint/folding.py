@@ -35,7 +35,8 @@ def fold(node: Node, values: Sequence[Any]) -> list[Any] | None:
 
 def _strided_slice(attribute: Any, value: Any, *bounds: Any) -> Any:
     begin_mask, end_mask, ellipsis, new_axis, shrink = (
-        attribute(f"{name}_mask") for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        attribute(f"{name}_mask")
+        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     )
     index: list[Any] = []
     for axis, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):

@@ -57,7 +57,7 @@ def estimate_graph(
     leading = Counter(shape[0] for shape in shapes if shape)
     fixed = None if None in leading or not leading else leading.most_common(1)[0][0]
     variable_shapes = {_shape(op) for op in operations if op.type in _VARIABLES}
-    step = BatchedStep(program, shapes, fixed, variable_shapes)
+    step = BatchedStep(program, shapes, fixed, variable_shapes, shapes_fixed=bool(fixed))
     variables = size_graph_variables(graph)
     known_layers = {layer.name for layer in variables.layers}
     return footprint_of(

@@ -1,11 +1,12 @@
 """What TensorFlow's kernels do with memory, by operation type."""
 
+import re
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# XLA computes these again in each consumer instead of storing the result.
 CHEAP_ELEMENTWISE = _names("""
     Abs Add AddN AddV2 BitwiseAnd BitwiseOr BitwiseXor Cast Ceil ClipByValue Equal Floor Greater
     GreaterEqual IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual LogicalAnd LogicalNot
@@ -42,8 +43,29 @@ VIEWS_IF_SAME_SIZE = REDUCTIONS | _names("""
 
 # The result is a variable, or its storage, which is counted apart from the step.
 VARIABLE_READS = _names("ReadVariableOp Variable VariableV2")
-# These need an input's shape and not its contents.
-SHAPE_READS = _names("Rank Shape ShapeN Size")
+# Once one of these has touched a variable, each read and each update copies all of it.
+SPARSE_ACCESS = re.compile("Resource(Gather|Scatter|SparseApply)")
+UPDATES = _names("AssignAddVariableOp AssignSubVariableOp")
+# These need at most an input's shape.
+INDEPENDENT_OF_VALUES = _names("Const OnesLike Rank Shape ShapeN Size ZerosLike")
+
+INSTANT = VIEWS | VARIABLE_READS | _names("Const NoOp Rank Shape ShapeN Size")
+
+MATRIX_PRODUCTS = _names("BatchMatMulV2 Einsum MatMul")
+# Where the filter and the forward result, or its gradient, stand among the inputs and the result.
+CONVOLUTIONS = {
+    "Conv2D": (1, 2),
+    "Conv2DBackpropFilter": (3, 2),
+    "Conv2DBackpropInput": (1, 2),
+    "Conv3D": (1, 2),
+    "Conv3DBackpropFilterV2": (3, 2),
+    "Conv3DBackpropInputV2": (1, 2),
+}
+
+# XLA computes these again in each reader instead of storing the result.
+CHEAP_TO_REPEAT = CHEAP_ELEMENTWISE | _names("BiasAdd BroadcastTo Fill Select Tile")
+# XLA can compute an input of these on the way.
+FUSING = ELEMENTWISE | CHEAP_TO_REPEAT | REDUCTIONS | UPDATES | _names("BiasAddGrad")
 
 LOOPS = _names("StatelessWhile While")
 BRANCHES = _names("Case If StatelessCase StatelessIf")

@@ -1,16 +1,25 @@
 """When each buffer of a sized program is allocated and freed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import tensorflow as tf
 
 from oomguard._footprint import kernels
-from oomguard._footprint.program import Node, Tensor
+from oomguard._footprint.processor import runs_on_cpu
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._footprint.scratch import scratch_bytes
 from oomguard._footprint.shapes import Sized
+from oomguard._sizes import MIB
 
-_CONTAINERS = (tf.variant, tf.resource)
+# The allocator hands out a whole free chunk unless the request would leave half of it, or
+# 128 MiB. On average, that pads each buffer by about this much.
+_PADDING, _MOST_PADDING = 0.05, 8 * MIB
+# XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
+_XLA_GAPS = 0.2
+_LARGEST_FOLDED_CONSTANT = 10 * MIB
+_MOST_FUSED_INPUTS = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -22,39 +31,68 @@ class Buffer:
     freed: int
     tensor: Tensor
     reusable: bool = True
+    readers: list[Node] = field(default_factory=list)
 
 
-def usage(buffers: Iterable[Buffer], moments: int) -> list[int]:
-    """Returns the bytes live at each moment."""
-    changes = [0] * (moments + 1)
+def usage(buffers: Iterable[Buffer], program: Program, padded: bool = False) -> list[int]:
+    """Returns the bytes live as each node of `program` starts, and after the last."""
+    changes = [0] * (len(program.nodes) + 2)
     for buffer in buffers:
-        changes[buffer.born] += buffer.size
-        changes[buffer.freed + 1] -= buffer.size
+        size = buffer.size
+        if padded and buffer.reusable:
+            size += int(
+                size * _XLA_GAPS if program.compiled else min(size * _PADDING, _MOST_PADDING)
+            )
+        changes[buffer.born] += size
+        changes[buffer.freed + 1] -= size
     return list(accumulate(changes[:-1]))
 
 
-class Timeline:
-    """The buffers of one run. The first `fed` inputs count; the rest belong to someone else."""
+def allocator_peak(buffers: Iterable[Buffer], program: Program) -> int:
+    """Returns the most bytes that the allocator will have handed out at once."""
+    return max(usage(buffers, program, padded=True))
 
-    def __init__(self, sized: Sized, fed: int = 0) -> None:
+
+class Timeline:
+    """The buffers of one run.
+
+    Args:
+        fed: How many of the inputs count. The rest belong to someone else.
+        shapes_fixed: Whether TensorFlow knows the shapes beforehand, and so can compute whatever
+            depends only on them once, and keep it.
+    """
+
+    def __init__(self, sized: Sized, fed: int = 0, shapes_fixed: bool = False) -> None:
         self.sized = sized
         self.buffers: list[Buffer] = []
-        self._end = len(sized.program.nodes)
-        self._results = set(sized.program.outputs)
+        program = sized.program
+        self._end = len(program.nodes)
+        self._results = set(program.outputs)
         self._held: dict[Tensor, tuple[Buffer, ...]] = {}
-        for index, tensor in enumerate(sized.program.inputs):
+        self._on_cpu = runs_on_cpu()
+        self._folded = (
+            _folded_constants(program) if shapes_fixed and not program.compiled else set()
+        )
+        self._copied = {
+            n.inputs[0]
+            for n in program.nodes
+            if kernels.SPARSE_ACCESS.match(n.op) and not program.compiled
+        }
+        for index, tensor in enumerate(program.inputs):
             size = self._bytes(tensor) if index < fed else 0
             self._hold(tensor, [self._allocate(size, 0, tensor, lasting=True)])
-        for node in sized.program.nodes:
+        for node in program.nodes:
             if node.bodies:
                 self._run_bodies(node)
             else:
                 self._run(node)
-        self.moments = self._end + 1
-        self.peak = max(usage(self.buffers, self.moments))
+
+    @property
+    def peak(self) -> int:
+        return max(usage(self.buffers, self.sized.program))
 
     def _bytes(self, tensor: Tensor) -> int:
-        if tensor.dtype in _CONTAINERS:
+        if tensor.dtype in (tf.variant, tf.resource):
             return 0
         return self.sized.facts[tensor].elements * tensor.dtype.size
 
@@ -64,22 +102,33 @@ class Timeline:
 
     def _hold(self, tensor: Tensor, buffers: Iterable[Buffer]) -> None:
         self._held[tensor] = held = tuple(dict.fromkeys(buffers))
-        if tensor in self._results:
-            last_use = self._end
-        else:
-            last_use = tensor.consumers[-1].position if tensor.consumers else 0
+        readers = _readers(tensor)
+        finishes = (node.finish for node in readers)
+        last_use = self._end if tensor in self._results else max(finishes, default=0)
         for buffer in held:
             buffer.freed = max(buffer.freed, last_use)
+            buffer.readers += readers
 
     def _run(self, node: Node) -> None:
         for index, tensor in enumerate(node.outputs):
             self._hold(tensor, self._storage(node, index, tensor))
+        if node.op in kernels.UPDATES and node.inputs[0] in self._copied:
+            self._allocate(self._bytes(node.inputs[1]), node.position, node.inputs[1])
+        if node.outputs:
+            facts, result = self.sized.facts, node.outputs[0]
+            inputs = [facts[tensor] for tensor in node.inputs]
+            if size := scratch_bytes(
+                node, inputs, facts[result], self._on_cpu, self.sized.program.compiled
+            ):
+                self._allocate(size, node.position, result).freed = node.finish
 
     def _storage(self, node: Node, index: int, tensor: Tensor) -> Iterable[Buffer]:
         op, size = node.op, self._bytes(tensor)
+        if op == "ReadVariableOp" and node.inputs[0] in self._copied:
+            return [self._allocate(size, node.position, tensor)]
         if op in kernels.VARIABLE_READS or tensor.dtype.base_dtype != tensor.dtype:
             return ()
-        if op == "Const":
+        if op == "Const" or (tensor in self._folded and size <= _LARGEST_FOLDED_CONSTANT):
             return [self._allocate(size, 0, tensor, lasting=True)]
         if op == "TensorListFromTensor":
             return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
@@ -89,14 +138,36 @@ class Timeline:
             return self._held[node.inputs[0]]
         if op in kernels.VIEWS_IF_SAME_SIZE and size == self._bytes(node.inputs[0]):
             return self._held[node.inputs[0]]
+        if op == "Transpose" and self._keeps_order(*node.inputs):
+            return self._held[node.inputs[0]]
+        if self._is_fused(node, tensor):
+            held = {buffer: None for source in node.inputs for buffer in self._held[source]}
+            large = [buffer for buffer in held if buffer.size * 16 > size]
+            if len(large) <= _MOST_FUSED_INPUTS:
+                return large
         if op in (kernels.CROSS_ENTROPIES if index else kernels.IN_PLACE):
-            sources = [buffer for source in node.inputs for buffer in self._held[source]]
             for source in node.inputs:
                 for buffer in self._held[source] if source.dtype == tensor.dtype else ():
-                    spare = buffer.reusable and buffer.freed == node.position
-                    if spare and buffer.size == size and sources.count(buffer) == 1:
+                    if buffer.size == size and _is_spare(buffer, node):
                         return [buffer]
         return [self._allocate(size, node.position, tensor)]
+
+    def _is_fused(self, node: Node, tensor: Tensor) -> bool:
+        """Whether XLA computes `tensor` inside each node that reads it, and never stores it."""
+        if not self.sized.program.compiled or tensor in self._results:
+            return False
+        readers = _readers(tensor)
+        repeatable = node.op in kernels.CHEAP_TO_REPEAT
+        return (repeatable or (node.op in kernels.ELEMENTWISE and len(readers) == 1)) and all(
+            reader.op in kernels.FUSING for reader in readers
+        )
+
+    def _keeps_order(self, tensor: Tensor, permutation: Tensor) -> bool:
+        shape, axes = self.sized.facts[tensor].shape, self.sized.facts[permutation].value
+        if shape is None or axes is None:
+            return False
+        moved = [axis for axis in axes.tolist() if shape[axis] != 1]
+        return moved == sorted(moved)
 
     def _run_bodies(self, node: Node) -> None:
         """A loop or a conditional is one moment: what it keeps, and its own peak on top."""
@@ -132,7 +203,33 @@ class Timeline:
         working = inner.peak - (own if turns == 1 else 0)
         if working > 0:
             largest = max(inner.buffers, key=lambda buffer: buffer.size)
-            self._allocate(working, node.position, largest.tensor)
+            self._allocate(working, node.position, largest.tensor).freed = node.finish
+
+
+def _readers(tensor: Tensor) -> list[Node]:
+    return [node for node in tensor.consumers if node.op not in kernels.INDEPENDENT_OF_VALUES]
+
+
+def _is_spare(buffer: Buffer, node: Node) -> bool:
+    """Whether `node` starts with the only reference to `buffer`."""
+    if not buffer.reusable or buffer.freed != node.finish:
+        return False
+    return [reader for reader in buffer.readers if reader.finish >= node.position] == [node]
+
+
+def _folded_constants(program: Program) -> set[Tensor]:
+    """The tensors that depend on nothing but shapes and constants, and that the rest reads."""
+    constant: set[Node] = set()
+    for node in program.nodes:
+        from_constants = node.inputs and all(it.producer in constant for it in node.inputs)
+        if node.op in kernels.INDEPENDENT_OF_VALUES or (from_constants and node.pure):
+            constant.add(node)
+    return {
+        tensor
+        for node in constant
+        for tensor in node.outputs
+        if not constant.issuperset(tensor.consumers)
+    }
 
 
 _TAKEN_FROM_CONTAINER = ("TensorListGetItem", "TensorListPopBack", "OptionalGetValue", "Merge")

@@ -47,7 +47,7 @@ def _estimate(
         _require_known_sizes(specs)
         try:
             variables.build_variables(model, specs[0])
-            if len(specs) == 1 and getattr(model, "loss", None) is not None:
+            if len(specs) == 1 and getattr(model, "loss", None):
                 specs += _batched((_labels(model, specs[0]),), traced_batch)
             with _layers_marked(model) as names:
                 function = _trace(model, specs)

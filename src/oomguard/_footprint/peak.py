@@ -1,13 +1,14 @@
 """The memory that one call of a traced function needs, for any input shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.program import read_function
-from oomguard._footprint.shapes import ShapeInference
+from oomguard._footprint.liveness import Timeline, allocator_peak
+from oomguard._footprint.program import Tensor, read_function
+from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
+from oomguard._footprint.shapes import ShapeInference, Sized
 
 
 class StepMemory:
@@ -20,6 +21,7 @@ class StepMemory:
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
         self._inference = ShapeInference()
+        self._scheduled = False
 
     @property
     def unsized(self) -> list[str]:
@@ -32,10 +34,20 @@ class StepMemory:
         Args:
             input_shapes: A full shape for each flat input that is not a capture, in order.
         """
-        return self.timeline(input_shapes).peak
-
-    def timeline(self, input_shapes: Sequence[Sequence[int]]) -> Timeline:
         if len(input_shapes) != self._fed:
             raise ValueError(f"Expected {self._fed} input shapes. Received: {input_shapes}")
-        inputs = [Fact(tuple(map(int, shape))) for shape in input_shapes]
-        return Timeline(self._inference.size(self._program, inputs), self._fed)
+        if not self._scheduled:
+            self._scheduled = True
+            spread_over_threads(
+                self._size(map(self._at_typical_batch, self._program.inputs, input_shapes))
+            )
+            self._inference.unsized.clear()
+        return allocator_peak(Timeline(self._size(input_shapes), self._fed).buffers, self._program)
+
+    def _size(self, shapes: Iterable[Sequence[int]]) -> Sized:
+        return self._inference.size(self._program, [Fact(tuple(map(int, it))) for it in shapes])
+
+    @staticmethod
+    def _at_typical_batch(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
+        has_batch = tensor.traced_shape and tensor.traced_shape[0] is None
+        return (TYPICAL_BATCH, *shape[1:]) if has_batch else shape

@@ -34,7 +34,9 @@ class Node:
     signature: tuple[Any, ...] = ()
     outputs: list[Tensor] = field(default_factory=list)
     bodies: list["Program"] = field(default_factory=list)
+    pure: bool = False
     position: int = 0
+    finish: int = 0
 
     def attribute(self, name: str) -> Any:
         setting = self.attributes[name]
@@ -71,9 +73,9 @@ def read_graph(
     arguments = [Tensor(tensor.dtype, shape_of(tensor)) for tensor in inputs]
     results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
     needed = _ancestors([*finished, *(tensor.producer for tensor in results if tensor.producer)])
-    nodes = _scheduled([node for node in reader.nodes if node in needed], compiled)
+    nodes = _scheduled([node for node in reader.nodes if node in needed])
     for position, node in enumerate(nodes):
-        node.position = position
+        node.position = node.finish = position
         for tensor in node.inputs:
             tensor.consumers.append(node)
     return Program(nodes, arguments, results, compiled)
@@ -81,6 +83,15 @@ def read_graph(
 
 def shape_of(tensor: Any) -> Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+
+
+def successors_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """A node that waits for another in two ways is listed twice."""
+    successors: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for predecessor in node.predecessors():
+            successors[predecessor].append(node)
+    return successors
 
 
 class _Reader:
@@ -146,7 +157,8 @@ class _Reader:
                 for body in _functions_called(op, attributes)
             ]
             self.nodes.append(node)
-            if not operation.op_def.is_stateful and op != "Placeholder":
+            node.pure = not operation.op_def.is_stateful and op != "Placeholder"
+            if node.pure:
                 self._computed[key] = node
         return node.outputs, [node]
 
@@ -211,13 +223,10 @@ def _ancestors(ends: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _scheduled(nodes: list[Node], compiled: bool) -> list[Node]:
+def _scheduled(nodes: list[Node]) -> list[Node]:
     """TensorFlow's executor starts each operation as soon as its inputs are there."""
     waiting = {node: len(node.predecessors()) for node in nodes}
-    successors: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for predecessor in node.predecessors():
-            successors[predecessor].append(node)
+    successors = successors_of(nodes)
     ready = deque(node for node in nodes if not waiting[node])
     ordered = []
     while ready:

@@ -183,6 +183,9 @@ def _merged(found: Shape, traced: Shape) -> Shape:
 
 
 def _is_first_unknown(node: Node, given: list[Fact], result: Tensor) -> bool:
+    # Batch normalisation's last result is a few private bytes, of no declared shape.
+    if node.op == "FusedBatchNormV3" and result is node.outputs[-1]:
+        return False
     return bool(result.consumers) and not node.bodies and all(fact.known for fact in given)
 
 

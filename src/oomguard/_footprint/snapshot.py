@@ -99,7 +99,9 @@ def _restore_set(items: set[Any], saved: set[Any]) -> None:
 
 
 def _restore_dict(items: dict[Any, Any], saved: list[tuple[Any, Any]]) -> None:
-    base: Any = next(kind for kind in type(items).__mro__ if kind.__name__ in ("OrderedDict", "dict"))
+    base: Any = next(
+        kind for kind in type(items).__mro__ if kind.__name__ in ("OrderedDict", "dict")
+    )
     for key in dict.keys(items) - {key for key, _ in saved}:
         base.__delitem__(items, key)
     for key, value in saved:

@@ -96,7 +96,9 @@ def count_variables(model: Any, run: DryRun) -> Variables:
     owners = {key: name for layer, name in layer_names(model) for key in _distinct(layer.weights)}
     trained = _distinct(model.trainable_weights)
     weights = [
-        Weight(owners.get(key, model.name), _bytes(weight), key in trained, run.is_allocated(weight))
+        Weight(
+            owners.get(key, model.name), _bytes(weight), key in trained, run.is_allocated(weight)
+        )
         for key, weight in _distinct(model.weights).items()
     ]
     slots = _distinct(

@@ -52,7 +52,9 @@ def declared_inputs(model: Any) -> Any:
 
 def loss_name(loss: Any) -> str:
     """Returns a lower-case name for a loss given as a string, a function or an object."""
-    return (loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)).lower()
+    return (
+        loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    ).lower()
 
 
 def model_from_archive(configuration: dict[str, Any]) -> Any:
@@ -65,7 +67,9 @@ def model_from_archive(configuration: dict[str, Any]) -> Any:
 def model_from_hdf5(file: Any) -> Any:
     """Rebuilds and compiles the model that an open `.h5` file describes, reading no weights."""
     serialization = import_module(f"{keras.__name__}.src.saving.serialization_lib")
-    home = "legacy.saving.legacy_h5_format" if hasattr(keras, "ops") else "saving.legacy.hdf5_format"
+    home = (
+        "legacy.saving.legacy_h5_format" if hasattr(keras, "ops") else "saving.legacy.hdf5_format"
+    )
     loader = import_module(f"{keras.__name__}.src.{home}")
     # Keras 2 applies its safe mode to this format only when told to.
     with (

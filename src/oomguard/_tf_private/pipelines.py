@@ -20,4 +20,14 @@ def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
-_KEEP_ROWS = ("Cache", "Filter", "Options", "Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take")
+_KEEP_ROWS = (
+    "Cache",
+    "Filter",
+    "Options",
+    "Prefetch",
+    "Repeat",
+    "Shard",
+    "Shuffle",
+    "Skip",
+    "Take",
+)

@@ -1,0 +1,111 @@
+"""The order in which TensorFlow's executor runs a program's nodes, and which of them overlap."""
+
+import heapq
+import math
+import random
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from oomguard._footprint import kernels, processor
+from oomguard._footprint.liveness import Timeline
+from oomguard._footprint.program import Node, successors_of
+from oomguard._footprint.shapes import Sized
+
+TYPICAL_BATCH = 128
+"""One order, found at this batch size, serves all sizes, so that the peak grows steadily."""
+
+_RACES = 6
+# Time is counted in passes over one element. Only rough ratios matter.
+_PRODUCTS_PER_PASS = 16
+_CONVOLUTION_OVERHEAD = 6
+_WORTH_A_THREAD = 4000
+
+Schedule = list[tuple[Node, int]]
+"""The nodes as they start, each with the position of the last to start before it is over."""
+
+
+def spread_over_threads(sized: Sized) -> None:
+    """Reorders the program as the CPU would run it. A GPU has one stream, and XLA its own order.
+
+    Threads race differently in every step, and a run's peak is that of a bad outcome. This plays
+    a few races, and takes the second worst, since the worst may be a freak.
+    """
+    program = sized.program
+    if program.compiled or not processor.runs_on_cpu():
+        return
+
+    def adopt(schedule: Schedule) -> None:
+        program.nodes = [node for node, _ in schedule]
+        for position, (node, finish) in enumerate(schedule):
+            node.position, node.finish = position, finish
+
+    def peak_under(schedule: Schedule) -> int:
+        adopt(schedule)
+        return Timeline(sized).peak
+
+    successors = successors_of(program.nodes)
+    durations = {node: _duration(node, sized) for node in program.nodes}
+    schedules = [_race(successors, durations, random.Random(seed)) for seed in range(_RACES)]
+    adopt(sorted(schedules, key=peak_under)[-2])
+
+
+def _race(
+    successors: Mapping[Node, Sequence[Node]], durations: Mapping[Node, float], luck: random.Random
+) -> Schedule:
+    """A thread runs the quick nodes that it has unblocked, and offers the slow ones to all."""
+    waiting = {node: len(node.predecessors()) for node in successors}
+    idle = deque(range(processor.operations_at_once()))
+    own: list[deque[Node]] = [deque() for _ in idle]
+    offered: list[deque[Node]] = [deque() for _ in idle]
+    running: list[tuple[float, int, int]] = []
+    schedule: Schedule = []
+    now = 0.0
+
+    def unblock(node: Node, thread: int) -> None:
+        (own if durations[node] < _WORTH_A_THREAD else offered)[thread].append(node)
+
+    def next_for(thread: int) -> Node | None:
+        if own[thread]:
+            return own[thread].popleft()
+        if offered[thread]:
+            return offered[thread].pop()
+        return next((queue.popleft() for queue in offered if queue), None)
+
+    for root in (node for node in successors if not waiting[node]):
+        unblock(root, 0)
+    while True:
+        while idle and (node := next_for(idle[0])):
+            end = now + durations[node] * luck.uniform(0.5, 1.5)
+            heapq.heappush(running, (end, len(schedule), idle.popleft()))
+            schedule.append((node, 0))
+        if not running:
+            return schedule
+        now, position, thread = heapq.heappop(running)
+        finished, _ = schedule[position]
+        schedule[position] = finished, len(schedule) - 1
+        for successor in successors[finished]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                unblock(successor, thread)
+        idle.appendleft(thread)
+
+
+def _duration(node: Node, sized: Sized) -> float:
+    if node.bodies:
+        bodies, turns = sized.inner[node]
+        return turns * max(sum(_duration(n, body) for n in body.program.nodes) for body in bodies)
+    if node.op in kernels.INSTANT:
+        return 1
+    inputs = [sized.facts[tensor] for tensor in node.inputs]
+    sizes = [fact.elements for fact in inputs] + [sized.facts[out].elements for out in node.outputs]
+    products = 0.0
+    if node.op in kernels.MATRIX_PRODUCTS:
+        products = math.sqrt(math.prod(sizes))
+    elif node.op in kernels.CONVOLUTIONS:
+        # Every result of the forward convolution takes one product for each weight of its filter.
+        kernel, result = kernels.CONVOLUTIONS[node.op]
+        facts = [*inputs, sized.facts[node.outputs[0]]]
+        filters = (facts[kernel].shape or (1,))[-1] or 1
+        products = facts[result].elements * facts[kernel].elements / filters
+        products *= _CONVOLUTION_OVERHEAD
+    return sum(sizes) / 2 + products / _PRODUCTS_PER_PASS
