@@ -140,13 +140,19 @@ def _memory(handle: Any, label: str, notes: list[str]) -> tuple[int | None, int 
 
 
 def _usage_by_pid(handle: Any) -> dict[int, int | None] | None:
-    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    if computing is None:  # drivers before 510 have only the earlier function
-        computing = _ask(getattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v2", None), handle)
+    computing = _running("Compute", handle)
     if computing is None:
         return None
-    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-    return {entry.pid: entry.usedGpuMemory for entry in drawing + computing}
+    entries = (_running("Graphics", handle) or []) + computing
+    return {entry.pid: entry.usedGpuMemory for entry in entries}
+
+
+def _running(kind: str, handle: Any) -> list[Any] | None:
+    for version in ("v3", "v2"):  # drivers before 510 have only the second
+        function = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
+        if (entries := _ask(function, handle)) is not None:
+            return entries
+    return None
 
 
 def _ask(function: Callable[..., Any] | None, *arguments: Any) -> Any:

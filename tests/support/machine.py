@@ -1,0 +1,32 @@
+"""A machine with GPUs, physical or simulated, as the tests that both share see it."""
+
+import os
+
+from tests.support import isolation
+from tests.support.neighbour import Neighbour
+
+
+class Machine:
+    """`env` puts a child process on the machine. With no arguments, it is the one we are on.
+
+    `uuids` are the cards that tests may use.
+    """
+
+    def __init__(self, env=None, uuids=None):
+        self.env = env or {}
+        self.uuids = uuids or _visible_uuids()
+
+    def run(self, function, *arguments, **env):
+        """Returns `function(*arguments)`, called in a fresh process on the machine."""
+        return isolation.isolated(function, *arguments, env={**self.env, **env})
+
+    def neighbour(self, card, leaving_mib):
+        """Starts a process that holds all of `self.uuids[card]` but `leaving_mib`."""
+        return Neighbour(self.uuids[card], leaving_mib, {**os.environ, **self.env})
+
+
+def _visible_uuids():
+    from oomguard._devices.nvml import read_gpus
+    from oomguard._devices.visibility import visible_gpus
+
+    return [gpu.uuid for gpu in visible_gpus(read_gpus())]

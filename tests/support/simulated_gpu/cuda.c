@@ -1,0 +1,114 @@
+// A stand-in libcuda.so.1: CUDA's numbering of the cards, and memory that is really the host's.
+
+#include <ctype.h>
+#include <sys/mman.h>
+
+#include "ledger.h"
+
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101 };
+enum { HEADER = 4096 };  // a page in front of each allocation, which records its size
+
+static int visible[MAX_CARDS], visible_count = -1;
+static uint64_t held[MAX_CARDS];
+static __thread int current;
+
+static int find_card(const char* entry, const int* order) {
+  if (isdigit(*entry)) return atoi(entry) < card_count ? order[atoi(entry)] : -1;
+  char uuid[UUID_TEXT];
+  for (int card = 0; card < card_count; card++) {
+    write_uuid(uuid, "GPU", uuid_byte(card));
+    if (strncmp(uuid, entry, strlen(entry)) == 0) return card;
+  }
+  return -1;
+}
+
+// Like the real one, it reads the environment once.
+int cuInit(unsigned flags) {
+  if (visible_count >= 0) return SUCCESS;
+  load_cards();
+  const char* ordering = getenv("CUDA_DEVICE_ORDER");
+  bool by_speed = !ordering || strcmp(ordering, "PCI_BUS_ID") != 0;
+  int order[MAX_CARDS];
+  for (int card = 0; card < card_count; card++) {
+    int place = card;
+    for (; by_speed && place > 0 && cards[order[place - 1]].speed < cards[card].speed; place--)
+      order[place] = order[place - 1];
+    order[place] = card;
+  }
+
+  const char* variable = getenv("CUDA_VISIBLE_DEVICES");
+  if (!variable) {
+    memcpy(visible, order, sizeof order);
+    visible_count = card_count;
+    return SUCCESS;
+  }
+  visible_count = 0;
+  char* entries = strdup(variable);
+  for (char* entry = strtok(entries, ", "); entry; entry = strtok(NULL, ", ")) {
+    int card = find_card(entry, order);
+    if (card < 0 || visible_count == MAX_CARDS) break;
+    visible[visible_count++] = card;
+  }
+  free(entries);
+  return SUCCESS;
+}
+
+int cuDeviceGetCount(int* count) {
+  *count = visible_count;
+  return visible_count < 0 ? NOT_INITIALIZED : SUCCESS;
+}
+
+int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return ordinal < visible_count ? SUCCESS : INVALID_DEVICE;
+}
+
+int cuDeviceGetUuid_v2(unsigned char* uuid, int device) {
+  memset(uuid, uuid_byte(visible[device]), 16);
+  return SUCCESS;
+}
+
+// A context is its device's ordinal, plus one so that it is never null.
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
+  *context = device + 1;
+  FILE* lock = lock_machine();
+  write_held(visible[device], held[visible[device]]);
+  fclose(lock);
+  return SUCCESS;
+}
+
+int cuCtxSetCurrent(intptr_t context) {
+  current = visible[context - 1];
+  return SUCCESS;
+}
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  FILE* lock = lock_machine();
+  *free = read_free(current);
+  *total = cards[current].total;
+  fclose(lock);
+  return SUCCESS;
+}
+
+int cuMemAlloc_v2(char** pointer, size_t size) {
+  FILE* lock = lock_machine();
+  bool fits = size <= read_free(current);
+  if (fits) write_held(current, held[current] += size);
+  fclose(lock);
+  if (!fits) return OUT_OF_MEMORY;
+  // Pages cost nothing until they are written, so a card can be larger than the host.
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  char* start = mmap(NULL, HEADER + size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  *(size_t*)start = size;
+  *pointer = start + HEADER;
+  return SUCCESS;
+}
+
+int cuMemFree_v2(char* pointer) {
+  size_t size = *(size_t*)(pointer - HEADER);
+  munmap(pointer - HEADER, HEADER + size);
+  FILE* lock = lock_machine();
+  write_held(current, held[current] -= size);
+  fclose(lock);
+  return SUCCESS;
+}

@@ -1,0 +1,70 @@
+"""Makes TensorFlow give a device plugin the memory options that it gives CUDA's cards.
+
+Python imports this file at start-up in every process on the simulated machine. It waits for the
+process to import TensorFlow, so that what a test does before that import still comes first.
+"""
+
+import sys
+from importlib.machinery import PathFinder
+
+
+def patch_context(module):
+    stock = module.Context.config.fget
+    module.Context.config = property(lambda context: for_plugin(stock(context)))
+
+
+def patch_session(module):
+    stock = module.BaseSession.__init__
+
+    def init(session, target="", graph=None, config=None):
+        if config is not None:
+            config = for_plugin(type(config).FromString(config.SerializeToString()))
+        stock(session, target, graph, config)
+
+    module.BaseSession.__init__ = init
+
+
+def for_plugin(config):
+    options = config.gpu_options
+    if hasattr(config, "pluggable_device_options"):
+        config.pluggable_device_options.CopyFrom(options)
+        indices = filter(None, options.visible_device_list.split(","))
+        config.pluggable_device_options.visible_device_list = ",".join(f"GPU:{i}" for i in indices)
+    elif limits := [
+        mb for card in options.experimental.virtual_devices for mb in card.memory_limit_mb
+    ]:
+        # TensorFlow 2.15 has one fraction for all of a plugin's cards, so the first card's it is.
+        first = int(options.visible_device_list.split(",")[0] or 0)
+        options.per_process_gpu_memory_fraction = limits[0] * 2**20 / total_memory(first)
+        options.experimental.ClearField("virtual_devices")
+    return config
+
+
+def total_memory(ordinal):
+    import ctypes
+
+    driver, free, total = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_size_t()
+    driver.cuInit(0)
+    driver.cuCtxSetCurrent(ctypes.c_void_p(ordinal + 1))
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return total.value
+
+
+PATCHES = {
+    "tensorflow.python.eager.context": patch_context,
+    "tensorflow.python.client.session": patch_session,
+}
+
+
+class PatchAfterImport:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name not in PATCHES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
+        return spec
+
+
+sys.meta_path.insert(0, PatchAfterImport)
