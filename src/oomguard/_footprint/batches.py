@@ -21,9 +21,9 @@ class Batch(NamedTuple):
     size: int | None = None
 
 
-def describe(x: Any, y: Any) -> Batch:
+def describe(x: Any, y: Any, batch_size: int | None) -> Batch:
     if isinstance(x, tf.data.Dataset):
-        return _describe_dataset(x)
+        return _describe_dataset(x, batch_size)
     if is_keras_object(x) and hasattr(x, "__getitem__"):  # A `Sequence` or a `PyDataset`
         with state_kept(x):
             return _describe_batch(x[0])
@@ -34,15 +34,23 @@ def describe(x: Any, y: Any) -> Batch:
     return Batch((_specs(x),) if y is None else (_specs(x), _specs(y)))
 
 
-def _describe_dataset(dataset: tf.data.Dataset) -> Batch:
+def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch:
     specs = _as_tuple(dataset.element_spec)
     shapes = [spec.shape for spec in tf.nest.flatten(specs) if spec is not None]
+    if any(shape.rank == 0 for shape in shapes):
+        raise ValueError("`x` should yield batches. Received single samples: call `.batch()`.")
     if all(shape.rank and shape[1:].is_fully_defined() for shape in shapes):
-        size = shapes[0][0] or pipelines.batch_size_of(dataset)
+        size = batch_size or shapes[0][0] or pipelines.batch_size_of(dataset)
         if size:
             return Batch(specs, size)
+    try:
+        copy = pipelines.independent_copy(dataset)
+    except tf.errors.OpError as error:
+        raise ValueError(
+            "Cannot read a batch of this dataset without moving it on. Pass one batch as `x`."
+        ) from error
     with state_kept():
-        first = next(iter(pipelines.independent_copy(dataset)), None)
+        first = next(iter(copy), None)
     if first is None:
         raise ValueError("`x` should have at least one batch. Received an empty dataset.")
     return _describe_batch(first)
@@ -50,10 +58,7 @@ def _describe_dataset(dataset: tf.data.Dataset) -> Batch:
 
 def _describe_batch(batch: Any) -> Batch:
     specs = tuple(_specs(part) for part in _as_tuple(batch))
-    first = tf.nest.flatten(specs)[0].shape
-    if not first.rank:
-        raise ValueError("`x` should yield batches. Received single samples: call `.batch()`.")
-    return Batch(specs, first[0])
+    return Batch(specs, tf.nest.flatten(specs)[0].shape[0])
 
 
 def _as_tuple(element: Any) -> tuple[Any, ...]:
@@ -70,9 +75,9 @@ def _specs(data: Any) -> Any:
     if tf.is_tensor(data) and not isinstance(data, tf.Variable):
         return tf.type_spec_from_value(data)
     array = data if hasattr(data, "shape") and hasattr(data, "dtype") else np.asarray(data)
-    kind = np.asarray(array[:0]).dtype if isinstance(array.dtype, np.dtype) else None
     if not array.shape or 0 in array.shape[1:]:
         raise ValueError(f"Expected arrays with a batch axis, or a dataset. Received: {data!r}")
+    kind = array.dtype if isinstance(array.dtype, np.dtype) else None
     if kind is not None and kind.kind in "OSU":
         return tf.TensorSpec(array.shape, tf.string)
     # Keras casts floating-point arrays to its own default before they reach the step.

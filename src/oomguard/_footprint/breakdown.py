@@ -12,6 +12,9 @@ from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
 from oomguard._footprint.variables import Variables
 
+DEFAULT_BATCH = 32
+"""As in Keras."""
+
 
 class BatchedStep:
     """A step's buffers at any batch size.

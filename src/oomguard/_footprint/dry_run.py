@@ -12,8 +12,10 @@ from oomguard._footprint.snapshot import Snapshot
 from oomguard._keras_compat import sizing
 from oomguard._keras_compat.optimizers import raw
 from oomguard._patching import patched
+from oomguard._sizes import KIB
 from oomguard._tf_private import graphs
 
+_SMALL = 64 * KIB
 _VARIABLE_OPTIONS = ("name", "trainable", "constraint", "synchronization", "aggregation")
 
 
@@ -22,13 +24,25 @@ class DryRun:
 
     def __init__(self) -> None:
         self.graph = graphs.scratch_graph()
+        self.symbolic = ExitStack()
         self._created: dict[int, tf.Variable] = {}
+        self._largest_real = -1
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        """Really runs the block's operations, and gives small variables real storage."""
+        self.symbolic.close()
+        with patched(self, "_largest_real", _SMALL):
+            yield
+        self.symbolic.enter_context(self.graph.as_default())
 
     def is_allocated(self, variable: Any) -> bool:
         """Whether `variable` was there before the dry run."""
-        return id(raw(variable)) not in self._created
+        stored = raw(variable)
+        copies = stored.values if isinstance(stored, tf.distribute.DistributedValues) else [stored]
+        return id(copies[0]) not in self._created
 
-    def create_variable(self, _next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
+    def create_variable(self, next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
         value = options["initial_value"]
         dtype = options.get("dtype") and tf.as_dtype(options["dtype"]).base_dtype
         if callable(value) or not tf.is_tensor(value):
@@ -37,11 +51,12 @@ class DryRun:
                 value = value() if callable(value) else value
                 if not isinstance(value, np.ndarray):
                     value = tf.convert_to_tensor(value, dtype_hint=dtype)
-        variable = graphs.hollow_variable(
-            tf.TensorShape(value.shape),
-            dtype or tf.as_dtype(value.dtype),
-            **{name: options.get(name) for name in _VARIABLE_OPTIONS},
-        )
+        shape, dtype = tf.TensorShape(value.shape), dtype or tf.as_dtype(value.dtype)
+        if (shape.num_elements() or 0) * dtype.size <= self._largest_real:
+            variable = next_creator(**options)
+        else:
+            settings = {name: options.get(name) for name in _VARIABLE_OPTIONS}
+            variable = graphs.hollow_variable(shape, dtype, **settings)
         self._created[id(variable)] = variable
         return variable
 
@@ -66,10 +81,8 @@ def dry_run(*subjects: object) -> Iterator[DryRun]:
     run = DryRun()
     with ExitStack() as stack:
         stack.enter_context(state_kept(*subjects))
-        # Builders often call `clear_session`, which refuses to reset the graph from inside one.
-        for module in {tf.compat.v1, tf.compat.v2.compat.v1}:
-            stack.enter_context(patched(module, "reset_default_graph", lambda: None))
+        stack.enter_context(graphs.graph_resets_ignored())
         stack.enter_context(graphs.traces_discarded())
         stack.enter_context(tf.variable_creator_scope(run.create_variable))
-        stack.enter_context(run.graph.as_default())
+        stack.enter_context(run.symbolic).enter_context(run.graph.as_default())
         yield run

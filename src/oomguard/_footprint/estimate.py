@@ -14,10 +14,9 @@ from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
 from oomguard._footprint.result import Footprint
-from oomguard._footprint.variables import call_builder
+from oomguard._footprint.variables import build_hollow
 from oomguard._keras_compat.sizing import declared_inputs, is_keras_object, is_model
 
-_KERAS_DEFAULT_BATCH = 32
 _LARGEST_BATCH = 2**30
 
 
@@ -30,7 +29,7 @@ def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = 
         x: What `fit` would get, or `tf.TensorSpec`s with a batch axis. Only shapes are read. A
             model that declares its input needs none. For a graph, a `feed_dict`.
         y: The labels. By default, they are shaped to suit the model's outputs and losses.
-        batch_size: By default, the one that the data or the graph comes in, or else 32.
+        batch_size: By default, the one that the data, the model or the graph has, or else 32.
     """
     if batch_size is not None:
         expected = f"`batch_size` should be a whole number from 1 to {_LARGEST_BATCH}."
@@ -40,16 +39,16 @@ def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = 
             raise ValueError(f"{expected} Received: {batch_size}")
         batch_size = int(batch_size)
     if isinstance(model, tf.Graph):
-        return estimate_graph(model, x, batch_size, _KERAS_DEFAULT_BATCH)
+        return estimate_graph(model, x, batch_size)
 
-    batch = describe(x, y)
-    size = batch_size or batch.size or _KERAS_DEFAULT_BATCH
+    batch = describe(x, y, batch_size)
+    size = batch_size or batch.size
     if is_model(model):
-        return estimate_model(lambda: model, model, batch, size)
+        return estimate_model(lambda _: model, model, batch, size)
     if isinstance(model, str | os.PathLike):
-        return estimate_model(partial(load_without_weights, model), None, batch, size)
+        return estimate_model(lambda _: load_without_weights(model), None, batch, size)
     if callable(model) and not is_keras_object(model):
-        return estimate_model(partial(call_builder, model, _input_shape(batch)), model, batch, size)
+        return estimate_model(partial(build_hollow, model, _input_shape(batch)), model, batch, size)
     raise TypeError(
         "`model` should be a Keras model, a builder, the path of a saved model or a `tf.Graph`. "
         f"Received: {type(model).__name__}"

@@ -123,6 +123,7 @@ def either(facts: Sequence[Fact]) -> Fact:
 
 RULES: dict[str, Callable[..., list[Fact]]] = {
     **dict.fromkeys(kernels.IDENTITIES, lambda node, first, *_: [first] * len(node.outputs)),
+    "Exit": lambda _, last_turn: [last_turn._replace(value=None)],
     "Merge": lambda _, *inputs: [either(inputs), Fact(())],
     "Shape": _shapes,
     "ShapeN": _shapes,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._footprint.breakdown import BatchedStep, footprint_of
+from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.program import Shape, read_graph, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import Variables, Weight, add_up
@@ -23,7 +23,7 @@ _GRADIENT_SCOPE = re.compile(r"(^|.*/)(gradients(_\d+)?|gradient_tape)/")
 
 
 def estimate_graph(
-    graph: tf.Graph, feeds: Mapping[Any, Any] | None, batch_size: int | None, default_batch: int
+    graph: tf.Graph, feeds: Mapping[Any, Any] | None, batch_size: int | None
 ) -> Footprint:
     """`feeds` gives the dimensions that placeholders leave open, as a `feed_dict` would."""
     operations = graph.get_operations()
@@ -63,7 +63,7 @@ def estimate_graph(
     return footprint_of(
         step,
         variables,
-        batch_size or fixed or default_batch,
+        batch_size or fixed or DEFAULT_BATCH,
         lambda name: _layer_of(name, known_layers),
         notes,
     )

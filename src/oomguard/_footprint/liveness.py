@@ -4,18 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-import tensorflow as tf
-
-from oomguard._footprint import kernels
+from oomguard._footprint import kernels, scratch, tf1_loops
 from oomguard._footprint.processor import runs_on_cpu
 from oomguard._footprint.program import Node, Program, Tensor
-from oomguard._footprint.scratch import scratch_bytes
 from oomguard._footprint.shapes import Sized
 from oomguard._sizes import MIB
 
 # The allocator hands out a whole free chunk unless the request would leave half of it, or
 # 128 MiB. On average, that pads each buffer by about this much.
-_PADDING, _MOST_PADDING = 0.05, 8 * MIB
+_PADDING, _MOST_PADDING = 0.06, 8 * MIB
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
 _LARGEST_FOLDED_CONSTANT = 10 * MIB
@@ -69,6 +66,7 @@ class Timeline:
         self._end = len(program.nodes)
         self._results = set(program.outputs)
         self._held: dict[Tensor, tuple[Buffer, ...]] = {}
+        self._stored: set[Buffer] = set()
         self._on_cpu = runs_on_cpu()
         self._folded = (
             _folded_constants(program) if shapes_fixed and not program.compiled else set()
@@ -92,9 +90,7 @@ class Timeline:
         return max(usage(self.buffers, self.sized.program))
 
     def _bytes(self, tensor: Tensor) -> int:
-        if tensor.dtype in (tf.variant, tf.resource):
-            return 0
-        return self.sized.facts[tensor].elements * tensor.dtype.size
+        return self.sized.facts[tensor].elements * tensor.element_bytes
 
     def _allocate(self, size: int, born: int, tensor: Tensor, lasting: bool = False) -> Buffer:
         self.buffers.append(Buffer(size, born, self._end if lasting else born, tensor, not lasting))
@@ -112,27 +108,39 @@ class Timeline:
     def _run(self, node: Node) -> None:
         for index, tensor in enumerate(node.outputs):
             self._hold(tensor, self._storage(node, index, tensor))
+        if node.op in tf1_loops.WRITES:
+            self._store(node)
         if node.op in kernels.UPDATES and node.inputs[0] in self._copied:
             self._allocate(self._bytes(node.inputs[1]), node.position, node.inputs[1])
-        if node.outputs:
+        if node.op in scratch.OPERATIONS:
             facts, result = self.sized.facts, node.outputs[0]
             inputs = [facts[tensor] for tensor in node.inputs]
-            if size := scratch_bytes(
+            if size := scratch.temporary_bytes(
                 node, inputs, facts[result], self._on_cpu, self.sized.program.compiled
             ):
                 self._allocate(size, node.position, result).freed = node.finish
+
+    def _store(self, node: Node) -> None:
+        """A TF1 loop keeps one copy from each turn until the last reader is done."""
+        handle, item = node.inputs[0], node.inputs[tf1_loops.WRITES[node.op]]
+        until = max(user.finish for user in tf1_loops.users_of(tf1_loops.store_behind(handle)))
+        turns = self.sized.tf1_turns.get(tf1_loops.frame_of(handle), 1)
+        held = self._held[item]
+        if node.op == "TensorArrayScatterV3" or not held or held[0] not in self._stored:
+            self._stored.update(held)
+            self._allocate(self._bytes(item) * turns, node.position, item).freed = until
 
     def _storage(self, node: Node, index: int, tensor: Tensor) -> Iterable[Buffer]:
         op, size = node.op, self._bytes(tensor)
         if op == "ReadVariableOp" and node.inputs[0] in self._copied:
             return [self._allocate(size, node.position, tensor)]
-        if op in kernels.VARIABLE_READS or tensor.dtype.base_dtype != tensor.dtype:
+        if op in kernels.VARIABLE_READS:
             return ()
         if op == "Const" or (tensor in self._folded and size <= _LARGEST_FOLDED_CONSTANT):
             return [self._allocate(size, 0, tensor, lasting=True)]
         if op == "TensorListFromTensor":
             return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
-        if tensor.dtype == tf.variant or op in _TAKEN_FROM_CONTAINER:
+        if tensor.is_container or op in _TAKEN_FROM_CONTAINER:
             return [buffer for source in node.inputs for buffer in self._held[source]]
         if op in kernels.VIEWS:
             return self._held[node.inputs[0]]
@@ -147,8 +155,12 @@ class Timeline:
                 return large
         if op in (kernels.CROSS_ENTROPIES if index else kernels.IN_PLACE):
             for source in node.inputs:
-                for buffer in self._held[source] if source.dtype == tensor.dtype else ():
-                    if buffer.size == size and _is_spare(buffer, node):
+                for buffer in self._held[source]:
+                    if (
+                        buffer.size == size
+                        and _is_spare(buffer, node)
+                        and source.dtype == tensor.dtype
+                    ):
                         return [buffer]
         return [self._allocate(size, node.position, tensor)]
 
@@ -184,12 +196,12 @@ class Timeline:
             # A list that takes a loop variable holds what the turn before computed for it.
             carried = {inner._held[p][0]: held for p, held in zip(body.inputs, kept, strict=True)}
             for index, result in enumerate(body.outputs):
-                if result.dtype == tf.variant:
+                if result.is_container:
                     kept[index] += tuple(b for held in kept[index] for b in carried.get(held, ()))
         listed = {
             buffer
             for result, held in zip(body.outputs, kept, strict=True)
-            if result.dtype == tf.variant
+            if result.is_container
             for buffer in held
         }
         own = 0

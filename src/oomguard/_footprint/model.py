@@ -9,26 +9,29 @@ import tensorflow as tf
 
 from oomguard._footprint import variables
 from oomguard._footprint.batches import Batch
-from oomguard._footprint.breakdown import BatchedStep, footprint_of
-from oomguard._footprint.dry_run import dry_run
+from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
+from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.program import read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._keras_compat import sizing
 from oomguard._keras_compat.models import optimizers_of, uses_autograph
+from oomguard._keras_compat.optimizers import raw
 from oomguard._keras_compat.version import keras_of
 from oomguard._patching import intercepted
+
+Source = Callable[[DryRun], Any]
 
 _LAYER_MARK = re.compile(r"oomguard_layer(\d+)")
 
 
-def estimate_model(source: Callable[[], Any], owner: object, batch: Batch, size: int) -> Footprint:
+def estimate_model(source: Source, owner: object, batch: Batch, size: int | None) -> Footprint:
     """Sizes the model that `source` returns in a dry run, and leaves `owner` as it was."""
     try:
-        return _estimate(source, owner, batch, size, traced_batch=None)
+        return _estimate(source, owner, batch, size, fix_batch=False)
     except _TracingError:
         pass
-    try:  # Some steps, and stateful layers, need to know their batch size when they are traced.
-        return _estimate(source, owner, batch, size, traced_batch=size)
+    try:  # Some steps need to know their batch size when they are traced.
+        return _estimate(source, owner, batch, size, fix_batch=True)
     except _TracingError as failure:
         error = failure.args[0]
     raise error
@@ -39,14 +42,18 @@ class _TracingError(Exception):
 
 
 def _estimate(
-    source: Callable[[], Any], owner: object, batch: Batch, size: int, traced_batch: int | None
+    source: Source, owner: object, batch: Batch, size: int | None, fix_batch: bool
 ) -> Footprint:
     with dry_run(owner) as run:
-        model = source()
+        model = source(run)
+        declared = tf.nest.flatten(sizing.declared_inputs(model))[0]
+        declared_batch = declared and declared.shape[0]
+        size = size or declared_batch or DEFAULT_BATCH
+        traced_batch = declared_batch or (size if fix_batch else None)
         specs = _batched(batch.specs or (_declared_inputs(model),), traced_batch)
         _require_known_sizes(specs)
         try:
-            variables.build_variables(model, specs[0])
+            variables.build_variables(model, specs[0], run)
             if len(specs) == 1 and getattr(model, "loss", None):
                 specs += _batched((_labels(model, specs[0]),), traced_batch)
             with _layers_marked(model) as names:
@@ -54,9 +61,10 @@ def _estimate(
         except Exception as error:
             raise _TracingError(error) from None
         counted = variables.count_variables(model, run)
-        weight_shapes = {tuple(weight.shape) for weight in model.weights}
+        weight_shapes = {tuple(weight.shape) for weight in model.trainable_weights}
         program = read_function(function.graph, compiled=sizing.compiles_with_xla(model))
-        notes = [] if optimizers_of(model) else ["training (the model is not compiled)"]
+        obstacle = _why_no_step(model)
+        notes = [f"the loss and the update ({obstacle})"] if obstacle else []
 
     def layer_of(operation: str) -> str:
         marks = _LAYER_MARK.findall(operation)
@@ -70,18 +78,27 @@ def _estimate(
     return footprint
 
 
+def _why_no_step(model: Any) -> str | None:
+    if not optimizers_of(model):
+        return "the model is not compiled"
+    if any(isinstance(raw(it), tf.distribute.DistributedValues) for it in model.trainable_weights):
+        return "the model is distributed; these are one replica's batch and memory"
+    return None
+
+
 def _trace(model: Any, specs: tuple[Any, ...]) -> Any:
-    def step(data: Any) -> Any:
-        if optimizers_of(model):
-            return model.train_step(data)
-        # Not compiled: any loss on the outputs keeps the same activations.
+    def own_step(data: Any) -> Any:
+        return model.train_step(data if len(data) > 1 else data[0])
+
+    def stand_in(data: Any) -> Any:
+        """Any loss on the outputs keeps the same activations."""
         with tf.GradientTape() as tape:
             outputs = tf.nest.flatten(model(data[0], training=True))
             loss = sum([tf.reduce_sum(tf.cast(out, tf.float32) ** 2) for out in outputs])
         return tape.gradient(loss, model.trainable_weights)
 
-    data = specs if len(specs) > 1 or not optimizers_of(model) else specs[0]
-    return tf.function(step, autograph=uses_autograph(model)).get_concrete_function(data)
+    step = stand_in if _why_no_step(model) else own_step
+    return tf.function(step, autograph=uses_autograph(model)).get_concrete_function(specs)
 
 
 @contextmanager
@@ -109,8 +126,7 @@ def _declared_inputs(model: Any) -> Any:
 
 def _require_known_sizes(specs: tuple[Any, ...]) -> None:
     for spec in tf.nest.flatten(specs):
-        is_dense = isinstance(spec, tf.TensorSpec)
-        if is_dense and not (spec.shape.rank and spec.shape[1:].is_fully_defined()):
+        if isinstance(spec, tf.TensorSpec) and not spec.shape[1:].is_fully_defined():
             raise ValueError(f"An input of shape {spec.shape} can be of any size. {_PASS_X}")
 
 

@@ -20,6 +20,14 @@ class Tensor:
     traced_shape: Shape
     producer: "Node | None" = None
     consumers: list["Node"] = field(default_factory=list)
+    # Comparing types is slow, and sizing asks these of every tensor.
+    is_container: bool = field(init=False)
+    element_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_container = self.dtype == tf.variant
+        is_reference = self.dtype == tf.resource or self.dtype != self.dtype.base_dtype
+        self.element_bytes = 0 if self.is_container or is_reference else self.dtype.size
 
 
 @dataclass(eq=False, slots=True)
@@ -116,7 +124,7 @@ class _Reader:
         ends = [tensor.op for tensor in outputs] + list(targets)
         for operation in _in_dependency_order(graph, ends, set(finished)):
             inputs = [tensors[tensor.name] for tensor in _forward_inputs(operation)]
-            after = [node for other in operation.control_inputs for node in finished[other.name]]
+            after = [node for other in _awaited(operation) for node in finished[other.name]]
             results, finished[operation.name] = self._add(operation, inputs, after + gate, scope)
             for tensor, result in zip(operation.outputs, results, strict=True):
                 tensors.setdefault(tensor.name, result)
@@ -187,6 +195,15 @@ def _forward_inputs(operation: tf.Operation) -> Sequence[tf.Tensor]:
     return operation.inputs
 
 
+def _awaited(operation: tf.Operation) -> list[tf.Operation]:
+    """The control inputs. The exit of a TF1 loop also waits for the loop's body."""
+    if operation.type != "Exit":
+        return operation.control_inputs
+    merge = operation.inputs[0].op.inputs[0].op
+    turns = [tensor.op for tensor in merge.inputs if tensor.op.type == "NextIteration"]
+    return operation.control_inputs + turns
+
+
 def _in_dependency_order(
     graph: tf.Graph, ends: list[tf.Operation], given: set[str]
 ) -> list[tf.Operation]:
@@ -208,7 +225,7 @@ def _in_dependency_order(
             seen.add(operation.name)
             earlier = [tensor.op for tensor in _forward_inputs(operation)]
             stack.append((operation, True))
-            stack += [(op, False) for op in earlier + operation.control_inputs]
+            stack += [(op, False) for op in earlier + _awaited(operation)]
     return ordered
 
 

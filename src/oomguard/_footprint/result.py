@@ -7,7 +7,7 @@ from dataclasses import InitVar, asdict, dataclass
 
 from oomguard._sizes import Size, format_size, parse_size
 
-_LARGEST_BATCH = 2**24
+_LARGEST_BATCH = 2**30
 _LAYERS_SHOWN = 5
 _BAR_WIDTH = 24
 _NAME_WIDTH = 36
@@ -68,11 +68,11 @@ class Footprint:
             budget: Bytes, or a size such as "6GiB". Nothing is held back from it.
         """
         limit = parse_size(budget, name="budget")
-        too_large = 1
-        while too_large < _LARGEST_BATCH and self._peak_at(too_large) <= limit:
-            too_large *= 2
-        fits = too_large // 2
-        return fits + bisect_right(range(fits + 1, too_large), limit, key=self._peak_at)
+        fits, too_large = 0, self.batch_size
+        while too_large < _LARGEST_BATCH and (peak := self._peak_at(too_large)) <= limit:
+            fits, too_large = too_large, too_large * (limit // max(peak, 1) + 1)
+        candidates = range(fits + 1, min(too_large, _LARGEST_BATCH + 1))
+        return fits + bisect_right(candidates, limit, key=self._peak_at)
 
     def to_json(self) -> str:
         """Returns the attributes as a JSON object."""

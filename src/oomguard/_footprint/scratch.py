@@ -15,7 +15,7 @@ _UNFOLDING_TARGET = 30 * MIB
 _ELEMENTS_WORTH_A_THREAD = 512 * KIB
 
 
-def scratch_bytes(
+def temporary_bytes(
     node: Node, inputs: Sequence[Fact], result: Fact, on_cpu: bool, compiled: bool
 ) -> int:
     """cuDNN's workspace is left out: it takes what is free, and makes do with less."""
@@ -118,3 +118,4 @@ _CPU: dict[str, Callable[..., float]] = {
     "MatMul": _matrix_product,
     "MaxPoolGrad": _max_pool_gradient,
 }
+OPERATIONS = frozenset([*_ANY_DEVICE, *_CPU, *_XLA_CPU])

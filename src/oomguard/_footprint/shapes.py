@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._footprint import folding, kernels
+from oomguard._footprint import folding, kernels, tf1_loops
 from oomguard._footprint.facts import RULES, UNKNOWN, Fact, either, of_value
 from oomguard._footprint.program import Node, Program, Shape, Tensor, shape_of
 
@@ -22,6 +22,7 @@ class Sized:
     program: Program
     facts: dict[Tensor, Fact]
     inner: dict[Node, tuple[list["Sized"], int]] = field(default_factory=dict)
+    tf1_turns: dict[bytes | None, int] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Fact]:
@@ -50,11 +51,22 @@ class ShapeInference:
         sized = Sized(program, facts)
         for node in program.nodes:
             given = [facts[tensor] for tensor in node.inputs]
-            found = self._run_bodies(node, given, sized) if node.bodies else self._run(node, given)
+            if node.bodies:
+                found = self._run_bodies(node, given, sized)
+            elif node.op in tf1_loops.STORE_OPERATIONS:
+                found = tf1_loops.follow_store(node, given, facts)
+            else:
+                found = self._run(node, given)
+            if node.op == "LoopCond":
+                turns = tf1_loops.count_turns(node.inputs[0], facts)
+                sized.tf1_turns.update(turns)
+                # A gradient's loop counts backwards, and stores nothing for later.
+                if not turns and "b_count" not in node.name:
+                    self.unsized[f"{node.name} (a loop of unknown length)"] = None
             for tensor, fact in zip(node.outputs, found, strict=True):
                 if not fact.known:
                     fact = fact._replace(shape=_merged(fact.shape, tensor.traced_shape))
-                    if not fact.known and _is_first_unknown(node, given, tensor):
+                    if not fact.known and self._is_first_unknown(node, given, tensor):
                         self.unsized[f"{node.name} ({node.op})"] = None
                 facts[tensor] = fact
         return sized
@@ -76,6 +88,17 @@ class ShapeInference:
         if node.op in kernels.ELEMENTWISE and len({fact.shape for fact in given} - {()}) == 1:
             return [Fact(next(fact.shape for fact in given if fact.shape != ()))]
         return self._ask_tensorflow(node, given)
+
+    def _is_first_unknown(self, node: Node, given: list[Fact], result: Tensor) -> bool:
+        # Batch normalisation's last result is a few private bytes, of no declared shape.
+        private = node.op == "FusedBatchNormV3" and result is node.outputs[-1]
+        if private or node.bodies or not result.consumers or not result.element_bytes:
+            return False
+        lacks_a_shape = any(
+            tensor.dtype == tf.int32 and fact.value is None and fact.elements <= folding.LARGEST
+            for tensor, fact in zip(node.inputs, given, strict=True)
+        )
+        return all(fact.known for fact in given) and not (lacks_a_shape and self.unsized)
 
     def _constant(self, node: Node) -> Fact:
         if node not in self._constants:
@@ -180,13 +203,6 @@ def _merged(found: Shape, traced: Shape) -> Shape:
     if found is None or traced is None or len(found) != len(traced):
         return found if traced is None else traced
     return tuple(b if a is None else a for a, b in zip(found, traced, strict=True))
-
-
-def _is_first_unknown(node: Node, given: list[Fact], result: Tensor) -> bool:
-    # Batch normalisation's last result is a few private bytes, of no declared shape.
-    if node.op == "FusedBatchNormV3" and result is node.outputs[-1]:
-        return False
-    return bool(result.consumers) and not node.bodies and all(fact.known for fact in given)
 
 
 def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:

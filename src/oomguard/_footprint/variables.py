@@ -68,7 +68,7 @@ def size_model(model: Any, inputs: Any = None) -> Variables:
             been built needs them.
     """
     with dry_run(model) as run:
-        build_variables(model, inputs)
+        build_variables(model, inputs, run)
         return count_variables(model, run)
 
 
@@ -79,8 +79,8 @@ def size_builder(build: Callable[[Any], Any], input_shape: Any, inputs: Any = No
         inputs: As for `size_model`. By default, float32 tensors of `input_shape`.
     """
     with dry_run(build) as run:
-        model = call_builder(build, input_shape)
-        build_variables(model, _specs(input_shape) if inputs is None else inputs)
+        model = build_hollow(build, input_shape, run)
+        build_variables(model, _specs(input_shape) if inputs is None else inputs, run)
         return count_variables(model, run)
 
 
@@ -89,6 +89,15 @@ def call_builder(build: Callable[[Any], Any], input_shape: Any) -> Any:
     if not sizing.is_model(model):
         raise TypeError(f"A builder should return a compiled Keras model. Received: {model!r}")
     return model
+
+
+def build_hollow(build: Callable[[Any], Any], input_shape: Any, run: DryRun) -> Any:
+    try:
+        return call_builder(build, input_shape)
+    except Exception:  # Perhaps it needs values, to `adapt` a layer. If not, it raises again.
+        pass
+    with run.eagerly():
+        return call_builder(build, input_shape)
 
 
 def count_variables(model: Any, run: DryRun) -> Variables:
@@ -148,15 +157,16 @@ def placeholders(specs: Any) -> Any:
     )
 
 
-def build_variables(model: Any, inputs: Any) -> None:
-    """Creates the weights and slots that a first step would. Call it in a dry run."""
+def build_variables(model: Any, inputs: Any, run: DryRun) -> None:
+    """Creates the weights and slots that a first step would."""
     if inputs is not None and not all(layer.built for layer in layers_of(model)):
         # A model with its own `train_step` need not have a `call`.
         with suppress(NotImplementedError):
             model(placeholders(inputs))
     # With several optimizers, only tracing the step shows which one updates which weights.
     if len(only := optimizers_of(model)) == 1 and model.trainable_weights:
-        optimizers.build(only[0], model.trainable_weights)
+        with model.distribute_strategy.scope(), tf.variable_creator_scope(run.create_variable):
+            optimizers.build(only[0], model.trainable_weights)
 
 
 def _specs(shapes: Any) -> Any:
@@ -168,7 +178,8 @@ def _specs(shapes: Any) -> Any:
 
 
 def _distinct(variables: Iterable[Any]) -> dict[int, Any]:
-    return {id(optimizers.raw(variable)): variable for variable in variables}
+    weights = filter(tf.is_tensor, variables)  # Keras 2 also lists vocabularies, kept on the host.
+    return {id(optimizers.raw(variable)): variable for variable in weights}
 
 
 def _bytes(variable: Any) -> int:

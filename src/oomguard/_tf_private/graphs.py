@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 
 from oomguard._patching import patched
@@ -45,6 +46,14 @@ def traces_discarded() -> Iterator[None]:
         return call(copies[function], *args, **kwargs)
 
     with patched(function_type, "__call__", call_copy):
+        yield
+
+
+@contextmanager
+def graph_resets_ignored() -> Iterator[None]:
+    """Builders often call Keras' `clear_session`, which refuses to run inside a graph."""
+    stack = ops._default_graph_stack
+    with patched(stack, "is_cleared", lambda: True), patched(stack, "reset", lambda: None):
         yield
 
 

@@ -12,11 +12,19 @@ def batch_size_of(dataset: tf.data.Dataset) -> int | None:
 
 
 def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Returns a copy whose iterators do not use up the original's shuffle orders."""
+    """Returns a copy without shuffles and caches, which reading would advance or half fill."""
     ignore_state = tf.data.experimental.ExternalStatePolicy.IGNORE
     with tf.device("CPU"):
-        definition = dataset._as_serialized_graph(external_state_policy=ignore_state)
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=definition)
+        serialized = dataset._as_serialized_graph(external_state_policy=ignore_state)
+        definition = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+        for node in definition.node:
+            if node.op.startswith(("ShuffleDataset", "CacheDataset")):
+                node.op = "Identity"
+                del node.input[1:]
+                node.ClearField("attr")
+                node.ClearField("experimental_type")
+                node.attr["T"].type = tf.variant.as_datatype_enum
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=definition.SerializeToString())
         return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 

@@ -1,0 +1,77 @@
+"""TF1's loops: a cycle in the graph, which saves its tensors in stacks and arrays, by handle."""
+
+from collections.abc import Iterator, Mapping
+
+from oomguard._footprint import kernels
+from oomguard._footprint.facts import UNKNOWN, Fact, of_value
+from oomguard._footprint.program import Node, Tensor
+
+# Which input is stored.
+WRITES = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
+
+
+def store_behind(handle: Tensor) -> Tensor:
+    """The stack or array that `handle` names. An array's gradient shares its shapes."""
+    while handle.producer and handle.producer.op in {*kernels.IDENTITIES, "TensorArrayGradV3"}:
+        handle = handle.producer.inputs[0]
+    return handle
+
+
+def users_of(handle: Tensor) -> Iterator[Node]:
+    for node in handle.consumers:
+        if node.op in kernels.IDENTITIES:
+            for alias in node.outputs:
+                yield from users_of(alias)
+        elif node.op != "TensorArrayGradV3":
+            yield node
+
+
+def frame_of(tensor: Tensor) -> bytes | None:
+    """The name of the loop that `tensor` has just entered."""
+    node = tensor.producer
+    while node and node.op in ("Merge", "Switch", "Identity"):
+        node = node.inputs[0].producer
+    return node.attribute("frame_name") if node and node.op == "Enter" else None
+
+
+def count_turns(condition: Tensor, facts: Mapping[Tensor, Fact]) -> dict[bytes | None, int]:
+    """Reads `counter < limit` in a loop's condition. Returns the turns by the loop's name."""
+    node = condition.producer
+    if node and node.op == "LogicalAnd":
+        counts = [count_turns(term, facts) for term in node.inputs]
+        return min(filter(None, counts), key=lambda count: min(count.values()), default={})
+    if node and node.op == "Less":
+        start, limit = (facts[tensor].value for tensor in node.inputs)
+        if start is not None and limit is not None and start.shape == limit.shape == ():
+            return {frame_of(node.inputs[0]): max(int(limit - start), 1)}
+    return {}
+
+
+def follow_store(node: Node, given: list[Fact], facts: dict[Tensor, Fact]) -> list[Fact]:
+    """Sizes one use of a stack or an array, and notes in `facts` what a write puts there."""
+    if node.op == "TensorArrayV3":
+        length = None if given[0].value is None else int(given[0].value)
+        return [Fact((2,), length=length), Fact(())]
+    store = store_behind(node.inputs[0])
+    held = facts[store]
+    if node.op in WRITES:
+        item = given[WRITES[node.op]]
+        if node.op == "TensorArrayScatterV3":
+            item = Fact(item.shape and item.shape[1:])
+        facts[store] = held._replace(element=item)
+        return [item if node.op == "StackPushV2" else Fact(())]
+    element = held.element or UNKNOWN
+    if node.op == "TensorArraySizeV3":
+        return [Fact(()) if held.length is None else of_value(held.length)]
+    if node.op == "TensorArrayGatherV3":
+        return [UNKNOWN if element.shape is None else Fact((held.length, *element.shape))]
+    return [element]
+
+
+STORE_OPERATIONS = frozenset(WRITES) | {
+    "StackPopV2",
+    "TensorArrayGatherV3",
+    "TensorArrayReadV3",
+    "TensorArraySizeV3",
+    "TensorArrayV3",
+}
