@@ -34,7 +34,7 @@ static TF_Bool memory_usage(Device device, int64_t* free, int64_t* total) {
   return cuMemGetInfo_v2((size_t*)free, (size_t*)total) == 0;
 }
 
-static void* host_allocate(Device device, uint64_t size) { return aligned_alloc(64, size); }
+static void* host_allocate(Device device, uint64_t size) { return aligned_alloc(256, size); }
 static void host_deallocate(Device device, void* memory) { free(memory); }
 static TF_Bool no_statistics(Device device, SP_AllocatorStats* statistics) { return false; }
 
