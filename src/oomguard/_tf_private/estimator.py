@@ -1,0 +1,122 @@
+"""Stepping between an Estimator and its `model_fn`, and between a graph and its gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import gradients_util
+
+from oomguard._patching import intercepted, patched
+
+
+def model_calls_through(
+    estimator: Any, handler: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Routes each call of the `model_fn` through `handler(call, features, labels, mode, config)`."""
+    return intercepted(estimator, "_call_model_fn", handler)
+
+
+def keep_model_calls_through(estimator: Any, handler: Callable[..., Any]) -> None:
+    """As `model_calls_through`, for the rest of the estimator's life."""
+    estimator._call_model_fn = partial(handler, estimator._call_model_fn)
+
+
+def with_params(estimator: Any, params: dict[str, Any]) -> AbstractContextManager[None]:
+    return patched(estimator, "_params", params)
+
+
+def with_session_config(estimator: Any, config: Any) -> AbstractContextManager[None]:
+    return patched(estimator, "_session_config", config)
+
+
+def default_session_config() -> Any:
+    """What an Estimator uses when it is given no `session_config`."""
+    from tensorflow_estimator.python.estimator import run_config
+
+    return run_config.get_default_session_config()
+
+
+def input_of(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, list[Any]]:
+    """Returns the features, the labels and the hooks that start them, in the default graph."""
+    return estimator._get_features_and_labels_from_input_fn(input_fn, tf.estimator.ModeKeys.TRAIN)
+
+
+@contextmanager
+def savers_forgotten(hooks: Sequence[Any]) -> Iterator[None]:
+    """A saver hook keeps the first graph's `Saver`, and would fail on the next graph."""
+    saver_hook = tf.compat.v1.train.CheckpointSaverHook
+    unbound = [hook for hook in hooks if isinstance(hook, saver_hook) and hook._saver is None]
+    try:
+        yield
+    finally:
+        for hook in unbound:
+            hook._saver = None
+
+
+@contextmanager
+def gradients_through(handler: Callable[..., Any]) -> Iterator[None]:
+    """Routes `tf.gradients` and tapes through `handler(differentiate, targets, sources)`.
+
+    `differentiate()` returns what the call would have. A call that brings gradients of its own
+    for the targets is one link of a longer chain, and is left alone.
+    """
+
+    def symbolic(
+        original: Any, ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kw: Any
+    ) -> Any:
+        differentiate = partial(original, ys, xs, grad_ys, *args, **kw)
+        return handler(differentiate, ys, xs) if grad_ys is None else differentiate()
+
+    def taped(
+        original: Any,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        differentiate = partial(original, tape, target, sources, output_gradients, *args, **kwargs)
+        if output_gradients is not None:
+            return differentiate()
+        return handler(differentiate, target, sources)
+
+    with (
+        intercepted(gradients_util, "_GradientsHelper", symbolic),
+        intercepted(tf.GradientTape, "gradient", taped),
+    ):
+        yield
+
+
+def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractContextManager[None]:
+    """Multiplies what flows back through some operations, named by type and first input's `ref()`.
+
+    A tape shows its gradient functions no more of an operation than that.
+    """
+    types = {op_type for op_type, _ in factors}
+
+    def lookup(original: Callable[..., Any], registry: Any, op_type: str) -> Any:
+        function = original(registry, op_type)
+
+        def scaled(op: Any, gradient: tf.Tensor) -> Any:
+            factor = factors.get((op_type, op.inputs[0].ref()))
+            if factor is not None:
+                gradient *= tf.cast(factor, gradient.dtype)
+            return function(op, gradient)
+
+        return scaled if op_type in types else function
+
+    return intercepted(type(ops.gradient_registry), "lookup", lookup)
+
+
+def is_in_control_flow(graph: tf.Graph) -> bool:
+    """Whether new operations go into a branch, a loop or a function, and not into `graph` itself."""
+    is_default = tf.compat.v1.get_default_graph() is graph
+    return not is_default or graph._get_control_flow_context() is not None
+
+
+def runs_unconditionally(operation: tf.Operation) -> bool:
+    return operation._control_flow_context is None
