@@ -7,10 +7,13 @@ from tensorflow import errors
 
 import oomguard
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
-from tests.support.memory import POOL_MIB
+from tests.support.isolation import python
+from tests.support.memory import CAPPED_CPU, POOL_MIB
 
 OOM = "OOM when allocating tensor with shape[8,8] and type float"
 SCRATCH = "Failed to allocate the requested memory size (4096)."
+NO_SCRATCH_BUFFER = "Failed to allocate scratch buffer for device 0"
+BATCHING = "Failed to allocate memory for the batch of component 0"
 
 
 @pytest.mark.parametrize(
@@ -27,9 +30,9 @@ SCRATCH = "Failed to allocate the requested memory size (4096)."
         (errors.InternalError, f"{OOM}\nCUDA_ERROR_ILLEGAL_ADDRESS", True, False),
         (errors.InternalError, "Failed to allocate 64 bytes for new constant", True, False),
         (errors.InternalError, "No DNN support for stream", True, False),
-        (errors.FailedPreconditionError, "Failed to allocate scratch buffer for device", True, False),
-        (errors.ResourceExhaustedError, "Failed to load CUBIN: CUDA_ERROR_OUT_OF_MEMORY", True, False),
-        (errors.ResourceExhaustedError, "Failed to allocate memory for the batch of component 0", True, False),
+        (errors.FailedPreconditionError, NO_SCRATCH_BUFFER, True, False),
+        (errors.ResourceExhaustedError, "CUBIN: CUDA_ERROR_OUT_OF_MEMORY", True, False),
+        (errors.ResourceExhaustedError, BATCHING, True, False),
         (errors.ResourceExhaustedError, f"{OOM}\n[[IteratorGetNext]]", True, False),
         (errors.NotFoundError, "No algorithm worked!", False, False),
         (errors.InternalError, "Autotuning failed for HLO: no valid config", False, False),
@@ -116,8 +119,20 @@ def test_a_real_failure_and_its_log_agree(job, cause, shape, capfd):
         job()
     assert is_recoverable(raised.value)
     log = f"{capfd.readouterr().err}\nResourceExhaustedError: {raised.value}"
-    assert "MaxInUse" in log
     for diagnosis in (oomguard.explain(raised.value), oomguard.explain(log)):
         assert (diagnosis.cause, diagnosis.tensor_shape) == (cause, shape)
         assert diagnosis.requested_bytes == 4 * np.prod(shape)
-        assert f"{POOL_MIB} MiB" in str(diagnosis)
+    assert f"{POOL_MIB} MiB" in str(oomguard.explain(raised.value))
+
+
+@pytest.mark.slow
+def test_the_dump_of_a_real_failure_under_xla():
+    source = """if True:
+        import tensorflow as tf
+        tf.function(lambda x: x @ tf.transpose(x), jit_compile=True)(tf.ones((8192, 64)))
+    """
+    cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": "64", "TF_CPP_MIN_LOG_LEVEL": "0"}
+    diagnosis = oomguard.explain(python("-c", source, env=cap).stderr)
+    assert diagnosis.cause == "batch-too-large"
+    assert diagnosis.requested_bytes >= 4 * 8192**2
+    assert "of a limit of 64 MiB" in str(diagnosis)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oomguard
-from tests.diagnosis.logs import BY_CAUSE, STAMP
+from tests.diagnosis.logs import BY_CAUSE, HARMLESS, STAMP
 
 any_log = st.sampled_from(list(BY_CAUSE.values()))
 
@@ -49,6 +49,11 @@ def test_wrapping_at_any_column(log, width):
 @pytest.mark.parametrize("cause", ["gpu-busy", "model-too-large", "fragmentation"])
 def test_repeated_dumps(cause):
     assert oomguard.explain(BY_CAUSE[cause] * 5) == oomguard.explain(BY_CAUSE[cause])
+
+
+def test_a_failure_after_a_flood_of_harmless_warnings():
+    log = BY_CAUSE["fragmentation"]
+    assert oomguard.explain(HARMLESS * 20_001 + log) == oomguard.explain(log)
 
 
 @given(st.sampled_from(["gpu-busy", "limit-too-low", "fragmentation"]), st.data())

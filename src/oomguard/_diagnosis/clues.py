@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 
 from oomguard._diagnosis.cards import Card, read_card
 from oomguard._diagnosis.log import SIZE, Log, size_in
@@ -40,9 +40,9 @@ _SHAPES = (
     ("for an array with shape", rf"\({_DIMENSIONS},?\)"),
 )
 _LAYER_ARGUMENT = ("Arguments received by", rf".{{0,200}}?shape=\({_DIMENSIONS},?\)")
-_DTYPE = r"^(?:and (?:data)?type|,dtype=)(half|double|float|bfloat|u?int|bool|complex)(\d{0,3})"
+_DTYPE = r"and (?:data)?type (half|double|b?float|u?int|bool|complex)(8|16|32|64|128)?"
 _DEFAULT_BITS = {"half": 16, "double": 64, "bool": 8}
-_NAME = r"(?P<name>[\w./-]{1,200})"
+_NAME = r"(?P<name>[\w./<>-]{1,200})"
 _NODES = (
     ("[[node", ":?" + _NAME),
     ("[[{{node", _NAME),
@@ -54,7 +54,6 @@ _ALLOCATORS = (
     ("by allocator", _ALLOCATOR),
     ("with allocator", _ALLOCATOR),
 )
-_MOST_LINES_OF_PROGRESS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,8 +94,8 @@ def read_clues(log: Log, symptom: Symptom) -> Clues:
     index = re.match(r"gpu_?(\d+)_?bfc", allocator)
     card = read_card(log, int(index[1]) if index else 0)
     on_cpu = "cpu" in allocator or (not allocator and _ran_on_cpu(log, symptom))
-    epochs = [int(match[1]) for match in _progress(log, "Epoch", r"(\d{1,6})/\d")]
-    trials = [int(match[1]) for match in _progress(log, "Trial", r"#?(\d{1,6})(?:Complete|finish)")]
+    epochs = [int(match[1]) for match in log.matches("Epoch", r"(\d{1,6})/\d")]
+    trials = [int(match[1]) for match in log.matches("Trial", r"#?(\d{1,6})(?:Complete|finish)")]
     return Clues(
         log=log,
         symptom=symptom,
@@ -120,8 +119,8 @@ def _tensor(log: Log) -> tuple[list[int] | None, int | None]:
     if not source:
         return None, None
     shape = [int(digits) for digits in re.findall(r"\d+", source["shape"])]
-    dtype = re.match(_DTYPE.replace(" ", ""), source.string[source.end() : source.end() + 30])
-    if not (match and dtype):
+    dtype = match and log.near(match.end(), _DTYPE, reach=30)
+    if not dtype:
         return shape, None
     bits = int(dtype[2] or _DEFAULT_BITS.get(dtype[1], 32))
     return shape, math.prod(shape) * bits // 8
@@ -154,10 +153,6 @@ def _ran_on_cpu(log: Log, symptom: Symptom) -> bool:
     if symptom.phrase == "Out of memory allocating":  # XLA's own CPU runtime
         return True
     return bool(log.near(symptom.position, r"device:CPU:0\}\}[a-z]+$", reach=-60))
-
-
-def _progress(log: Log, phrase: str, pattern: str) -> list[re.Match[str]]:
-    return list(islice(log.matches(phrase, pattern), _MOST_LINES_OF_PROGRESS))
 
 
 def _restarts(epochs: list[int]) -> int:

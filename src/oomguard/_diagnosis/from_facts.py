@@ -14,9 +14,11 @@ USABLE = 0.9
 
 def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspect]:
     """Yields the causes that `facts` support. A card that would do comes before the job's size."""
+    card = []
     if facts.on_gpu and facts.total:
-        yield from _card(facts, facts.total, max(facts.need, requested or 0))
-    if facts.model:
+        card = list(_card(facts, facts.total, max(facts.need, requested or 0)))
+    yield from card
+    if facts.model and not any(suspect.odds is CERTAIN for suspect in card):
         yield from _job(facts)
     if not facts.on_gpu and facts.limit_is_users:
         # A capped CPU pool stands for a device of that size, so the job is judged against it.
@@ -47,8 +49,8 @@ def _job(facts: LiveFacts) -> Iterator[Suspect]:
         return
     odds = LIKELY if facts.limit_is_users and facts.on_gpu else CERTAIN
     # Updating the weights takes temporaries, so a model can be too large at under the whole budget.
-    nothing_to_split = facts.piece_size == 1 and facts.model > (facts.activations or budget / 2)
-    if facts.model > USABLE * budget or (nothing_to_split and facts.model > budget / 2):
+    outweighs_a_sample = facts.piece_size == 1 and facts.model > (facts.activations or 0)
+    if facts.model > (0.5 if outweighs_a_sample else USABLE) * budget:
         yield Suspect("model-too-large", odds)
     elif facts.piece_size or facts.activations:
         yield Suspect("batch-too-large", odds)

@@ -19,12 +19,14 @@ _LINE_PREFIX = re.compile(
       | [\w.-]{1,60}[ ]{1,30}\|[ ]                   # Docker Compose
       | \d[\d.]{0,20}[:/-][\d:/.,TZ+-]{0,40}[ ]      # dates, times, srun's rank
       | (?:\d+\.\ds[ \t])?\d{1,9}\t | \d+\.\ds[ ]\d+[ ]  # line numbers, Kaggle
-      | std(?:out|err)[ ]F[ ] | [E>][ ]              # containerd, pytest, quoting
+      | [A-Z][a-z]{2}[ ]+\d+[ ][\d:]{8}[ ]\S+[ ]\S+:[ ]  # syslog
+      | std(?:out|err)[ ]F[ ] | (?:E|\d*>)[ ]         # containerd, pytest, quoting
     )){1,4}""",
     re.VERBOSE,
 )
 _BLANKS_AND_CONTROLS = bytes([*range(33), 127])
 _REACH = 1500
+_FLOOD = 10_000
 
 
 class Log:
@@ -41,21 +43,25 @@ class Log:
         self.ending = plain.rstrip()[-_REACH:].decode()
         self._text = plain.translate(None, _BLANKS_AND_CONTROLS).decode()
         self._lower = self._text.lower()
-        self._firsts: dict[str, int] = {}
+        self._positions: dict[str, list[int]] = {}
 
-    def positions(self, phrase: str) -> Iterator[int]:
-        """Yields where each occurrence of `phrase` ends, ignoring case."""
+    def positions(self, phrase: str) -> list[int]:
+        """Returns where `phrase` ends, ignoring case. Of a flood, only the start and the end."""
         needle = phrase.replace(" ", "").lower()
-        if needle not in self._firsts:
-            self._firsts[needle] = self._lower.find(needle)
-        start = self._firsts[needle]
-        while start >= 0:
-            yield start + len(needle)
-            start = self._lower.find(needle, start + len(needle))
+        if needle not in self._positions:
+            head, tail = [0], [len(self._lower)]
+            while len(head) <= _FLOOD and (at := self._lower.find(needle, head[-1])) >= 0:
+                head.append(at + len(needle))
+            while len(head) > _FLOOD >= len(tail):
+                if (at := self._lower.rfind(needle, head[-1], tail[-1])) < 0:
+                    break
+                tail.append(at)
+            self._positions[needle] = head[1:] + [at + len(needle) for at in tail[:0:-1]]
+        return self._positions[needle]
 
     def first_of(self, phrases: Iterable[str]) -> str | None:
         """Returns the first of `phrases` that occurs anywhere."""
-        return next((phrase for phrase in phrases if any(self.positions(phrase))), None)
+        return next((phrase for phrase in phrases if self.positions(phrase)), None)
 
     def has(self, *phrases: str) -> bool:
         return self.first_of(phrases) is not None

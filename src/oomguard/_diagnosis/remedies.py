@@ -49,6 +49,8 @@ def remedies_for(cause: Cause, other_causes: list[Cause], case: Case) -> list[st
     if "limit-too-low" in other_causes and case.facts.limit_is_users:
         remedies.append(f"Or raise the limit{_a_limit_that_fits(case)}.")
         other_causes = [other for other in other_causes if other != "limit-too-low"]
+    if case.facts.piece_size == 1:  # that check has been made
+        other_causes = [other for other in other_causes if other != "batch-too-large"]
     not_oom = _CHECKS_FOR_NOT_OOM.get(case.clues.symptom.kind)
     checks = [(other, _CHECKS.get(other, not_oom)) for other in other_causes]
     if lines := [f"{check} ({other})" for other, check in checks if check]:
@@ -141,7 +143,7 @@ def _batch_too_large(case: Case) -> Iterator[str]:
             f"Divide the batch size by {factor} or more" if factor > 2 else "Halve the batch size"
         )
         yield f"{first} until it fits; evaluate and predict in batches too."
-        yield "Or keep the batch: `oomguard.fit` and `oomguard run` split it, with the same result."
+        yield "Or keep the batch: `oomguard.fit` and `oomguard run` run it in pieces."
 
 
 def _data_source() -> Iterator[str]:

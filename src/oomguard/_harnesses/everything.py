@@ -62,7 +62,11 @@ def _guarded_train(stock: Method, policy: Policy) -> Method:
     @functools.wraps(stock)
     def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
         from oomguard._harnesses.estimator import train
+        from oomguard._harnesses.estimator_attempt import Attempt
 
+        # The script has called `oomguard.train` itself.
+        if any(isinstance(hook, Attempt) for hook in kwargs.get("hooks") or ()):
+            return stock(estimator, *args, **kwargs)
         with _past_overrides(estimator, "train", stock):
             train(estimator, *args, policy=policy, **kwargs)
         return estimator
