@@ -10,6 +10,8 @@ import oomguard
 from benchmarks.models import MODELS
 from oomguard._keras_compat.version import keras
 
+pytestmark = pytest.mark.slow
+
 layers = keras.layers
 X = np.random.default_rng(0).random((12, 6))
 Y = np.arange(12) % 3
@@ -220,7 +222,6 @@ def test_bad_arguments(arguments, error, message):
         oomguard.estimate(**arguments)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp", "resnet", "transformer", "lstm", "custom_step"])
 def test_the_peak_is_near_the_allocators(name, pool):
     case = MODELS[name]

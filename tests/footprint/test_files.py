@@ -9,6 +9,8 @@ import oomguard
 from oomguard._cli.main import main
 from oomguard._keras_compat.version import keras
 
+pytestmark = pytest.mark.slow
+
 layers = keras.layers
 FORMATS = ["keras", "h5"]
 

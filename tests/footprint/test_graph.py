@@ -62,6 +62,17 @@ def test_a_fixed_batch_is_the_default():
     assert oomguard.estimate(classifier(batch=64)).batch_size == 64
 
 
+def test_scaling_a_fixed_batch_leaves_a_convolutions_workspace_alone():
+    def convolution(batch):
+        with tf.Graph().as_default() as graph:
+            images = v1.placeholder(tf.float32, [batch, 32, 32, 3])
+            features = tf.nn.conv2d(images, v1.get_variable("kernel", [3, 3, 3, 8]), 1, "SAME")
+            v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(tf.tanh(features)))
+        return oomguard.estimate(graph, batch_size=500).peak
+
+    assert convolution(5) == pytest.approx(convolution(None), 0.3)
+
+
 def test_a_graph_that_does_not_train_has_only_a_forward_pass(usual):
     found = oomguard.estimate(classifier(optimizer=None), batch_size=4000)
     assert (found.parameters, found.optimizer_slots, found.gradients) == (WEIGHTS, 0, 0)

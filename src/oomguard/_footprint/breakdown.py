@@ -68,6 +68,8 @@ class BatchedStep:
 
     def _has_batch(self, buffer: Buffer, batch: int) -> bool:
         shape = buffer.tensor.traced_shape
+        if buffer.workspace:
+            return False
         if not shape:  # A list that a loop filled, or a shape known only at run time.
             return buffer.size > 8
         in_shape = any(size is None or size % batch == 0 for size in shape)

@@ -15,7 +15,7 @@ class Fact(NamedTuple):
 
     shape: Shape
     value: Any = None
-    element: "Fact | None" = None
+    element: Any = None  # A Fact. mypy cannot follow a named tuple that refers to itself.
     length: int | None = None
 
     @property
@@ -34,6 +34,10 @@ UNKNOWN = Fact(None)
 def of_value(value: Any) -> Fact:
     value = np.asarray(value)
     return Fact(value.shape, value)
+
+
+def _identity(node: Node, first: Fact, *_others: Fact) -> list[Fact]:
+    return [first] * len(node.outputs)
 
 
 def _shapes(node: Node, *tensors: Fact) -> list[Fact]:
@@ -121,28 +125,31 @@ def either(facts: Sequence[Fact]) -> Fact:
     return chosen if agreed else chosen._replace(value=None)
 
 
+# Each takes the node and the facts of its inputs, and returns those of its results.
 RULES: dict[str, Callable[..., list[Fact]]] = {
-    **dict.fromkeys(kernels.IDENTITIES, lambda node, first, *_: [first] * len(node.outputs)),
-    "Exit": lambda _, last_turn: [last_turn._replace(value=None)],
-    "Merge": lambda _, *inputs: [either(inputs), Fact(())],
+    **dict.fromkeys(kernels.IDENTITIES, _identity),
+    "Exit": lambda _node, last_turn: [last_turn._replace(value=None)],
+    "Merge": lambda _node, *inputs: [either(inputs), Fact(())],
     "Shape": _shapes,
     "ShapeN": _shapes,
     "Size": _size,
-    "Rank": lambda _, tensor: [_number(None if tensor.shape is None else len(tensor.shape))],
+    "Rank": lambda _node, tensor: [_number(None if tensor.shape is None else len(tensor.shape))],
     "ResourceGather": _gather,
     "Where": _where,
     "Unique": _unique,
     "DynamicStitch": _stitch,
-    "OptionalFromValue": lambda _, value, *_others: [Fact((), None, value)],
+    "OptionalFromValue": lambda _node, value, *_others: [Fact((), None, value)],
     "OptionalGetValue": lambda node, optional: [_element(optional)] * len(node.outputs),
-    "EmptyTensorList": lambda _, shape, _limit: [Fact((), None, _described(shape))],
-    "TensorListReserve": lambda _, shape, count: [Fact((), None, _described(shape), _count(count))],
-    "TensorListFromTensor": lambda _, tensor, _shape: [_list_of(tensor)],
-    "TensorListPushBack": lambda _, items, item: [items._replace(element=item)],
-    "TensorListSetItem": lambda _, items, _index, item: [items._replace(element=item)],
-    "TensorListGetItem": lambda _, items, _index, shape: [_element(items, shape)],
-    "TensorListPopBack": lambda _, items, shape: [items, _element(items, shape)],
-    "TensorListStack": lambda _, items, shape: [_stacked(items, shape)],
-    "TensorListLength": lambda _, items: [_number(items.length)],
+    "EmptyTensorList": lambda _node, shape, _limit: [Fact((), None, _described(shape))],
+    "TensorListReserve": lambda _node, shape, count: [
+        Fact((), None, _described(shape), _count(count))
+    ],
+    "TensorListFromTensor": lambda _node, tensor, _shape: [_list_of(tensor)],
+    "TensorListPushBack": lambda _node, items, item: [items._replace(element=item)],
+    "TensorListSetItem": lambda _node, items, _index, item: [items._replace(element=item)],
+    "TensorListGetItem": lambda _node, items, _index, shape: [_element(items, shape)],
+    "TensorListPopBack": lambda _node, items, shape: [items, _element(items, shape)],
+    "TensorListStack": lambda _node, items, shape: [_stacked(items, shape)],
+    "TensorListLength": lambda _node, items: [_number(items.length)],
     "TensorListElementShape": _element_shape,
 }

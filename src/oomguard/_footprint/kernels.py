@@ -34,6 +34,8 @@ IDENTITIES = _names("""
 """)
 # The result shares the first input's buffer.
 VIEWS = IDENTITIES | _names("Bitcast ExpandDims Reshape Squeeze")
+# The result is one of the tensors that the inputs are, or hold.
+SELECTIONS = _names("Merge OptionalGetValue TensorListGetItem TensorListPopBack")
 
 REDUCTIONS = _names("All Any Max Mean Min Prod Sum")
 # These return their input when there is nothing to do, which shows as a result of the same size.

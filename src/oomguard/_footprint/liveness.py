@@ -21,13 +21,17 @@ _MOST_FUSED_INPUTS = 2
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Live from node `born` to node `freed`, inclusive. `tensor` is the first that it holds."""
+    """Live from node `born` to node `freed`, inclusive. `tensor` is the first that it holds.
+
+    One that is not `reusable` outlasts the step. A `workspace` is the same at any batch size.
+    """
 
     size: int
     born: int
     freed: int
     tensor: Tensor
     reusable: bool = True
+    workspace: bool = False
     readers: list[Node] = field(default_factory=list)
 
 
@@ -68,14 +72,12 @@ class Timeline:
         self._held: dict[Tensor, tuple[Buffer, ...]] = {}
         self._stored: set[Buffer] = set()
         self._on_cpu = runs_on_cpu()
-        self._folded = (
-            _folded_constants(program) if shapes_fixed and not program.compiled else set()
-        )
-        self._copied = {
-            n.inputs[0]
-            for n in program.nodes
-            if kernels.SPARSE_ACCESS.match(n.op) and not program.compiled
-        }
+        self._folded: set[Tensor] = set()
+        self._copied_on_use: set[Tensor] = set()
+        if not program.compiled:
+            self._folded = _folded_constants(program) if shapes_fixed else set()
+            by_row = (node for node in program.nodes if kernels.SPARSE_ACCESS.match(node.op))
+            self._copied_on_use = {node.inputs[0] for node in by_row}
         for index, tensor in enumerate(program.inputs):
             size = self._bytes(tensor) if index < fed else 0
             self._hold(tensor, [self._allocate(size, 0, tensor, lasting=True)])
@@ -110,15 +112,18 @@ class Timeline:
             self._hold(tensor, self._storage(node, index, tensor))
         if node.op in tf1_loops.WRITES:
             self._store(node)
-        if node.op in kernels.UPDATES and node.inputs[0] in self._copied:
+        if node.op in kernels.UPDATES and node.inputs[0] in self._copied_on_use:
             self._allocate(self._bytes(node.inputs[1]), node.position, node.inputs[1])
         if node.op in scratch.OPERATIONS:
-            facts, result = self.sized.facts, node.outputs[0]
-            inputs = [facts[tensor] for tensor in node.inputs]
-            if size := scratch.temporary_bytes(
-                node, inputs, facts[result], self._on_cpu, self.sized.program.compiled
-            ):
-                self._allocate(size, node.position, result).freed = node.finish
+            self._take_scratch(node)
+
+    def _take_scratch(self, node: Node) -> None:
+        compiled = self.sized.program.compiled
+        *inputs, result = (self.sized.facts[tensor] for tensor in (*node.inputs, node.outputs[0]))
+        size = scratch.temporary_bytes(node, inputs, result, self._on_cpu, compiled)
+        buffer = self._allocate(size, node.position, node.outputs[0])
+        buffer.freed = node.finish
+        buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
 
     def _store(self, node: Node) -> None:
         """A TF1 loop keeps one copy from each turn until the last reader is done."""
@@ -132,7 +137,7 @@ class Timeline:
 
     def _storage(self, node: Node, index: int, tensor: Tensor) -> Iterable[Buffer]:
         op, size = node.op, self._bytes(tensor)
-        if op == "ReadVariableOp" and node.inputs[0] in self._copied:
+        if op == "ReadVariableOp" and node.inputs[0] in self._copied_on_use:
             return [self._allocate(size, node.position, tensor)]
         if op in kernels.VARIABLE_READS:
             return ()
@@ -140,7 +145,7 @@ class Timeline:
             return [self._allocate(size, 0, tensor, lasting=True)]
         if op == "TensorListFromTensor":
             return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
-        if tensor.is_container or op in _TAKEN_FROM_CONTAINER:
+        if tensor.is_container or op in kernels.SELECTIONS:
             return [buffer for source in node.inputs for buffer in self._held[source]]
         if op in kernels.VIEWS:
             return self._held[node.inputs[0]]
@@ -150,17 +155,15 @@ class Timeline:
             return self._held[node.inputs[0]]
         if self._is_fused(node, tensor):
             held = {buffer: None for source in node.inputs for buffer in self._held[source]}
+            # A bias or a scale that is broadcast costs next to nothing to keep.
             large = [buffer for buffer in held if buffer.size * 16 > size]
             if len(large) <= _MOST_FUSED_INPUTS:
                 return large
         if op in (kernels.CROSS_ENTROPIES if index else kernels.IN_PLACE):
             for source in node.inputs:
                 for buffer in self._held[source]:
-                    if (
-                        buffer.size == size
-                        and _is_spare(buffer, node)
-                        and source.dtype == tensor.dtype
-                    ):
+                    spare = buffer.size == size and _is_spare(buffer, node)
+                    if spare and source.dtype == tensor.dtype:
                         return [buffer]
         return [self._allocate(size, node.position, tensor)]
 
@@ -212,7 +215,9 @@ class Timeline:
                     outside[buffer] = (self._allocate(size, node.position, tensor),)
                     own += buffer.size
             self._hold(tensor, [outer for buffer in held for outer in outside[buffer]])
-        working = inner.peak - (own if turns == 1 else 0)
+        starts_xla = body.compiled and not self.sized.program.compiled
+        peak = allocator_peak(inner.buffers, body) if starts_xla else inner.peak
+        working = peak - (own if turns == 1 else 0)
         if working > 0:
             largest = max(inner.buffers, key=lambda buffer: buffer.size)
             self._allocate(working, node.position, largest.tensor).freed = node.finish
@@ -242,6 +247,3 @@ def _folded_constants(program: Program) -> set[Tensor]:
         for tensor in node.outputs
         if not constant.issuperset(tensor.consumers)
     }
-
-
-_TAKEN_FROM_CONTAINER = ("TensorListGetItem", "TensorListPopBack", "OptionalGetValue", "Merge")

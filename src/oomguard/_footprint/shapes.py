@@ -194,8 +194,7 @@ class _Questions:
             if values is None:
                 self._inputs[key] = tf.raw_ops.Placeholder(dtype=dtype.base_dtype, shape=shape)
             else:
-                array = np.array(values, dtype.as_numpy_dtype).reshape(shape)
-                self._inputs[key] = tf.constant(array)
+                self._inputs[key] = tf.constant(np.array(values, dtype.as_numpy_dtype), shape=shape)
         return self._inputs[key]
 
 

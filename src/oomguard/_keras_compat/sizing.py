@@ -45,8 +45,8 @@ def declared_inputs(model: Any) -> Any:
             specs = tf.nest.map_structure(lambda it: tf.TensorSpec(it.shape, it.dtype), inputs)
             return specs[0] if isinstance(specs, list) and len(specs) == 1 else specs
     # A subclassed model that was loaded from a file remembers the shape it was built for.
-    shape = (model.get_build_config() or {}).get("input_shape")
-    is_one_shape = shape and all(isinstance(size, int) for size in shape[1:])
+    shape = (model.get_build_config() or {}).get("input_shape") or ()
+    is_one_shape = shape and all(isinstance(size, int | None) for size in shape)
     return tf.TensorSpec([None, *shape[1:]]) if is_one_shape else None
 
 
