@@ -13,8 +13,8 @@ demo: .venv/keras3/ready
 	$(KERAS3)/python examples/keras/digits.py
 
 test: .venv/keras3/ready .venv/keras2/ready
-	$(KERAS3)/pytest -q -n $(WORKERS) --dist worksteal
-	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal
+	$(KERAS3)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
+	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
 	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m smoke
 
 test-quick: .venv/keras3/ready

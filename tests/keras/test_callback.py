@@ -26,7 +26,7 @@ from tests.support.jobs import (
 from tests.support.memory import MIB
 
 
-def interrupt(*_):
+def interrupt(*_, **__):
     raise KeyboardInterrupt
 
 

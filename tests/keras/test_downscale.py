@@ -27,7 +27,7 @@ def data():
 
 def wide(inputs):
     """One full-size sample of this takes 12 MiB."""
-    return layers.Conv2D(64, 1, activation="tanh")(inputs)
+    return layers.Dense(64, activation="tanh")(inputs)
 
 
 def pooled(shape):
@@ -39,7 +39,7 @@ def pooled(shape):
 def flattened(shape, units=128, first=lambda x: x):
     inputs = keras.Input(shape)
     features = layers.Dense(units, name="huge")(
-        layers.Flatten()(layers.Conv2D(1, 1)(first(inputs)))
+        layers.Flatten()(layers.Dense(1)(layers.MaxPooling2D(1)(first(inputs))))
     )
     outputs = layers.Dense(2, activation="softmax")(features)
     return compiled(keras.Model(inputs, outputs), keras.optimizers.Adam(1e-4))
@@ -48,9 +48,9 @@ def flattened(shape, units=128, first=lambda x: x):
 def unet(shape):
     inputs = keras.Input(shape)
     top = wide(inputs)
-    bottom = layers.Conv2D(4, 1)(layers.MaxPooling2D(8)(top))
-    joined = layers.Concatenate()([layers.Conv2D(4, 1)(top), layers.UpSampling2D(8)(bottom)])
-    return compiled(keras.Model(inputs, layers.Conv2D(3, 1, activation="softmax")(joined)))
+    bottom = layers.Dense(4)(layers.MaxPooling2D(8)(top))
+    joined = layers.Concatenate()([layers.Dense(4)(top), layers.UpSampling2D(8)(bottom)])
+    return compiled(keras.Model(inputs, layers.Dense(3, activation="softmax")(joined)))
 
 
 def served(report, x):
@@ -148,7 +148,7 @@ def test_a_builder_that_fits_gives_the_model_it_would_have_built():
     np.testing.assert_allclose(flat(history.model.weights), job.stock().weights, atol=1e-6)
 
 
-def test_a_builder_is_called_again_when_one_sample_does_not_fit(pool):
+def test_a_builder_gets_smaller_images_when_one_sample_does_not_fit(pool):
     def batches():
         x, y = images()
         yield from zip(x[:, None], y[:, None], strict=True)
@@ -164,6 +164,30 @@ def test_a_builder_is_called_again_when_one_sample_does_not_fit(pool):
 
     assert history.model.input_shape[1] < HEIGHT
     assert history.report.failed_allocations == 0
+    assert int(history.model.optimizer.iterations.numpy()) == 4
+
+
+@pytest.mark.slow
+def test_a_builder_is_called_again_after_a_real_failure(pool):
+    ballast = []
+
+    def build(shape):
+        return flattened(shape, 1, wide)
+
+    def squeeze(logs):
+        if not ballast:
+            ballast.append(pool.ballast(leaving=20))
+
+    neighbour = keras.callbacks.LambdaCallback(on_train_begin=squeeze)
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        build((HEIGHT, WIDTH, 1)).fit(*images(), 1, verbose=0, callbacks=[neighbour])
+    ballast.clear()
+    policy = oomguard.Policy(plan_ahead=False, min_scale=0.25)
+    history = oomguard.fit(build, *images(), 1, verbose=0, callbacks=[neighbour], policy=policy)
+    ballast.clear()
+
+    assert history.report.failed_allocations >= 1
+    assert history.model.input_shape[1] < HEIGHT
     assert int(history.model.optimizer.iterations.numpy()) == 4
 
 

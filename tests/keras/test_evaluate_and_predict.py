@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
+from tests.support import isolation, memory
 from tests.support.jobs import (
     BATCH,
     REACTIVE,
@@ -67,8 +68,7 @@ def test_predictions_larger_than_the_device_are_gathered_on_the_host(pool):
     np.testing.assert_array_equal(result["wide"], reference["wide"])
 
 
-@pytest.mark.slow
-def test_arrays_larger_than_the_device_train_at_the_same_batch_size(pool):
+def large_arrays():
     def build():
         inputs = keras.Input((4096,))
         model = keras.Model(inputs, keras.layers.Dense(1)(inputs))
@@ -76,11 +76,27 @@ def test_arrays_larger_than_the_device_train_at_the_same_batch_size(pool):
         return model
 
     x = np.random.default_rng(0).normal(size=(2048, 4096))
-    job = Job(build, lambda: {"x": x, "y": x[:, 0], "validation_split": 0.5, "shuffle": False})
+    return Job(build, lambda: {"x": x, "y": x[:, 0], "validation_split": 0.5, "shuffle": False})
+
+
+STOCK_ON_LARGE_ARRAYS = """
+from tests.keras.test_evaluate_and_predict import TIGHT_MIB, large_arrays, memory
+
+with memory.Pool().leaving(TIGHT_MIB):
+    large_arrays().stock()
+"""
+
+
+@pytest.mark.slow
+def test_arrays_larger_than_the_device_train_at_the_same_batch_size(pool):
+    # Apart, since TensorFlow crashes when the CPU allocator refuses an array.
+    control = isolation.python("-c", STOCK_ON_LARGE_ARRAYS, env=memory.CAPPED_CPU)
+    assert control.returncode != 0
+    assert "ran out of memory trying to allocate 16.00MiB" in control.stderr
+
+    job = large_arrays()
     reference = job.stock()
     del reference.model
-    with pool.leaving(TIGHT_MIB), pytest.raises(tf.errors.OpError):
-        job.stock()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded()
 

@@ -1,5 +1,7 @@
 """Models whose weights, and not their activations, fill the memory."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -63,9 +65,10 @@ def test_splitting_takes_one_copy_of_the_gradients(pool):
 
 def test_the_update_works_on_one_variable_at_a_time(pool):
     model = Job(deep(adam)).model()
-    report = oomguard.fit(model, **rows(4)(), epochs=2, verbose=0).history
+    gc.collect()
+    logs = oomguard.fit(model, **rows(4)(), epochs=2, verbose=0).history
 
-    temporaries = report["peak_memory_mib"][1] - pool.in_use() / MIB - WEIGHTS_MIB
+    temporaries = logs["peak_memory_mib"][1] - pool.in_use() / MIB - WEIGHTS_MIB
     assert temporaries < 5 * WEIGHTS_MIB / DEPTH
 
 

@@ -144,7 +144,7 @@ def features():
 
 def built_features():
     model = compiled(Features())
-    model(next(iter(features()["x"]))[0])
+    model(next(iter(features()["x"].unbatch().batch(1)))[0])
     return model
 
 
@@ -198,7 +198,8 @@ EXACT = [
     case("validation-split", options={"validation_split": 0.45}),
     case("pandas", table_model, table),
     case("dataset", data=dataset),
-    case("dataset-of-unknown-length", data=unsized_dataset),
+    # Stock Keras 2 counts one more update, for the step that finds the end of the data.
+    case("dataset-of-unknown-length", data=unsized_dataset, updates=6),
     case("generator", data=generator),
     case("sequence", data=lambda: {"x": Batches(), "shuffle": False}),
     case("ragged-sparse-string", built_features, features),
@@ -230,7 +231,7 @@ def test_recovers_from_a_real_failure(job, pool):
     assert run.report.exact, run.report.caveats
 
 
-@pytest.mark.parametrize("job", EXACT)
+@pytest.mark.parametrize("job", COMMON)
 def test_splits_ahead_of_any_failure(job, pool):
     reference = job.stock()
     with pool.leaving(TIGHT_MIB):
@@ -242,7 +243,7 @@ def test_splits_ahead_of_any_failure(job, pool):
     assert run.report.exact, run.report.caveats
 
 
-@pytest.mark.parametrize("job", EXACT)
+@pytest.mark.parametrize("job", COMMON)
 def test_changes_nothing_when_the_batch_fits(job):
     reference, run = job.stock(), job.guarded()
 

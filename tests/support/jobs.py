@@ -76,6 +76,7 @@ class Job:
     build: Callable = classifier
     data: Callable = arrays
     options: dict = field(default_factory=dict)
+    updates: int | None = None
 
     def model(self):
         keras.utils.set_random_seed(0)
@@ -111,7 +112,7 @@ class Job:
         assert run.history.keys() - GUARD_KEYS == reference.history.keys()
         for key, values in reference.history.items():
             np.testing.assert_allclose(run.history[key], values, rtol=tolerance, err_msg=key)
-        assert run.iterations == reference.iterations
+        assert run.iterations == (self.updates or reference.iterations)
 
 
 class Run:

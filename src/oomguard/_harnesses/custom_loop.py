@@ -68,8 +68,8 @@ class GuardedLoopStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             raise RuntimeError(
-                f"`{self._python.__name__}` was called inside a `tf.function`, where no error can be "
-                "caught. Call it from Python: it compiles itself, and runs on every replica."
+                f"`{self._python.__name__}` was called inside a `tf.function`, where no error can "
+                "be caught. Call it from Python: it compiles itself, and runs on every replica."
             )
         if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
             return replica.merge_call(lambda _, *a, **k: self(*a, **k), args, kwargs)

@@ -1,5 +1,6 @@
-"""Sizing a builder's model before any weight exists, and choosing where and how large to build it."""
+"""Sizing a builder's model before any weight exists, to choose its image size and its device."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ import tensorflow as tf
 from oomguard._devices.configure import ensure_configured
 from oomguard._devices.memory import measure
 from oomguard._errors import OutOfMemoryError
+from oomguard._footprint.estimate import estimate
 from oomguard._footprint.variables import Variables, call_builder, size_builder
 from oomguard._harnesses.keras_callback import SCALES, OOMGuard
 from oomguard._harnesses.keras_sample import peek
@@ -47,7 +49,9 @@ class Building:
             yield model
 
     def guard(self) -> OOMGuard:
-        return _BuildersGuard(self._policy, self._report)
+        # Starting again would skip the batches that a generator has already given.
+        can_rebuild = not isinstance(self.arguments["x"], Iterator)
+        return _BuildersGuard(self._policy, self._report, can_rebuild)
 
     def shrink_to(self, factor: float) -> None:
         """Chooses a smaller size after the activations, not the weights, proved too large."""
@@ -63,28 +67,32 @@ class Building:
         self._adopt(scale, "the smallest piece does not fit")
 
     def _plan(self) -> None:
-        memory = measure()
+        gc.collect()  # A discarded model holds its memory until then.
+        memory, may_shrink = measure(), self._policy.min_scale < 1
         try:
             variables = self._size(None)
+            activations = self._activations() if may_shrink else 0
         except Exception:
             # The real call will show whether the builder is at fault.
             logger.debug("could not size the builder's model", exc_info=True)
             return
         budget = memory.available * (1 - self._policy.headroom)
-        may_shrink = self._policy.min_scale < 1
         if _least(variables) <= memory.available and (
-            not may_shrink or _comfortable(variables) <= budget
+            not may_shrink or _comfortable(variables, activations) <= budget
         ):
             return
 
+        free = format_size(memory.available)
         reason = (
             f"weights, slots and gradients take {format_size(variables.total)}, most of it in "
-            f"`{variables.layers[0].name}`, with {format_size(memory.available)} free"
+            f"`{variables.layers[0].name}`, with {free} free"
         )
+        if activations > variables.total:
+            reason = f"the smallest piece takes {format_size(activations)}, with {free} free"
         refusal = None
         if may_shrink:
             try:
-                self._adopt(self._largest_scale(budget, memory.available), reason)
+                self._adopt(self._largest_scale(activations, budget, memory.available), reason)
                 return
             except CannotDownscaleError as error:
                 refusal = str(error)
@@ -96,11 +104,11 @@ class Building:
         self._on_cpu = True
         record(self._report, "cpu", f"{reason}; training on the CPU, which is much slower")
 
-    def _largest_scale(self, budget: float, available: int) -> Scale:
+    def _largest_scale(self, activations: int, budget: float, available: int) -> Scale:
         low, high = self._policy.min_scale, 1.0
         best = self._scale_near(low)
         smallest = self._size(best)
-        if _least(smallest) > available or smallest.total == self._size(None).total:
+        if _least(smallest) > available:
             height, width = best.size
             raise CannotDownscaleError(
                 f"at {height}×{width}, the model still takes {format_size(smallest.total)}"
@@ -111,7 +119,7 @@ class Building:
                 scale = self._scale_near(middle)
             except CannotDownscaleError:
                 scale = None
-            if scale and _comfortable(self._size(scale)) <= budget:
+            if scale and _comfortable(self._size(scale), activations * scale.factor**2) <= budget:
                 best, low = scale, middle
             else:
                 high = middle
@@ -130,6 +138,11 @@ class Building:
     def _adopt(self, scale: Scale, reason: str) -> None:
         self._scale = scale
         Scaling(self._report, self._policy.min_scale, "train", scale).announce(reason)
+
+    def _activations(self) -> int:
+        """What the smallest piece takes at full size."""
+        x, y, *_ = *self._sample.batch, None
+        return estimate(self._build, x, y, self._policy.min_batch_size).activations
 
     def _size(self, scale: Scale | None) -> Variables:
         return size_builder(self._build, self._input_shape(scale), self._inputs(scale))
@@ -162,15 +175,12 @@ class Building:
 class _BuildersGuard(OOMGuard):
     """Continues the report of the building, and can ask for a smaller model."""
 
-    def __init__(self, policy: Policy, report: Report) -> None:
+    def __init__(self, policy: Policy, report: Report, can_rebuild: bool) -> None:
         super().__init__(policy)
-        self.report = report
+        self.report, self._can_rebuild = report, can_rebuild
 
     def _new_report(self) -> Report:
         return self.report
-
-    def _new_scaling(self, phase: str, *, can_rebuild: bool = True) -> Scaling:
-        return super()._new_scaling(phase, can_rebuild=can_rebuild)
 
 
 def _least(variables: Variables) -> int:
@@ -179,7 +189,7 @@ def _least(variables: Variables) -> int:
     return variables.parameters + variables.optimizer_slots + largest
 
 
-def _comfortable(variables: Variables) -> int:
-    """What leaves room for guarding, and then some for activations."""
+def _comfortable(variables: Variables, activations: float) -> float:
+    """What a guarded step takes, in its update or in a piece."""
     largest = max((layer.gradients for layer in variables.layers), default=0)
-    return variables.total + max(_UPDATE_TEMPORARIES * largest, 2 * variables.gradients)
+    return variables.total + max(_UPDATE_TEMPORARIES * largest, variables.gradients + activations)

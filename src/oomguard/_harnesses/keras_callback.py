@@ -10,7 +10,6 @@ import tensorflow as tf
 from oomguard._devices.configure import advise_if_unconfigured
 from oomguard._harnesses.keras_steps import PHASES, GuardedFunction, why_unguardable
 from oomguard._keras_compat import models
-from oomguard._keras_compat.version import keras
 from oomguard._policy import Policy, policy_or_default
 from oomguard._recovery.downscale import Scale
 from oomguard._recovery.monitor import Monitor
@@ -18,12 +17,12 @@ from oomguard._recovery.scaling import Scaling
 from oomguard._report import Report, record
 
 SCALES: "weakref.WeakKeyDictionary[Any, Scale]" = weakref.WeakKeyDictionary()
-"""The size that each downscaled model was trained at. Kept off the model, so that it saves as usual."""
+"""The size that each downscaled model was trained at, kept off the model's own state."""
 
 _Logs = dict[str, Any] | None
 
 
-class OOMGuard(keras.callbacks.Callback):
+class OOMGuard(tf.keras.callbacks.Callback):
     """Splits each batch that does not fit in memory, and adds its pieces into one update.
 
     Put it first among the callbacks, so that the others see `peak_memory_mib` and `pieces` in
@@ -43,6 +42,7 @@ class OOMGuard(keras.callbacks.Callback):
         # Keras 2 would otherwise copy every step's logs to the host for this callback.
         self._supports_tf_logs = True
         self._outermost: str | None = None
+        self._can_rebuild = False
         self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class OOMGuard(keras.callbacks.Callback):
     def _new_report(self) -> Report:
         return Report()
 
-    def _new_scaling(self, phase: str, *, can_rebuild: bool = False) -> Scaling:
+    def _new_scaling(self, phase: str) -> Scaling:
         obstacle = None if models.has_image_layers(self.model) else "no layer works on 2D images"
         scale = SCALES.get(self.model)
         return Scaling(
@@ -108,7 +108,7 @@ class OOMGuard(keras.callbacks.Callback):
             phase,
             scale,
             obstacle=obstacle,
-            can_rebuild=can_rebuild,
+            can_rebuild=self._can_rebuild,
         )
 
     def _end(self) -> None:
@@ -116,7 +116,7 @@ class OOMGuard(keras.callbacks.Callback):
         self._outermost, self._functions = None, {}
 
     def _stand_in(self, mode: str) -> None:
-        """Replaces `model.{mode}_function` for one call, so that no way of ending leaves it behind."""
+        """Replaces `model.{mode}_function` for one call, so that nothing is ever left behind."""
         model, name = self.model, f"{mode}_function"
         stock = getattr(model, name)
         known, guarded = self._functions.get(mode, (None, None))

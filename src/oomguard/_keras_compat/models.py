@@ -77,10 +77,11 @@ def stateful_layers(model: Any) -> list[str]:
 
 
 def loss_meters(model: Any) -> list[Any]:
-    """Returns the metrics in which Keras averages the total loss and each output's."""
-    if is_keras3(model):
-        return [getattr(model, "_loss_tracker", None), *output_meters(model)]
-    losses = model.compiled_loss
+    """Returns the meters that weigh each value of an unreduced loss by the size of its batch.
+
+    Those are Keras 2's. Keras 3 takes the values' mean first.
+    """
+    losses = None if is_keras3(model) else model.compiled_loss
     return [losses._total_loss_mean, *losses.metrics] if losses else []
 
 
@@ -107,7 +108,7 @@ def steps_per_call(model: Any) -> int:
 
 
 def batches_of(model: Any, mode: str, source: Any) -> Iterator[Any]:
-    """Yields the batches of one call of `model.{mode}_function(source)`, counting them as Keras does."""
+    """Yields and counts the batches of one call of `model.{mode}_function(source)`."""
     if is_keras3(model):
         # `predict` has already taken its batches; the others pass an iterator.
         yield from map(_without_optionals, itertools.islice(source, steps_per_call(model)))

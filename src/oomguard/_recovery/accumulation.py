@@ -1,6 +1,7 @@
 """Running a batch in pieces, and adding up their gradients."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ class Accumulation:
     and then moved by the mean of what the pieces wanted.
     """
 
-    def __init__(self, piece: Piece) -> None:
-        self._piece = piece
+    def __init__(self, piece: Piece, piece_for: Callable[[Batch], Piece]) -> None:
+        """`piece_for` gives the trace for a piece: `piece`, unless the step needs static sizes."""
+        self._piece, self._piece_for = piece, piece_for
+        self._adders: dict[Piece, Any] = {}
         self.paced = [variable for variable in piece.written if is_paced(variable)]
         dense = [
             (weight, spec.dtype)
@@ -38,7 +41,6 @@ class Accumulation:
         self._gradient_sums, self._move_sums = self._sums[: len(dense)], self._sums[len(dense) :]
 
         self._begin = piece.compile(self._zero_sums)
-        self.add = piece.compile(self._add_piece, piece.signature.specs, WEIGHTS_SPEC)
         self._finish = piece.compile(self._take_sums)
 
     def __call__(self, batch: Batch, count: int, *, summed: bool = False) -> tuple[list[Any], Any]:
@@ -50,7 +52,7 @@ class Accumulation:
             self._begin()
             for part in batch.pieces(count):
                 weights = piece_weights(part.size / batch.size, totals, summed=summed)
-                slices, output = self.add(part.tensors, weights)
+                slices, output = self.adder(self._piece_for(part))(part.tensors, weights)
                 sparse.append(slices)
                 outputs.append(to_host(output) if piece.step.phase == "predict" else output)
                 sizes.append(part.size)
@@ -68,18 +70,25 @@ class Accumulation:
         summed = summed and not piece.weighing.has_opaque_loss
         return gradients, join_pieces(outputs, sizes, piece.running_outputs, summed=summed)
 
+    def adder(self, piece: Piece) -> Any:
+        """Returns the function that runs `piece` and adds its gradients to the sums."""
+        if piece not in self._adders:
+            add = functools.partial(self._add, piece)
+            self._adders[piece] = piece.compile(add, piece.signature.specs, WEIGHTS_SPEC)
+        return self._adders[piece]
+
     def _divisor_totals(self, batch: Batch, count: int) -> Any:
         if not self._piece.weighing.divisors:
             return ()
         with Snapshot(self._piece.written).restored():
-            return np.sum([self._piece.divisors(part) for part in batch.pieces(count)], axis=0)
+            return np.sum([self._piece_for(p).divisors(p) for p in batch.pieces(count)], axis=0)
 
     def _zero_sums(self) -> None:
         for total in self._sums:
             total.begin()
 
-    def _add_piece(self, tensors: list[Any], weights: tf.Tensor) -> tuple[list[Any], Any]:
-        piece, share = self._piece, weights[0]
+    def _add(self, piece: Piece, tensors: list[Any], weights: tf.Tensor) -> tuple[list[Any], Any]:
+        share = weights[0]
         starts = [shared_value(variable) for variable in self.paced]
         result = piece(tensors, weights)
 

@@ -92,6 +92,10 @@ class Signature:
     def specs(self) -> list[tf.TypeSpec]:
         return [leaf for leaf in tf.nest.flatten(self.structure) if isinstance(leaf, tf.TypeSpec)]
 
+    @cached_property
+    def has_any_size(self) -> bool:
+        return all(spec.shape[0] is None for spec in self.specs if spec.shape.rank)
+
     def nest(self, tensors: Sequence[Any]) -> Any:
         remaining = iter(tensors)
         return tf.nest.map_structure(

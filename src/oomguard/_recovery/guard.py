@@ -1,5 +1,6 @@
 """The loop that sees a batch through: route it, run it, and on a shortage take the next remedy."""
 
+import gc
 from collections.abc import Hashable
 from typing import Any
 
@@ -81,10 +82,11 @@ class GuardedStep:
     def check_room_for_slots(self, program: Program) -> None:
         """Stops before allocating an optimizer's state that cannot fit."""
         # Sizing the slots takes a dry run, and hardly any optimizer has four for a weight.
-        available = self.available()
-        if program.needs_slots() and 4 * program.gradient_bytes > available:
-            if self.step.sizes().get("optimizer_slots", 0) > available:
-                raise self.narrator.stop(None, None, None)
+        if not program.needs_slots() or 4 * program.gradient_bytes <= self.available():
+            return
+        gc.collect()
+        if self.step.sizes().get("optimizer_slots", 0) > self.available():
+            raise self.narrator.stop(None, None, None)
 
     def _new_route(self, key: Hashable, batch: Batch) -> Route:
         program = self.program_for(batch)
@@ -93,7 +95,12 @@ class GuardedStep:
             program.build_slots()
         if len(self._routes) == _MOST_ROUTES:
             self._routes.clear()
-        route = self._routes[key] = self._router.route(program, batch, self.available())
+        route = self._router.route(program, batch, self.available())
+        if self.narrator.finished == 0 and (route.pieces > 1 or self._is_tight(route)):
+            # A discarded model holds its memory until Python's collector gets round to it.
+            gc.collect()
+            route = self._router.route(program, batch, self.available())
+        self._routes[key] = route
         return route
 
     def _run(self, route: Route, batch: Batch, done: list[tuple[int, Any]]) -> Any:
@@ -127,11 +134,14 @@ class GuardedStep:
     def _run_as_one_update(self, program: Program, batch: Batch, pieces: int) -> Any:
         return program.run(batch, pieces)
 
+    def _is_tight(self, route: Route) -> bool:
+        # An update that fails cannot be undone, so one that only might fit counts too.
+        budget = route.available * (1 - self._policy.headroom)
+        return route.update_need > budget or route.need > route.available
+
     def _remedy_ahead(self, route: Route, data: Any, batch: Batch) -> bool:
         """Acts on estimates that no split satisfies. Returns whether the batch has changed."""
-        # An update that fails cannot be undone, so one that only might fit is avoided too.
-        update_is_tight = route.update_need > route.available * (1 - self._policy.headroom)
-        if not (update_is_tight or route.need > route.available):
+        if not self._is_tight(route):
             return False
         if route.stock_update_need <= route.available and self._try_stock(route, batch):
             return False

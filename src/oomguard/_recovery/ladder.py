@@ -25,7 +25,7 @@ class Failure:
     available: int
 
     def rules_out(self, samples: int, sample_bytes: float) -> bool:
-        """Whether another piece is at least as costly, be the cost linear or quadratic in length."""
+        """Whether another piece costs no less, be the cost linear or quadratic in length."""
         ratio = sample_bytes / self.sample_bytes if self.sample_bytes else 1.0
         return samples * min(ratio, ratio**2) >= self.samples
 

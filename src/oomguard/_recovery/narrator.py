@@ -64,7 +64,7 @@ class Narrator:
         elif failed_size:
             self.say(
                 "split",
-                f"{failed_size} samples ran out of memory; running the batch of {batch.size} again as {cut}",
+                f"out of memory at a size of {failed_size}; running the batch again as {cut}",
             )
         elif route.pieces < before:
             self.say(
@@ -76,7 +76,8 @@ class Narrator:
             # Inputs of varying length would otherwise make a line for each shape.
             reason = "is no smaller than one that ran out of memory"
             if not route.avoids_a_failure:
-                reason = f"needs about {format_size(route.whole_need)} with {format_size(route.available)} free"
+                need, free = format_size(route.whole_need), format_size(route.available)
+                reason = f"needs about {need} with {free} free"
             self.say("plan", f"a batch of {batch.size} {reason}; running it as {cut}", logging.INFO)
         self._planned_counts.add(route.pieces)
 

@@ -35,7 +35,7 @@ class Planner:
         program = self._program
         # XLA hands over all its gradients at once; otherwise each is added as it appears.
         jit = program.step.jit_compile
-        function = program.piece.traced if jit else program.accumulation.add
+        function = program.piece.traced if jit else program.accumulation.adder(program.piece)
         return self._corrected(self._activations(function, batch, size), self._sums())
 
     def update(self, batch: Batch) -> int:
@@ -69,7 +69,7 @@ class Planner:
             (p.shape.num_elements() for p in batch.components if p.dtype.is_integer),
             default=batch.size,
         )
-        shapes = []
+        shapes: list[tuple[int, ...]] = []
         for spec, weight in zip(
             self._program.piece.gradient_specs, self._program.piece.weights, strict=True
         ):

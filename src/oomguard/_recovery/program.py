@@ -83,7 +83,17 @@ class Program:
 
     @cached_property
     def accumulation(self) -> Accumulation:
-        return Accumulation(self.piece)
+        piece = self.piece
+        static: list[Program] = []
+
+        def piece_for(part: Batch) -> Piece:
+            return (
+                piece
+                if self.signature.has_any_size
+                else Program.serving(self.step, part, static).piece
+            )
+
+        return Accumulation(piece, piece_for)
 
     @cached_property
     def update(self) -> Any:

@@ -9,6 +9,8 @@ from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._recovery.downscale import CannotDownscaleError, Scale, choose_scale, inspect_images
 from oomguard._report import Report, record, record_caveat
 
+_NEEDS_A_BUILDER = "the model takes one size. Pass a builder, `build(input_shape)`, in its place"
+
 
 class RebuildSmallerError(Exception):
     """The model takes only one size, but its builder can be called for another."""
@@ -50,7 +52,7 @@ class Scaling:
     def shrink(
         self, phase: str, data: Any, by: float, trace: Callable[[Any], None], finished: int
     ) -> bool:
-        """Lowers the scale `by` a factor, to a size on which `trace` succeeds, if that is allowed."""
+        """Lowers the scale `by` a factor, if allowed, to a size on which `trace` succeeds."""
         if self._min_scale == 1 or phase != self._phase:
             return False
         current = self.scale
@@ -79,7 +81,7 @@ class Scaling:
                 raise RebuildSmallerError(now * by) from None
             self._refusal = str(refusal)
             if model_objected:
-                self._refusal = "the model is made for one size. Pass a builder, `build(input_shape)`, in its place"
+                self._refusal = _NEEDS_A_BUILDER
             return False
         self.announce("the smallest piece does not fit", phase=phase, step=finished)
         return True

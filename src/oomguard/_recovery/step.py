@@ -26,7 +26,7 @@ class Step:
         device: Where it runs, if that is known.
         has_peers: Other processes or replicas join its update, and wait for it.
         metrics: Lists the metrics that it updates. Keras creates some during the first call.
-        loss_meters: Lists those of them in which Keras averages losses.
+        loss_meters: Lists those that weigh each unreduced loss by the size of its batch.
         output_meters: Lists those that weigh a batch by its static size, or by 1 without one.
         surroundings: Entered whenever `function` runs.
         sizes: Returns what is known of the model's size, as fields of `LiveFacts`.

@@ -98,7 +98,6 @@ class Weighing:
         if self._is_nested() or not isinstance(values, tf.Tensor):
             return weight
         if values.shape.rank != 0:
-            # Unreduced losses are each weighted by the size of their batch.
             if weight is not None and _is_among(metric, self._step.loss_meters()):
                 return tf.cast(weight, tf.float32) / self._share
             return weight

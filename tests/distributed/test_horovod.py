@@ -1,0 +1,49 @@
+"""Horovod over Gloo: two ranks, one of them short of memory. Run by `make test-horovod`."""
+
+import pickle
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from tests.support import isolation, memory
+from tests.support.jobs import BATCH, REACTIVE, TIGHT_MIB, Job, arrays, classifier, keras, sequences
+
+hvd = pytest.importorskip("horovod.tensorflow.keras", reason="needs Horovod: make test-horovod")
+pytestmark = pytest.mark.slow
+
+
+def rank(folder):
+    hvd.init()
+    pool = memory.Pool()
+    x, y = sequences(seed=hvd.rank())
+    job = Job(
+        lambda: classifier(hvd.DistributedOptimizer(keras.optimizers.legacy.Adam(0.01))),
+        lambda: arrays() | {"x": x, "y": y},
+    )
+    reference = job.stock()
+    with pool.leaving(TIGHT_MIB) if hvd.rank() == 1 else nullcontext():
+        run = job.guarded(REACTIVE)
+
+    job.assert_same(run, reference)
+    Path(folder, str(hvd.rank())).write_bytes(pickle.dumps((run.weights, run.report)))
+
+
+def test_ranks_reduce_once_an_update_however_each_splits(pool, tmp_path):
+    with pool.leaving(TIGHT_MIB):
+        Job().assert_stock_fails()
+    launcher = ["-m", "horovod.runner.launch", "--gloo", "-np", 2, "-H", "localhost:2"]
+    ranks = isolation.python(
+        *launcher, sys.executable, __file__, tmp_path, env=memory.CAPPED_CPU, timeout=300
+    )
+    assert ranks.returncode == 0, ranks.stderr[-6000:]
+
+    roomy, short = (pickle.loads((tmp_path / name).read_bytes()) for name in "01")
+    assert (roomy[0] == short[0]).all()
+    assert (roomy[1].failed_allocations, roomy[1].piece_size) == (0, BATCH)
+    assert short[1].failed_allocations >= 1
+
+
+if __name__ == "__main__":
+    rank(sys.argv[1])

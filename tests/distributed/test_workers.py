@@ -1,0 +1,117 @@
+"""MultiWorkerMirroredStrategy: two processes on loopback, of which one is short of memory."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support import memory
+from tests.support.isolation import isolated
+from tests.support.jobs import (
+    BATCH,
+    KERAS3,
+    REACTIVE,
+    TIGHT_MIB,
+    Job,
+    distance,
+    flat,
+    keras,
+    sequences,
+)
+
+pytestmark = pytest.mark.slow
+
+GLOBAL_BATCH = 2 * BATCH
+HANG_SECONDS = 500
+
+
+def on_two_workers(work):
+    with socket.socket() as first, socket.socket() as second:
+        for listener in (first, second):
+            listener.bind(("127.0.0.1", 0))
+        cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
+
+    def worker(index):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        return isolated(
+            work, index, env={**memory.CAPPED_CPU, "TF_CONFIG": config}, timeout=HANG_SECONDS
+        )
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(worker, range(2)))
+
+
+def with_fit(strategy, model, dataset, policy):
+    if policy is None:
+        return model.fit(dataset, epochs=2, verbose=0).history["loss"], None
+    history = oomguard.fit(model, dataset, epochs=2, verbose=0, policy=policy)
+    return history.history["loss"], history.report
+
+
+def with_a_loop(strategy, model, dataset, policy):
+    def step(batch):
+        with tf.GradientTape() as tape:
+            losses = keras.losses.sparse_categorical_crossentropy(batch[1], model(batch[0]))
+            loss = tf.nn.compute_average_loss(losses, global_batch_size=GLOBAL_BATCH)
+        weights = model.trainable_weights
+        model.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        return loss
+
+    if policy is None:
+        run = tf.function(lambda batch: strategy.run(step, (batch,)))
+    else:
+        run = oomguard.step(model.optimizer, policy=policy)(step)
+    losses = [float(run(batch)) for batch in strategy.experimental_distribute_dataset(dataset)]
+    return losses, getattr(run, "report", None)
+
+
+def worker(index):
+    """Trains three times: stock with room, guarded when short, and guarded with no remedy."""
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    pool = memory.Pool()
+    # Stock Keras 3 cannot `fit` under this strategy.
+    train = with_a_loop if KERAS3 else with_fit
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    data = tf.data.Dataset.from_tensor_slices(sequences(2 * GLOBAL_BATCH + 51))
+    dataset = data.batch(GLOBAL_BATCH).with_options(options)
+
+    def run(policy):
+        with strategy.scope():
+            model = Job().model()
+        initial = flat(model.trainable_weights)
+        with pool.leaving(TIGHT_MIB) if policy and index == 1 else nullcontext():
+            losses, report = train(strategy, model, dataset, policy)
+        return {
+            "initial": initial,
+            "weights": flat(model.trainable_weights),
+            "losses": losses,
+            "report": report,
+        }
+
+    reference, guarded = run(None), run(REACTIVE)
+    with pytest.raises(oomguard.OutOfMemoryError) as caught:
+        run(oomguard.Policy(min_batch_size=BATCH))
+    return reference, guarded, caught.value
+
+
+@pytest.mark.smoke
+def test_each_worker_splits_by_its_own_memory_and_all_stop_together(pool):
+    with pool.leaving(TIGHT_MIB):
+        Job().assert_stock_fails()  # One worker's share. In the cluster this would hang the other.
+    roomy, short = on_two_workers(worker)
+
+    for reference, guarded, error in (roomy, short):
+        assert distance(guarded["weights"], reference["weights"], reference["initial"]) < 1e-3
+        np.testing.assert_allclose(guarded["losses"], reference["losses"], rtol=1e-3)
+        assert error.weights_intact
+    np.testing.assert_array_equal(roomy[1]["weights"], short[1]["weights"])
+    assert (roomy[1]["report"].failed_allocations, roomy[1]["report"].piece_size) == (0, BATCH)
+    assert short[1]["report"].failed_allocations >= 1
+    assert "Another worker" in str(roomy[2])
+    assert "min_batch_size" in str(short[2])

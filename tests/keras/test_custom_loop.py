@@ -1,0 +1,81 @@
+"""`@oomguard.step` around a hand-written training step."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support.jobs import BATCH, REACTIVE, TIGHT_MIB, Job, batches, distance, flat, keras
+
+
+def train(decorate, reduce=tf.reduce_mean):
+    """Returns the weights, the last step's outputs, and the step."""
+    model, accuracy = Job().model(), keras.metrics.SparseCategoricalAccuracy()
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+
+    @decorate(optimizer)
+    def step(x, y, *, smoothing):
+        with tf.GradientTape() as tape:
+            predictions = model(x, training=True)
+            losses = keras.losses.sparse_categorical_crossentropy(y, predictions + smoothing)
+            loss = reduce(losses)
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        accuracy.update_state(y, predictions)
+        return {"loss": loss, "losses": losses, "accuracy": accuracy.result()}
+
+    for smoothing in (0.0, 0.1):
+        outputs = [step(x, y, smoothing=smoothing) for x, y in batches()]
+    return flat(model.trainable_weights), outputs[1], step
+
+
+def stock(_):
+    return tf.function
+
+
+def assert_same(run, reference):
+    assert distance(run[0], reference[0], Job().initial_weights()) < 1e-3
+    for key, expected in reference[1].items():
+        np.testing.assert_allclose(run[1][key], expected, rtol=1e-3, err_msg=key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "reduce", [tf.reduce_mean, lambda losses: tf.reduce_sum(losses) / BATCH], ids=["mean", "sum"]
+)
+def test_recovers_from_a_real_failure(reduce, pool):
+    reference = train(stock, reduce)
+    with pool.leaving(TIGHT_MIB), pytest.raises(tf.errors.ResourceExhaustedError):
+        train(stock, reduce)
+    with pool.leaving(TIGHT_MIB):
+        run = train(lambda optimizer: oomguard.step(optimizer, policy=REACTIVE), reduce)
+
+    assert_same(run, reference)
+    assert run[2].report.failed_allocations >= 1
+    assert not run[2].report.exact
+
+
+def test_plans_ahead(pool):
+    with pool.leaving(TIGHT_MIB):
+        run = train(oomguard.step)
+
+    assert_same(run, train(stock))
+    assert run[2].report.failed_allocations == 0
+    assert run[2].report.piece_size < BATCH
+
+
+def test_replaces_a_tf_function_below_it():
+    run = train(lambda optimizer: lambda step: oomguard.step(optimizer)(tf.function(step)))
+
+    assert_same(run, train(stock))
+
+
+def test_refuses_to_run_where_it_could_catch_nothing():
+    step = oomguard.step(keras.optimizers.SGD())(lambda x: x)
+    with pytest.raises(RuntimeError, match="Call it from Python"):
+        tf.function(step)(tf.ones(2))
+
+
+def test_needs_the_optimizer():
+    with pytest.raises(TypeError, match=r"oomguard.step\(optimizer\)"):
+        oomguard.step(lambda batch: batch)

@@ -1,0 +1,32 @@
+import re
+
+import pytest
+
+from tests.support import isolation
+
+pytestmark = pytest.mark.slow
+
+
+def output_of(example):
+    child = isolation.python(
+        isolation.ROOT / "examples" / example, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert child.returncode == 0, child.stderr[-4000:]
+    return child.stdout
+
+
+def test_the_demo_fails_stock_and_learns_guarded():
+    output = output_of("keras/digits.py")
+
+    assert "OOM when allocating" in output
+    assert re.search(r"report: exact, pieces of \d+, .* failed allocations: 0", output)
+    assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
+
+
+@pytest.mark.parametrize("example", ["custom_loop/regression.py", "distributed/mirrored.py"])
+def test_example_splits_and_learns(example):
+    output = output_of(example)
+    first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+)", output).groups())
+
+    assert "pieces of" in output.splitlines()[1]
+    assert last < first / 2
