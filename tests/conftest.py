@@ -14,6 +14,12 @@ os.environ.update(memory.CAPPED_CPU)
 os.environ.update(isolation.QUIET)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail tests/gpu instead of skipping it"
+    )
+
+
 @pytest.fixture(scope="session")
 def pool():
     """The test process's capped allocator. See `tests.support.memory.Pool`."""

@@ -9,12 +9,13 @@ from tests.support.neighbour import Neighbour
 class Machine:
     """`env` puts a child process on the machine. With no arguments, it is the one we are on.
 
-    `uuids` are the cards that tests may use.
+    `uuids` are the cards that tests may use, and `scale` multiplies the sizes that they try.
     """
 
-    def __init__(self, env=None, uuids=None):
+    def __init__(self, env=None, uuids=None, scale=1):
         self.env = env or {}
-        self.uuids = uuids or _visible_uuids()
+        self.uuids = uuids or visible_uuids()
+        self.scale = scale
 
     def run(self, function, *arguments, **env):
         """Returns `function(*arguments)`, called in a fresh process on the machine."""
@@ -25,7 +26,7 @@ class Machine:
         return Neighbour(self.uuids[card], leaving_mib, {**os.environ, **self.env})
 
 
-def _visible_uuids():
+def visible_uuids():
     from oomguard._devices.nvml import read_gpus
     from oomguard._devices.visibility import visible_gpus
 

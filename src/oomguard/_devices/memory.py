@@ -71,11 +71,12 @@ def reset_peak(device: str | None = None) -> None:
         tf.config.experimental.reset_memory_stats(name)
 
 
-def mark() -> None:
-    """Starts a stretch for `highest_since_mark`."""
+def mark() -> dict[str, int]:
+    """Starts a stretch for `highest_since_mark`, and returns what is in use on each device."""
     for name in _device_names():
         reset_peak(name)
     _highest_since_mark.clear()
+    return highest_since_mark()
 
 
 def highest_since_mark() -> dict[str, int]:

@@ -26,7 +26,7 @@ def carry_out(request: Request, previous: Request | None) -> Configuration:
     gpus = read_gpus(problems)
     expected = visible_gpus(gpus)
     chosen = None
-    if expected and _order_is_open():
+    if expected and order_is_open():
         expected = chosen = _take_before_cuda_starts(request, expected)
     if request.memory_limit is not None and not expected:
         cpu_cap.import_without_onednn()
@@ -74,7 +74,7 @@ def describe_unseen(gpus: list[Gpu]) -> str:
     )
 
 
-def _order_is_open() -> bool:
+def order_is_open() -> bool:
     """Whether CUDA has yet to read CUDA_VISIBLE_DEVICES."""
     if "tensorflow" in sys.modules:
         from oomguard._tf_private import context

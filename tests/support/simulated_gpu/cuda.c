@@ -44,9 +44,16 @@ int cuInit(unsigned flags) {
   }
   visible_count = 0;
   char* entries = strdup(variable);
-  for (char* entry = strtok(entries, ", "); entry; entry = strtok(NULL, ", ")) {
+  char* first = strtok(entries, ", ");
+  for (char* entry = first; entry; entry = strtok(NULL, ", ")) {
     int card = find_card(entry, order);
-    if (card < 0 || visible_count == MAX_CARDS) break;
+    if (card < 0 || !isdigit(*entry) != !isdigit(*first)) break;
+    bool repeated = false;
+    for (int i = 0; i < visible_count; i++) repeated |= visible[i] == card;
+    if (repeated) {
+      visible_count = 0;
+      break;
+    }
     visible[visible_count++] = card;
   }
   free(entries);

@@ -1,0 +1,72 @@
+"""Physical cards for these tests. `tests/simulated` runs the same bodies on simulated ones."""
+
+import fcntl
+import os
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import oomguard
+from tests.support.isolation import ROOT, isolated
+from tests.support.machine import Machine, visible_uuids
+
+# CUDA's context and libraries need hundreds of MiB, which would drown the simulated tier's sizes.
+SCALE = 8
+# Children import the oomguard that this process does, installed or not.
+PATHS = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(Path(oomguard.__file__).parents[1])])}
+
+
+@pytest.fixture
+def unavailable(request):
+    return pytest.fail if request.config.getoption("--require-gpu") else pytest.skip
+
+
+@pytest.fixture
+def idle_cards(unavailable):
+    """The tests fill whole cards, so they take turns and leave others' cards alone."""
+    found = oomguard.status()
+    if not found.gpus:
+        unavailable(f"Needs a GPU. {' '.join(found.notes)}")
+    with open(Path(tempfile.gettempdir(), f"oomguard-gpu-tests-{os.getuid()}"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        found = oomguard.status()
+        idle = [gpu.uuid for gpu in found.gpus if gpu.total and gpu.free > 0.9 * gpu.total]
+        cards = [uuid for uuid in isolated(visible_uuids, env=PATHS) if uuid in idle]
+        if not cards:
+            unavailable(f"Needs an idle GPU within CUDA_VISIBLE_DEVICES.\n{found}")
+        yield cards
+
+
+@pytest.fixture
+def tensorflow_with_cuda(idle_cards, unavailable):
+    if not any(metadata.distributions(name="tensorflow")):
+        unavailable("Needs `tensorflow[and-cuda]`")
+
+
+def machine_with(uuids):
+    return Machine({**PATHS, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}, uuids, SCALE)
+
+
+@pytest.fixture
+def driver(idle_cards):
+    """One card, for tests that need no TensorFlow."""
+    return machine_with(idle_cards[:1])
+
+
+@pytest.fixture
+def one_card(idle_cards, tensorflow_with_cuda):
+    return machine_with(idle_cards[:1])
+
+
+@pytest.fixture
+def two_cards(idle_cards, tensorflow_with_cuda):
+    if len(idle_cards) < 2:
+        pytest.skip("Needs two idle GPUs")
+    return machine_with(idle_cards[:2])
+
+
+@pytest.fixture
+def convolution_device(one_card):
+    return one_card
