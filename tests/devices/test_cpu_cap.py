@@ -5,8 +5,8 @@ import os
 import pytest
 
 import oomguard
-from tests.gpu.test_configuring import error_of
 from tests.support.isolation import isolated
+from tests.support.machine import error_of
 
 pytestmark = pytest.mark.slow
 

@@ -58,8 +58,7 @@ def test_tests_skip_or_fail_without_their_memory_and_get_the_freer_card(tmp_path
 def test_a_test_waits_for_its_memory(tmp_path):
     source = """
         import logging
-        from tests.gpu.test_configuring import OnLine
-        from tests.support.machine import Machine
+        from tests.support.machine import Machine, OnLine
 
         neighbour = Machine().neighbour(0, leaving_mib=100)
         logging.getLogger("oomguard").addHandler(OnLine(lambda line: neighbour.leave()))

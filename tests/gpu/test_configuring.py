@@ -5,28 +5,10 @@ import logging
 import pytest
 
 import oomguard
-from tests.support.machine import Machine
+from tests.support.machine import Machine, OnLine, error_of, taken_from
 
 MIB = 2**20
 slow = pytest.mark.slow
-
-
-class OnLine(logging.Handler):
-    def __init__(self, action):
-        super().__init__()
-        self.emit = lambda record: action(record.getMessage())
-
-
-def taken_from(uuid):
-    [gpu] = [gpu for gpu in oomguard.status().gpus if gpu.uuid == uuid]
-    return gpu.total - gpu.free
-
-
-def error_of(action):
-    try:
-        action()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
 
 
 def wait_then_allocate():

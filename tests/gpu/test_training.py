@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 
 import oomguard
-from tests.gpu.test_configuring import error_of
-from tests.support.machine import Machine
+from tests.support.machine import Machine, error_of
 
 slow = pytest.mark.slow
 
+# How a copy to a full card fails: for an eager operation, and inside a graph.
+FAILED_COPY = {True: "Dst tensor is not initialized", False: "unable to allocate output tensor"}
 FEATURES = 2**14
 SAMPLES_PER_MIB = 16
 
 
-def linear_job(data, **options):
+def linear_job(data, eagerly=False, **options):
     """Returns the job, and its reference run. The inputs are all that takes memory."""
     import tensorflow as tf
 
@@ -23,7 +24,8 @@ def linear_job(data, **options):
 
     def build():
         model = jobs.keras.Sequential([jobs.keras.Input((FEATURES,)), jobs.layers.Dense(2)])
-        return jobs.compiled(model, jobs.keras.optimizers.SGD(1e-3), "mse", metrics=None)
+        optimizer = jobs.keras.optimizers.SGD(1e-3)
+        return jobs.compiled(model, optimizer, "mse", metrics=None, run_eagerly=eagerly)
 
     job = jobs.Job(build, data, {"epochs": 1, **options})
     with tf.device("CPU"):
@@ -45,24 +47,25 @@ def dataset(x, y, sizes):
     return batches.apply(tf.data.experimental.assert_cardinality(len(sizes)))
 
 
-def train_on_more_than_the_limit(scale, as_arrays):
+def train_on_more_than_the_limit(scale, as_arrays, eagerly=False):
     oomguard.configure(memory_limit=f"{64 * scale}MiB")
     x, y = samples(80 * scale)
     if as_arrays:
         job, reference = linear_job(lambda: {"x": x, "y": y}, batch_size=128, shuffle=False)
     else:
-        job, reference = linear_job(lambda: {"x": dataset(x, y, [len(x)] * 2)})
+        job, reference = linear_job(lambda: {"x": dataset(x, y, [len(x)])}, eagerly)
     run = job.guarded(oomguard.Policy(plan_ahead=as_arrays))
     return error_of(job.stock), run.report, job.distance(run, reference)
 
 
 @slow
-def test_a_batch_that_cannot_be_copied_to_the_card_is_split(one_card):
+@pytest.mark.parametrize("eagerly", [True, False], ids=["dst-tensor", "in-a-graph"])
+def test_a_batch_that_cannot_be_copied_to_the_card_is_split(one_card, eagerly):
     stock_error, report, distance = one_card.run(
-        train_on_more_than_the_limit, one_card.scale, False
+        train_on_more_than_the_limit, one_card.scale, False, eagerly
     )
 
-    assert "Dst tensor is not initialized" in stock_error or "OOM when" in stock_error
+    assert FAILED_COPY[eagerly] in stock_error
     assert report.failed_allocations >= 1
     assert "split" in [event.action for event in report.events]
     assert distance < 1e-3
@@ -102,7 +105,7 @@ def test_pieces_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_card):
         train_while_a_neighbour_comes_and_goes, one_card.scale
     )
 
-    assert "Dst tensor is not initialized" in stock_error or "OOM when" in stock_error
+    assert FAILED_COPY[False] in stock_error
     actions = [e.action for e in report.events if e.action in ("plan", "split", "grow")]
     assert actions[0] != "grow" and actions[-1] == "grow"
     assert distance < 1e-3

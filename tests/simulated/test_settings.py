@@ -5,8 +5,7 @@ import os
 import pytest
 
 import oomguard
-from tests.gpu.test_configuring import error_of, taken_from
-from tests.support.machine import Machine
+from tests.support.machine import Machine, error_of, taken_from
 from tests.support.simulated_gpu import Card, SimulatedMachine
 
 pytestmark = pytest.mark.slow

@@ -1,7 +1,9 @@
 """A machine with GPUs, physical or simulated, as the tests that both share see it."""
 
+import logging
 import os
 
+import oomguard
 from tests.support import isolation
 from tests.support.neighbour import Neighbour
 
@@ -31,3 +33,24 @@ def visible_uuids():
     from oomguard._devices.visibility import visible_gpus
 
     return [gpu.uuid for gpu in visible_gpus(read_gpus())]
+
+
+class OnLine(logging.Handler):
+    """Calls `action` with each line that is logged."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.emit = lambda record: action(record.getMessage())
+
+
+def taken_from(uuid):
+    [gpu] = [gpu for gpu in oomguard.status().gpus if gpu.uuid == uuid]
+    return gpu.total - gpu.free
+
+
+def error_of(action):
+    """What `action()` raises, as text that can leave a child process."""
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from oomguard._devices import choice, taking, waiting
+from oomguard._devices import choice, taking
 from oomguard._devices.choice import Gpus, Request
 from oomguard._devices.configuration import Configuration as Configuration
+from oomguard._devices.nvml import read_gpus
 from oomguard._devices.visibility import visible_gpus
 from oomguard._log import logger
 from oomguard._sizes import Size
@@ -94,7 +95,7 @@ def advise_if_unconfigured() -> str | None:
     if _request is not None or _advised:
         return None
     _advised = True
-    gpus = waiting.read_counting_own_as_free()
+    gpus = read_gpus()
     if not (visible := visible_gpus(gpus)):
         return None
 
@@ -108,7 +109,8 @@ def advise_if_unconfigured() -> str | None:
         return None
     advice = "Call oomguard.configure() before building the model"
     own = memory.own_pid(first.uuid, [process.pid for process in first.processes])
-    if any(process.pid != own for process in first.processes):
+    first = first.without(own)
+    if first.processes:
         freest = max(visible, key=lambda gpu: gpu.free or 0)
         if (freest.free or 0) > 2 * (first.free or 0):
             return f"Training on {choice.describe_holders(first)}. {advice} to take {freest}."

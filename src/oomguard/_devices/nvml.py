@@ -42,6 +42,12 @@ class Gpu:
     def is_mig(self) -> bool:
         return (self.uuid or "").startswith("MIG-")
 
+    def without(self, pid: int) -> "Gpu":
+        """The card as it would be if that process let go of it."""
+        held = sum(process.used or 0 for process in self.processes if process.pid == pid)
+        others = [process for process in self.processes if process.pid != pid]
+        return replace(self, free=None if self.free is None else self.free + held, processes=others)
+
     def __str__(self) -> str:
         if self.total is None or self.free is None:
             return f"{self.label}: memory unknown"

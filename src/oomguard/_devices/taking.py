@@ -158,18 +158,15 @@ def _size_allocators(request: Request, cards: Cards, notes: list[str]) -> None:
     if not cards:
         return
     settings.set_growth(request.allow_growth, notes)
-    limits = {device: _limit_for(request, gpu, notes) for device, gpu in cards.items()}
     if own := next(filter(None, map(settings.own_limit, cards)), None):
         # TensorFlow takes one kind of limit for all cards, so the user's is left to stand alone.
         if request.memory_limit is not None:
             notes.append(f"Your {own} wins over memory_limit={request.memory_limit!r}.")
     else:
-        for device, limit in limits.items():
-            if limit:
+        for device, gpu in cards.items():
+            if limit := _limit_for(request, gpu, notes):
                 settings.set_limit(device, limit)
-    if request.memory_limit is not None and os.environ.get("TF_GPU_ALLOCATOR", "").endswith(
-        "async"
-    ):
+    if request.memory_limit and os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async":
         notes.append("With your TF_GPU_ALLOCATOR=cuda_malloc_async, a limit is not a hard cap.")
     # The allocator's wait lets copies between devices finish and free their buffers. With one
     # device and no peers there is next to nothing to wait for.

@@ -45,10 +45,4 @@ def could_ever_fit(request: Request, among: Candidates) -> bool:
 
 def read_counting_own_as_free() -> list[Gpu]:
     """Reads the GPUs for a process whose TensorFlow has started, and can reuse what it holds."""
-    gpus = []
-    for gpu in read_gpus():
-        own = sum(process.used or 0 for process in gpu.processes if process.pid == os.getpid())
-        others = [process for process in gpu.processes if process.pid != os.getpid()]
-        free = None if gpu.free is None else gpu.free + own
-        gpus.append(replace(gpu, free=free, processes=others))
-    return gpus
+    return [gpu.without(os.getpid()) for gpu in read_gpus()]
