@@ -7,7 +7,7 @@ UV := .venv/uv/bin/uv
 KERAS3 := .venv/keras3/bin
 KERAS2 := .venv/keras2/bin
 
-.PHONY: demo test test-quick lint bench clean
+.PHONY: demo test test-quick test-horovod lint bench clean
 
 demo: .venv/keras3/ready
 	$(KERAS3)/python examples/keras/digits.py
@@ -25,6 +25,17 @@ lint: .venv/keras3/ready
 	$(KERAS3)/ruff format --check .
 	$(KERAS3)/mypy
 	$(KERAS3)/lint-imports
+
+bench: .venv/keras3/ready
+	$(KERAS3)/python -m benchmarks.speed
+	$(KERAS3)/python -m benchmarks.capped
+	$(KERAS3)/python -m benchmarks.estimates
+
+# Horovod is built from source, against the TensorFlow beside it. That needs CMake and C++.
+test-horovod: .venv/horovod/ready
+	HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 $(UV) pip install --quiet \
+		--python .venv/horovod --no-build-isolation horovod==0.28.1
+	.venv/horovod/bin/pytest -q tests/distributed/test_horovod.py
 
 clean:
 	rm -rf .venv

@@ -31,5 +31,15 @@ class OutOfMemoryError(tf.errors.ResourceExhaustedError):
         self.report = report or Report()
         self.weights_intact = weights_intact
 
+    # Keras re-raises every error `from None`, which does not go through this property.
+    @property
+    def __cause__(self) -> BaseException | None:
+        return vars(self).get("_cause") or super().__cause__
+
+    @__cause__.setter
+    def __cause__(self, cause: BaseException | None) -> None:
+        self._cause = cause
+        BaseException.__cause__.__set__(self, cause)  # type: ignore[union-attr]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.diagnosis, self.report, self.weights_intact)

@@ -64,8 +64,10 @@ def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     x, y = images()
     with pool.leaving(ROOM_MIB):
         room, before = ROOM_MIB * 2**20, pool.in_use()
-        run = Job(lambda: pooled(shape), data).guarded(SHRINK, validation_data=(x, y))
-        predictions = oomguard.predict(run.model, x, verbose=0)
+        run = Job(lambda: pooled(shape), data).guarded(
+            SHRINK, validation_data=(x, y), validation_batch_size=1
+        )
+        predictions = oomguard.predict(run.model, x, 1, verbose=0)
 
     assert run.report.failed_allocations == 0
     assert run.report.peak - before > 0.6 * room

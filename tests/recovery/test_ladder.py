@@ -27,13 +27,17 @@ def test_no_piece_is_below_the_minimum(size, minimum):
     assert min(stop - start for start, stop in bounds) >= min(minimum, size)
 
 
-@given(sizes, st.integers(0, 5000))
-def test_the_plan_is_the_fewest_pieces_that_fit(size, largest):
+@given(sizes, st.integers(0, 5000), sizes)
+def test_the_plan_is_the_fewest_pieces_that_fit(size, largest, guess):
     fitting = [count for count in range(2, size + 1) if math.ceil(size / count) <= largest]
+    asked = []
 
-    assert ladder.fewest_pieces(size, size, lambda piece: piece <= largest) == min(
-        fitting, default=None
-    )
+    def fits(piece):
+        asked.append(piece)
+        return piece <= largest
+
+    assert ladder.fewest_pieces(size, size, fits, guess) == min(fitting, default=None)
+    assert len(asked) <= 2 * math.log2(size) + 2
 
 
 @given(sizes, sizes)

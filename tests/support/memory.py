@@ -15,6 +15,23 @@ CAPPED_CPU = {
 }
 
 
+def take(size):
+    """Allocates `size` bytes without touching them."""
+    import tensorflow as tf
+
+    return tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32)
+
+
+def fill(free, leaving):
+    """Returns tensors that take the `free()` bytes, but for one block and some crumbs."""
+    gc.collect()
+    held = [take(leaving)]
+    # A request for over half of a free block is given all of it, so the ballast comes in bits.
+    while (left := free()) > CRUMBS:
+        held.append(take(left // 16))
+    return held[1:]
+
+
 class Pool:
     """A job runs once with the whole pool, as the reference, and again with most of it taken."""
 
@@ -25,6 +42,7 @@ class Pool:
         # The allocator grows by regions, and a tensor cannot span two. Claiming all but the first,
         # 2 MiB one in a single request leaves a pool that ballast can fill.
         self.take((POOL_MIB - 2) * MIB)
+        gc.freeze()  # Each collection would otherwise walk all of TensorFlow's modules.
 
     def in_use(self):
         gc.collect()
@@ -33,18 +51,11 @@ class Pool:
     def _current(self):
         return self._tf.config.experimental.get_memory_info("CPU:0")["current"]
 
-    def take(self, size):
-        """Allocates `size` bytes without touching them."""
-        return self._tf.raw_ops.Empty(shape=[size // 4], dtype=self._tf.float32)
+    take = staticmethod(take)
 
     def ballast(self, *, leaving):
-        """Returns tensors that fill the pool but for a block of `leaving` MiB, and some crumbs."""
-        gc.collect()
-        held = [self.take(int(leaving * MIB))]
-        # A request for over half of a free block is given all of it, so the ballast comes in bits.
-        while (free := POOL_MIB * MIB - self._current()) > CRUMBS:
-            held.append(self.take(free // 16))
-        return held[1:]
+        """Returns tensors that fill the pool but for `leaving` MiB."""
+        return fill(lambda: POOL_MIB * MIB - self._current(), int(leaving * MIB))
 
     @contextmanager
     def leaving(self, mib):

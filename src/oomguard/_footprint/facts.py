@@ -1,7 +1,7 @@
 """What is known about one tensor, and how the operations that TensorFlow cannot size change it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ class Fact(NamedTuple):
 
     shape: Shape
     value: Any = None
-    element: Any = None  # A Fact. mypy cannot follow a named tuple that refers to itself.
+    element: "Fact | None" = None
     length: int | None = None
 
     @property
@@ -126,7 +126,7 @@ def either(facts: Sequence[Fact]) -> Fact:
 
 
 # Each takes the node and the facts of its inputs, and returns those of its results.
-RULES: dict[str, Callable[..., list[Fact]]] = {
+RULES: dict[str, Any] = {
     **dict.fromkeys(kernels.IDENTITIES, _identity),
     "Exit": lambda _node, last_turn: [last_turn._replace(value=None)],
     "Merge": lambda _node, *inputs: [either(inputs), Fact(())],

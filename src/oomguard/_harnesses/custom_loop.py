@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._devices.memory import training_device
 from oomguard._keras_compat import optimizers as optimizer_tools
 from oomguard._keras_compat.data import host_tensor
 from oomguard._keras_compat.version import keras_of
@@ -85,6 +86,7 @@ class GuardedLoopStep:
         described = Step(
             function=lambda data: python(*data[0], **data[1]),
             phase="train",
+            device=training_device(),
             keras=keras_of(self._optimizers[0]),
             optimizers=self._optimizers,
             jit_compile=self._jit_compile,

@@ -37,14 +37,19 @@ def train(
         )
     if not isinstance(estimator, tf.compat.v1.estimator.Estimator):
         raise TypeError(
-            f"`estimator` should be a `tf.estimator.Estimator`. Received: {type(estimator).__name__}. "
-            "For a Keras model, use `oomguard.fit`."
+            "`estimator` should be a `tf.estimator.Estimator`. "
+            f"Received: {type(estimator).__name__}. For a Keras model, use `oomguard.fit`."
         )
     policy = policy_or_default(policy)
     config = _session_config(estimator)
     with private.with_session_config(estimator, config):
         run = GuardedRun(estimator, input_fn, config, policy)
-        run.train(list(hooks or ()), steps, max_steps, list(saving_listeners or ()))
+        run.train(
+            hooks=list(hooks or ()),
+            steps=steps,
+            max_steps=max_steps,
+            saving_listeners=list(saving_listeners or ()),
+        )
     return run.report
 
 

@@ -4,12 +4,16 @@ import hashlib
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from oomguard._harnesses.estimator_scaling import Resizing
+from oomguard._harnesses.estimator_state import (
+    CannotAccumulateError,
+    CannotSplitError,
+    Plan,
+    Progress,
+)
 from oomguard._patching import intercepted
 from oomguard._recovery import ladder
 from oomguard._recovery.graph_accumulation import Accumulation, Bounds, Run
@@ -18,63 +22,6 @@ from oomguard._recovery.graph_gradients import GradientSums
 from oomguard._recovery.monitor import Monitor
 from oomguard._report import record, record_caveat
 from oomguard._tf_private import estimator as private
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to run each batch.
-
-    Attributes:
-        accumulate: If false, each piece makes an update of its own.
-        fixed_size: The size of every piece, for a `model_fn` that cannot leave it open.
-    """
-
-    pieces: int = 1
-    accumulate: bool = True
-    min_batch_size: int = 1
-    fixed_size: int | None = None
-    resizing: Resizing | None = None
-
-
-@dataclass
-class Progress:
-    """How far a run has come, over all its attempts.
-
-    Attributes:
-        first_step: The global step that the user's call started from.
-        step: The global step that the latest attempt started from, and `batch` its place in the input.
-        runs: How many updates it has made since, each adding `stride` to the global step.
-        batch_size: The number of samples in the largest batch seen.
-        fingerprint: Of the input's first batch.
-    """
-
-    first_step: int | None = None
-    step: int = 0
-    batch: int = 0
-    runs: int = 0
-    stride: int = 1
-    runs_per_batch: int = 1
-    batch_size: int | None = None
-    fingerprint: bytes | None = None
-
-    @property
-    def reached(self) -> int:
-        return self.step + self.runs * self.stride
-
-    def resume_at(self, step: int) -> None:
-        if self.first_step is None:
-            self.first_step = step
-        elif self.stride:
-            self.batch += (step - self.step) // (self.stride * self.runs_per_batch)
-        self.step, self.runs, self.runs_per_batch = step, 0, 1
-
-
-class CannotSplitError(Exception):
-    """Says why a batch has no pieces, as a clause."""
-
-
-class CannotAccumulateError(Exception):
-    """Says why a graph's pieces cannot share an update, as a clause."""
 
 
 class Attempt(tf.compat.v1.train.SessionRunHook):
@@ -109,7 +56,11 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         self._patches = ExitStack()
 
     def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
-        with self._patches, private.model_calls_through(self._estimator, self._call_model):
+        with (
+            self._patches,
+            private.savers_forgotten(hooks),
+            private.model_calls_through(self._estimator, self._call_model),
+        ):
             self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -149,6 +100,8 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
                 raise CannotAccumulateError(obstacle)
             self._caveats += sums.caveats(spec.train_op)
             self._accumulation = Accumulation(sums, self._window)
+        elif self._window:
+            self._caveats.append("each piece makes an update of its own, as a smaller batch would")
         self._inspect(self)
         return spec
 

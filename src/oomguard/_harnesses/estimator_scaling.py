@@ -1,99 +1,129 @@
-"""Shrinking an Estimator's images inside its graph, by the rules that `fit` follows."""
+"""Choosing how far to shrink an Estimator's images, without harming its checkpoints."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import tensorflow as tf
 
-from oomguard._recovery.downscale import Scale
+from oomguard._recovery.downscale import CannotDownscaleError, Scale, choose_scale
+from oomguard._recovery.graph_planner import GraphPlanner
+from oomguard._recovery.graph_resizing import Resizing
+from oomguard._sizes import format_size
 from oomguard._tf_private import estimator as private
 
+_SEARCH_STEPS = 7
 
-@dataclass(frozen=True)
-class _Change:
-    """What a scale does to one tensor of the sample."""
+# Estimators whose checkpoints have the shapes that smaller images give.
+KEPT_SCALES: WeakKeyDictionary[Any, Scale] = WeakKeyDictionary()
 
-    before: tf.TensorSpec
-    after: tuple[int, int]
-    blend: bool
+_Shapes = dict[str, list[int]]
 
 
-class Resizing:
-    """Does to a graph's features and labels what `scale` does to the eager `sample`."""
+class Downscaler:
+    """Tries image sizes on graphs that never run.
 
-    def __init__(self, scale: Scale, sample: tuple[Any, Any]) -> None:
-        self.scale = scale
-        with tf.__internal__.eager_context.eager_mode():
-            features, labels = map(tf.nest.flatten, scale.apply(sample))
-        before = map(tf.nest.flatten, sample)
-        self._features = [
-            change
-            for pair in zip(next(before), features, strict=True)
-            if (change := _change(*pair))
-        ]
-        self._labels = {
-            position: _change(*pair, blend=position in scale.blended)
-            for position, pair in enumerate(zip(next(before), labels, strict=True))
-        }
+    Args:
+        graph: The model at full size.
+        build: Returns the planner for the model at another.
+    """
 
-    def __call__(self, features: Any, labels: Any) -> tuple[Any, Any]:
-        # Features are known by their shape, since those for serving may be nested another way.
-        def feature(leaf: Any) -> Any:
-            fitting = (c for c in self._features if _could_be(leaf, c.before))
-            return _resize(leaf, next(fitting, None))
+    def __init__(
+        self,
+        estimator: Any,
+        input_fn: Any,
+        config: Any,
+        min_scale: float,
+        graph: tf.Graph,
+        build: Callable[[Resizing], GraphPlanner],
+    ) -> None:
+        self._estimator, self._input_fn, self._config = estimator, input_fn, config
+        self._min_scale, self._build = min_scale, build
+        self._full_shapes = self._shapes = _shapes_in(graph)
+        self._resizing: Resizing | None = None
 
-        leaves = enumerate(tf.nest.flatten(labels))
-        resized = [_resize(leaf, self._labels.get(position)) for position, leaf in leaves]
-        return tf.nest.map_structure(feature, features), tf.nest.pack_sequence_as(labels, resized)
+    def shrink(self, by: float, most_pieces: int) -> Resizing:
+        """Returns the largest size under `by` times the last that should fit, or the smallest.
 
-    def call_model(self, call: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
-        return call(*self(features, labels), mode, config)
+        Raises:
+            CannotDownscaleError: No smaller size is allowed, safe and of use.
+        """
+        now = self._resizing.scale.factor if self._resizing else 1.0
+        low, high = self._min_scale, now * by
+        best, planner = self._near(low, now)
+        if not planner.variables_fit:
+            height, width = best.scale.size
+            size = format_size(planner.variables.on_device)
+            raise CannotDownscaleError(f"at {height}×{width}, weights and slots still take {size}")
+
+        checkpoint = self._estimator.latest_checkpoint()
+        saved = dict(tf.train.list_variables(checkpoint)) if checkpoint else {}
+        for _ in range(_SEARCH_STEPS if low < high else 0):
+            middle = (low + high) / 2
+            with suppress(CannotDownscaleError):
+                resizing, sized = self._near(middle, now)
+                # Staying within the checkpoint's shapes finds the size that an earlier run chose.
+                if sized.is_comfortable(most_pieces) and not _outgrows(sized.graph, saved):
+                    best, planner, low = resizing, sized, middle
+                    continue
+            high = middle
+
+        shapes = _shapes_in(planner.graph)
+        for name, shape in shapes.items():
+            if checkpoint and shape not in (self._shapes.get(name), saved.get(name)):
+                raise CannotDownscaleError(
+                    f"that would change the shape of `{name}`, which {checkpoint} holds. "
+                    "Train in a new `model_dir`, or resize them in `input_fn`"
+                )
+        self._resizing, self._shapes = best, shapes
+        return best
+
+    def keep_checkpoints_loadable(self) -> None:
+        """Has the estimator go on shrinking images, if its weights now fit no other size."""
+        reshaped = self._shapes != self._full_shapes
+        if self._resizing and reshaped and self._estimator.latest_checkpoint():
+            private.keep_model_calls_through(self._estimator, self._resizing.call_model)
+            KEPT_SCALES[self._estimator] = self._resizing.scale
+
+    def _near(self, factor: float, now: float) -> tuple[Resizing, GraphPlanner]:
+        built = []
+
+        def objection(scale: Scale) -> str | None:
+            if scale.factor >= now:
+                return f"min_scale={self._min_scale} allows no smaller size"
+            resizing = Resizing(scale, self._sample)
+            try:
+                built.append((resizing, self._build(resizing)))
+            except ValueError:
+                return "`model_fn` takes no smaller images"
+            return None
+
+        choose_scale(self._sample, factor, self._min_scale, objection)
+        return built[0]
+
+    @cached_property
+    def _sample(self) -> tuple[Any, Any]:
+        """The first batch, as eager tensors on the host, with None for what is not dense."""
+        with tf.Graph().as_default():
+            tf.compat.v1.train.get_or_create_global_step()
+            features, labels, hooks = private.input_of(self._estimator, self._input_fn)
+            leaves = tf.nest.flatten((features, labels))
+            dense = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
+            with tf.compat.v1.train.SingularMonitoredSession(hooks, config=self._config) as session:
+                values = session.raw_session().run(dense)
+        with private.eagerly(), tf.device("CPU"):
+            eager = [tf.constant(values[i]) if i in values else None for i in range(len(leaves))]
+        return tf.nest.pack_sequence_as((features, labels), eager)
 
 
-def sample_of(estimator: Any, input_fn: Any, config: Any) -> tuple[Any, Any]:
-    """Returns the first batch as eager tensors on the host, with None for what is not dense."""
-    with tf.Graph().as_default():
-        tf.compat.v1.train.get_or_create_global_step()
-        features, labels, hooks = private.input_of(estimator, input_fn)
-        leaves = tf.nest.flatten((features, labels))
-        dense = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)}
-        with tf.compat.v1.train.SingularMonitoredSession(hooks, config=config) as session:
-            values = session.raw_session().run(dense)
-    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU"):
-        eager = [tf.constant(values[i]) if i in values else None for i in range(len(leaves))]
-    return tf.nest.pack_sequence_as((features, labels), eager)
-
-
-def shapes_in(graph: tf.Graph) -> dict[str, list[int]]:
+def _shapes_in(graph: tf.Graph) -> _Shapes:
     variables = graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     return {variable.name.partition(":")[0]: variable.shape.as_list() for variable in variables}
 
 
-def _change(before: Any, after: Any, blend: bool = True) -> _Change | None:
-    if before is after:
-        return None
-    return _Change(tf.TensorSpec([None, *before.shape[1:]], before.dtype), after.shape[1:3], blend)
-
-
-def _could_be(leaf: Any, spec: tf.TensorSpec) -> bool:
-    return isinstance(leaf, tf.Tensor) and bool(leaf.shape.rank) and spec.is_compatible_with(leaf)
-
-
-def _resize(images: Any, change: _Change | None) -> Any:
-    if change is None or images is None:
-        return images
-    ratio = np.divide(change.after, change.before.shape[1:3])
-    planes = images if change.before.shape.rank == 4 else images[..., None]
-    with tf.device("/cpu:0"):
-        size: Any = list(change.after)
-        if not images.shape[1:3].is_fully_defined():
-            size = tf.cast(tf.round(tf.cast(tf.shape(images)[1:3], tf.float64) * ratio), tf.int32)
-        if change.blend:
-            resized = tf.image.resize(planes, size, antialias=True)
-            resized = tf.round(resized) if images.dtype.is_integer else resized
-        else:
-            whole = tf.cast(planes, tf.uint8) if images.dtype.is_bool else planes
-            resized = tf.image.resize(whole, size, "nearest")
-        resized = tf.cast(resized, images.dtype)
-    return resized if change.before.shape.rank == 4 else resized[..., 0]
+def _outgrows(graph: tf.Graph, saved: _Shapes) -> bool:
+    shapes = _shapes_in(graph).items()
+    return any(math.prod(shape) > math.prod(saved.get(name, shape)) for name, shape in shapes)

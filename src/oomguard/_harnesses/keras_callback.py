@@ -113,6 +113,9 @@ class OOMGuard(tf.keras.callbacks.Callback):
 
     def _end(self) -> None:
         self._monitor.read_all()
+        for _, guarded in self._functions.values():
+            if guarded:
+                guarded.release()
         self._outermost, self._functions = None, {}
 
     def _stand_in(self, mode: str) -> None:

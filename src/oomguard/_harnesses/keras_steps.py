@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._devices.memory import training_device
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._errors import OutOfMemoryError
 from oomguard._footprint.variables import size_model
@@ -57,8 +58,10 @@ class GuardedFunction:
             if read_logs := models.synchronised_logs(model):
                 self._synchronised_logs = tf.function(read_logs)
         else:
-            self._step = GuardedStep(step, policy, monitor, scaling)
-        self.narrator = self._step.narrator
+            # Kept with the stock function's traces: for later runs, until the next `compile`.
+            programs = vars(getattr(model, f"{mode}_function")).setdefault("_guarded_programs", [])
+            self._step = GuardedStep(step, policy, monitor, scaling, programs)
+        self.narrator, self.release = self._step.narrator, self._step.release
 
     def __call__(self, source: Any) -> Any:
         outputs = []
@@ -127,10 +130,10 @@ def _describe(model: Any, mode: str, scaling: Scaling, is_validation: bool) -> S
     )
 
 
-def _device_of(model: Any) -> str | None:
+def _device_of(model: Any) -> str:
     weights = [optimizers.raw(weight) for weight in model.weights] if model.built else []
     largest = max(weights, key=lambda weight: weight.shape.num_elements(), default=None)
-    return None if largest is None else largest.device
+    return training_device() if largest is None else largest.device
 
 
 def _sizes(model: Any, mode: str) -> dict[str, Any]:

@@ -119,7 +119,7 @@ class Accumulation:
 class _Sum:
     """A running total that holds no memory between `take` and the next `begin`."""
 
-    def __init__(self, like: tf.Variable, dtype: tf.DType, device: str | None) -> None:
+    def __init__(self, like: tf.Variable, dtype: tf.DType, device: str) -> None:
         self._shape, self.dtype = like.shape, dtype
         # A mirrored variable is on every replica's device.
         with tf.device(device if hasattr(like, "values") else like.device):

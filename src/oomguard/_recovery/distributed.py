@@ -74,7 +74,7 @@ class DistributedStep:
         ]
         self.narrator = self._replicas[0].narrator
         self._update: Callable[[list[Any]], None] | None = None
-        self.is_stock: bool | None = None
+        self._is_stock: bool | None = None
         if not policy.accumulate and step.phase == "train":
             self.narrator.say(
                 "advice", "accumulate=False is ignored: replicas must update together"
@@ -84,9 +84,9 @@ class DistributedStep:
         local = self._strategy.experimental_local_results(data)
         if len(local) == 1:
             local *= len(self._replicas)
-        if self.is_stock is None:
-            self.is_stock = not self._prepare(local)
-        if self.is_stock:
+        if self._is_stock is None:
+            self._is_stock = not self._prepare(local)
+        if self._is_stock:
             self.narrator.finished += 1
             return list(self._strategy.experimental_local_results(self._stock(data)))
 
@@ -94,6 +94,9 @@ class DistributedStep:
         if shares[0].piece.calls:
             self._apply(shares)
         return [share.outputs for share in shares]
+
+    def release(self) -> None:
+        """Nothing is kept on the devices from one step to the next."""
 
     def _step_of(self, index: int, device: str) -> Step:
         @contextmanager

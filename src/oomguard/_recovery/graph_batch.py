@@ -79,7 +79,9 @@ class Window:
         if isinstance(leaf, tf.SparseTensor):
             rest = leaf.dense_shape[1:]
             first = tf.concat([[start], tf.zeros_like(rest)], 0)
-            return tf.sparse.slice(leaf, first, tf.concat([[stop - start], rest], 0))
+            piece = tf.sparse.slice(leaf, first, tf.concat([[stop - start], rest], 0))
+            piece.set_shape(tf.TensorShape([None]).concatenate(leaf.shape[1:]))
+            return piece
         piece = leaf[start:stop]
         if self._fixed_size and isinstance(piece, tf.Tensor) and piece.shape.rank:
             return tf.ensure_shape(piece, [self._fixed_size, *piece.shape[1:]])

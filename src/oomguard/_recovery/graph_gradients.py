@@ -140,11 +140,9 @@ class GradientSums:
         share = tf.cast(self.share, gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
             # Made dense, it would move the rows and slots that a sparse update leaves alone.
-            values, indices = (
-                tf.compat.v1.placeholder_with_default(tensor, tensor.shape)
-                for tensor in (gradient.values * share, gradient.indices)
-            )
-            rows = tf.IndexedSlices(values.op.inputs[0], gradient.indices)
+            rows = tf.IndexedSlices(gradient.values * share, gradient.indices)
+            values = tf.compat.v1.placeholder(gradient.dtype, [None, *variable.shape[1:]])
+            indices = tf.compat.v1.placeholder(gradient.indices.dtype, [None])
             self.sparse.append((rows, tf.IndexedSlices(values, indices, gradient.dense_shape)))
             return self.sparse[-1][1]
         with tf.name_scope("oomguard/"), tf.device(variable.device):

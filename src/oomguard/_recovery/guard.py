@@ -4,7 +4,6 @@ import gc
 from collections.abc import Hashable
 from typing import Any
 
-from oomguard._devices.memory import training_device
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
 from oomguard._policy import Policy
@@ -28,14 +27,19 @@ class GuardedStep:
     """Runs `step` on one device, a batch at a time."""
 
     def __init__(
-        self, step: Step, policy: Policy, monitor: Monitor, scaling: Scaling | None = None
+        self,
+        step: Step,
+        policy: Policy,
+        monitor: Monitor,
+        scaling: Scaling | None = None,
+        programs: list[Program] | None = None,
     ) -> None:
+        """`programs` carries traces from one run to the next."""
         self.step = step
-        self._device = step.device or training_device()
-        self.narrator = Narrator(step, monitor.report, self._device, scaling)
+        self.narrator = Narrator(step, monitor.report, scaling)
         self._policy, self._monitor, self._scaling = policy, monitor, scaling
-        self._router = Router(policy, batch_on_device="CPU" in self._device)
-        self._programs: list[Program] = []
+        self._router = Router(policy)
+        self._programs = [] if programs is None else programs
         self._routes: dict[Hashable, Route] = {}
 
     def __call__(self, data: Any, variant: Hashable = None) -> Any:
@@ -76,8 +80,13 @@ class GuardedStep:
     def program_for(self, batch: Batch) -> Program:
         return Program.serving(self.step, batch, self._programs)
 
+    def release(self) -> None:
+        """Frees what is kept on the device from one step to the next."""
+        for program in self._programs:
+            program.release()
+
     def available(self) -> int:
-        return self._monitor.read(self._device).available
+        return self._monitor.read(self.step.device).available
 
     def check_room_for_slots(self, program: Program) -> None:
         """Stops before allocating an optimizer's state that cannot fit."""
@@ -109,7 +118,7 @@ class GuardedStep:
             self.narrator.route_taken(route, batch)
         elif route.runs == 1 and route.need:
             # The first run's peak includes compiling and autotuning. The second's is measured.
-            self._monitor.read(self._device, new_peak=True)
+            self._monitor.read(self.step.device, new_peak=True)
         if route.stock:
             with cut_short_on_shortage():
                 return program.stock(batch)
@@ -118,10 +127,10 @@ class GuardedStep:
 
         size = ladder.piece_size(batch.size, route.pieces)
         if route.accumulate:
-            if not program.is_audited:
+            if program.caveats is None:
                 program.summed = sums_its_loss(program, batch, size)
-                self.narrator.caveats(caveats_of_splitting(program, batch, size))
-                program.is_audited = True
+                program.caveats = caveats_of_splitting(program, batch, size)
+            self.narrator.caveats(program.caveats)
             return self._run_as_one_update(program, batch, route.pieces)
 
         self.narrator.caveats(["each piece makes an update of its own, as a smaller batch would"])
@@ -195,8 +204,8 @@ class GuardedStep:
 
         if not self._scaling.shrink(self.step.phase, data, factor, trace, self.narrator.finished):
             return False
-        self._programs, self._routes = programs, {}
-        self._router = Router(self._policy, self._router.batch_on_device)
+        self._programs[:], self._routes = programs, {}
+        self._router = Router(self._policy)
         self.narrator.downscaled()
         return True
 
@@ -209,7 +218,7 @@ class GuardedStep:
             self._monitor.most_pieces = max(self._monitor.most_pieces, route.pieces)
         if not (is_cut or route.runs <= 2 or self._monitor.is_due()):
             return
-        memory = self._monitor.read(self._device)
+        memory = self._monitor.read(self.step.device)
         if (is_cut or route.stock) and ladder.has_eased(route.available, memory.available):
             self._forget_routes()
             self._routes.pop(key, None)

@@ -1,6 +1,5 @@
 """Which piece size or image size to try next. Pure arithmetic."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -57,11 +56,20 @@ def most_pieces(size: int, min_batch_size: int) -> int:
     return max(size // min_batch_size, 1)
 
 
-def fewest_pieces(size: int, most: int, fits: Callable[[int], bool]) -> int | None:
-    """Returns the smallest count from 2 to `most` whose pieces fit, or None."""
-    counts = range(2, most + 1)
-    index = bisect.bisect_left(counts, True, key=lambda count: fits(piece_size(size, count)))
-    return counts[index] if index < len(counts) else None
+def fewest_pieces(size: int, most: int, fits: Callable[[int], bool], guess: int) -> int | None:
+    """Returns the smallest count from 2 to `most` whose pieces fit, or None.
+
+    Asking `fits` is slow, so the search spreads out from `guess`.
+    """
+    too_few, enough, stride = 1, most + 1, 1
+    while too_few + 1 < enough:
+        count = guess if too_few < guess < enough else (too_few + enough) // 2
+        if fits(piece_size(size, count)):
+            enough, guess = count, count - stride
+        else:
+            too_few, guess = count, count + stride
+        stride *= 2
+    return enough if enough <= most else None
 
 
 def avoiding(

@@ -23,8 +23,8 @@ class Narrator:
         finished: How many batches have run.
     """
 
-    def __init__(self, step: Step, report: Report, device: str, scaling: Scaling | None) -> None:
-        self._step, self._report, self._device, self._scaling = step, report, device, scaling
+    def __init__(self, step: Step, report: Report, scaling: Scaling | None) -> None:
+        self._step, self._report, self._scaling = step, report, scaling
         self.finished = self._largest_batch = 0
         self._failed_size: int | None = None
         self._pieces_by_shape: dict[object, int] = {}
@@ -115,7 +115,7 @@ class Narrator:
         return final_error(
             cause,
             self._report,
-            device=self._device,
+            device=self._step.device,
             advice=advice,
             weights_intact=intact,
             phase=self._step.phase,

@@ -1,14 +1,18 @@
 """Predicting what a piece needs, so that a batch is split before it fails."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from oomguard._footprint.peak import StepMemory
 from oomguard._log import logger
 from oomguard._recovery.batch import Batch
-from oomguard._recovery.program import Program
 from oomguard._recovery.state import size_of
+
+if TYPE_CHECKING:
+    from oomguard._recovery.program import Program
 
 
 class Planner:
@@ -18,11 +22,11 @@ class Planner:
     which leaves the decision to a real allocation.
     """
 
-    def __init__(self, program: Program, *, batch_on_device: bool) -> None:
+    def __init__(self, program: "Program") -> None:
         self._program = program
-        self._batch_on_device = batch_on_device
+        self._batch_on_device = "CPU" in program.step.device
         self._correction = 1.0
-        self._sizers: dict[int, StepMemory] = {}
+        self._peaks: dict[int, Callable[..., int]] = {}
 
     def whole(self, batch: Batch, size: int) -> int:
         """What a piece of `size` needs to run alone, with its own update or none."""
@@ -81,10 +85,12 @@ class Planner:
 
     def _estimate(self, traced: Any, shapes: list[Any]) -> int:
         try:
-            if id(traced) not in self._sizers:
+            if id(traced) not in self._peaks:
                 jit_compile = self._program.step.jit_compile
-                self._sizers[id(traced)] = StepMemory(traced, jit_compile=jit_compile)
-            return self._sizers[id(traced)].peak(shapes)
+                self._peaks[id(traced)] = lru_cache(
+                    StepMemory(traced, jit_compile=jit_compile).peak
+                )
+            return self._peaks[id(traced)](tuple(shapes))
         except Exception:
             logger.debug("could not estimate the step's memory", exc_info=True)
             return 0

@@ -10,6 +10,7 @@ from oomguard._keras_compat import optimizers
 from oomguard._recovery.accumulation import Accumulation
 from oomguard._recovery.batch import Batch, Signature
 from oomguard._recovery.piece import NestedUpdateError, Piece
+from oomguard._recovery.planner import Planner
 from oomguard._recovery.state import Snapshot, size_of
 from oomguard._recovery.step import Step
 from oomguard._recovery.transaction import Transaction
@@ -23,7 +24,7 @@ class Program:
 
     Attributes:
         summed: Whether the loss that the user's own code reduces is a sum.
-        is_audited: Whether that, and what else a split does to the result, has been looked into.
+        caveats: What else a split may do to the result; None until the first split.
     """
 
     def __init__(self, step: Step, signature: Signature, example: Batch) -> None:
@@ -31,7 +32,8 @@ class Program:
         # An eager step is watched on one sample; a trace needs only the usual size.
         self._example = example.slice(0, 1) if step.eager else None
         self._usual_size = example.size
-        self.summed = self.is_audited = False
+        self.summed = False
+        self.caveats: list[str] | None = None
 
     @classmethod
     def serving(cls, step: Step, batch: Batch, known: list["Program"]) -> "Program":
@@ -80,6 +82,10 @@ class Program:
     def whole_piece(self) -> Piece:
         """What runs a whole batch. A step that goes on after an update is left as it is."""
         return self.piece if self.piece.ends_with_updates else self._in_place
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self)
 
     @cached_property
     def accumulation(self) -> Accumulation:
@@ -133,6 +139,10 @@ class Program:
     def _transaction(self) -> Transaction:
         piece = self.whole_piece
         return Transaction(piece, self.update if piece.calls else None)
+
+    def release(self) -> None:
+        if "_transaction" in vars(self):
+            self._transaction.release()
 
     def _compute_then_update(self, batch: Batch, count: int) -> Any:
         update = self.update if self.piece.calls else None

@@ -1,11 +1,11 @@
 """Deciding how a batch of some shape is to run, from estimates and from past failures."""
 
+import math
 from dataclasses import dataclass, field
 
 from oomguard._policy import Policy
 from oomguard._recovery import ladder
 from oomguard._recovery.batch import Batch
-from oomguard._recovery.planner import Planner
 from oomguard._recovery.program import Program
 from oomguard._recovery.state import size_of
 
@@ -13,6 +13,7 @@ from oomguard._recovery.state import size_of
 _UPDATE_BOUND = 8
 # A job is refused on an estimate alone only if this share of it does not fit either.
 _BENEFIT_OF_DOUBT = 0.8
+_LITTLE_MORE = 1.05
 
 
 @dataclass
@@ -57,9 +58,7 @@ class Router:
     """Remembers what failed and what was planned. It runs nothing."""
 
     policy: Policy
-    batch_on_device: bool
     failures: list[ladder.Failure] = field(default_factory=list)
-    _planners: dict[Program, Planner] = field(default_factory=dict)
     _fits_whole: dict[Program, list[tuple[int, ...]]] = field(default_factory=dict)
 
     def route(self, program: Program, batch: Batch, available: int) -> Route:
@@ -95,10 +94,10 @@ class Router:
         """Corrects later estimates by what a batch on `route` really took."""
         # Otherwise the peak was the update's, and says nothing of the pieces.
         if measured > route.update_need:
-            self._planner(route.program).learn(route.need, measured)
+            route.program.planner.learn(route.need, measured)
 
     def _plan(self, route: Route, batch: Batch) -> None:
-        program, planner = route.program, self._planner(route.program)
+        program, planner = route.program, route.program.planner
         if program.gradient_bytes * _UPDATE_BOUND > route.available and not program.step.has_peers:
             route.update_need = planner.update(batch)
         shapes = batch.shapes_at(batch.size)
@@ -110,29 +109,28 @@ class Router:
         if not route.whole_need or (route.whole_need <= budget and not route.avoids_a_failure):
             self._fits_whole[program] = shapes
             return
-        most = route.most_pieces
-        fewest = ladder.fewest_pieces(
-            batch.size, most, lambda n: self._need(route, batch, n) <= budget
-        )
+
+        def fewest_within(limit: float) -> int | None:
+            guess = max(math.ceil(route.whole_need / max(limit, 1)), 2)
+            return ladder.fewest_pieces(
+                batch.size,
+                route.most_pieces,
+                lambda size: self._need(route, batch, size) <= limit,
+                guess,
+            )
+
+        fewest = fewest_within(budget)
         if fewest is None and (route.avoids_a_failure or route.whole_need > route.available):
             # No piece leaves the headroom. Take the largest that adds little to the smallest.
-            floor = self._need(route, batch, ladder.piece_size(batch.size, most))
-            ceiling = max(floor, min(floor * 1.05, route.available))
-            fewest = ladder.fewest_pieces(
-                batch.size, most, lambda n: self._need(route, batch, n) <= ceiling
-            )
+            floor = self._need(route, batch, ladder.piece_size(batch.size, route.most_pieces))
+            fewest = fewest_within(max(floor, min(floor * _LITTLE_MORE, route.available)))
         route.pieces = fewest or 1
 
     def _need(self, route: Route, batch: Batch, size: int) -> int:
-        planner = self._planner(route.program)
+        planner = route.program.planner
         if size < batch.size and route.accumulate:
             return planner.accumulated(batch, size)
         return planner.whole(batch, size)
-
-    def _planner(self, program: Program) -> Planner:
-        if program not in self._planners:
-            self._planners[program] = Planner(program, batch_on_device=self.batch_on_device)
-        return self._planners[program]
 
 
 def _sample_bytes(batch: Batch) -> float:

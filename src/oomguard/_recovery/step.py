@@ -23,7 +23,7 @@ class Step:
         keeps_samples_apart: No sample can affect another's result, so a split needs no audit.
         doubts: Why a split may change the result, as far as the harness can tell.
         unsplittable: Why its batches must stay whole, if they must.
-        device: Where it runs, if that is known.
+        device: Where it runs.
         has_peers: Other processes or replicas join its update, and wait for it.
         metrics: Lists the metrics that it updates. Keras creates some during the first call.
         loss_meters: Lists those that weigh each unreduced loss by the size of its batch.
@@ -44,7 +44,7 @@ class Step:
     keeps_samples_apart: bool = False
     doubts: Sequence[str] = ()
     unsplittable: str | None = None
-    device: str | None = None
+    device: str
     has_peers: bool = False
     metrics: Callable[[], Sequence[Any]] = list
     loss_meters: Callable[[], Sequence[Any]] = list

@@ -25,7 +25,7 @@ class Transaction:
     def __init__(self, piece: Piece, update: Callable[[list[Any]], None] | None) -> None:
         self._piece, self._update = piece, update
         self._stage = local_variable(tf.constant(_IDLE, tf.int64))
-        self._saved = []
+        self._saved: list[tf.Variable] = []
         for variable in piece.written:
             with tf.device(variable.device):
                 self._saved.append(local_variable(tf.zeros([], variable.dtype)))
@@ -44,6 +44,11 @@ class Transaction:
                 for variable, saved in zip(self._piece.written, self._saved, strict=True):
                     restore_value(variable, shared_value(saved))
             raise
+
+    def release(self) -> None:
+        """Drops the state noted before the last step, which can be a whole copy of the weights."""
+        for saved in self._saved:
+            restore_value(saved, tf.zeros([], saved.dtype))
 
     def _enter(self, stage: int) -> Any:
         return restore_value(self._stage, tf.constant(stage, tf.int64))

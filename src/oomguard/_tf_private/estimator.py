@@ -112,6 +112,11 @@ def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractConte
     return intercepted(type(ops.gradient_registry), "lookup", lookup)
 
 
+def eagerly() -> AbstractContextManager[None]:
+    """Runs operations at once, also after `disable_eager_execution`."""
+    return tf.__internal__.eager_context.eager_mode()
+
+
 def is_in_control_flow(graph: tf.Graph) -> bool:
     """Whether new operations go into a branch, a loop or a function, and not into `graph` itself."""
     is_default = tf.compat.v1.get_default_graph() is graph

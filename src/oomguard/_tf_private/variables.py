@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import (
-    BaseResourceVariable,
     ResourceVariable,
     default_variable_creator_v2,
 )
@@ -25,9 +24,9 @@ def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
         return original(variable, *args, **kw)
 
     with ExitStack() as stack:
-        for name in list(vars(BaseResourceVariable)):
+        for name in dir(ResourceVariable):
             if name.startswith(_WRITE_PREFIXES):
-                stack.enter_context(intercepted(BaseResourceVariable, name, write))
+                stack.enter_context(intercepted(ResourceVariable, name, write))
         yield
 
 

@@ -1,0 +1,45 @@
+"""Measuring what a job takes of the device's memory, and leaving it only so much."""
+
+import gc
+import os
+from contextlib import contextmanager
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import oomguard
+
+MIB = 2**20
+oomguard.configure(memory_limit="4GiB", allow_growth=False)
+
+import tensorflow as tf  # noqa: E402
+
+from oomguard._devices.memory import measure, reset_peak  # noqa: E402
+from tests.support.memory import fill  # noqa: E402
+
+
+class Room:
+    def __init__(self):
+        tf.constant(0)
+        self.device = measure().device
+
+    def __str__(self):
+        return f"TensorFlow {tf.__version__} on {self.device}, {os.cpu_count()} cores"
+
+    def peak(self, build, train):
+        """Returns the most bytes that a new model takes in its second `train(model)`."""
+        gc.collect()
+        before = measure().in_use
+        model = build()
+        train(model)
+        gc.collect()
+        reset_peak()
+        train(model)
+        return measure().peak - before
+
+    @contextmanager
+    def leaving(self, size):
+        ballast = fill(lambda: measure().available, int(size))
+        try:
+            yield
+        finally:
+            ballast.clear()
