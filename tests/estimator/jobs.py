@@ -95,3 +95,10 @@ def both_ways(pool, make, inputs=input_fn, policy=None, mib=TIGHT_MIB, steps=5):
 
 def actions(report):
     return [event.action for event in report.events]
+
+
+class ConfigSpy(v1.train.SessionRunHook):
+    """Notes the `ConfigProto` that the session was opened with."""
+
+    def after_create_session(self, session, coord):
+        self.config = session._config

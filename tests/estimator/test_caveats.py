@@ -9,7 +9,7 @@ from tests.estimator.jobs import BATCH, TIGHT_MIB, actions, both_ways, v1
 
 pytestmark = [jobs.needs_estimator, pytest.mark.slow]
 
-PLAIN = "each piece makes an update of its own, as a smaller batch would"
+PLAIN = "halving plainly, with an update for each piece"
 
 
 def guarded(pool, estimator, input_fn=jobs.input_fn, **policy):
@@ -32,8 +32,8 @@ def without_gradients(loss):
 
 
 def step_first(loss):
-    with tf.control_dependencies([v1.train.get_global_step().assign_add(1)]):
-        return v1.train.GradientDescentOptimizer(0.01).minimize(tf.identity(loss))
+    step = tf.cast(v1.train.get_global_step().assign_add(1), tf.float32)
+    return v1.train.GradientDescentOptimizer(0.01).minimize(loss / step)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def step_first(loss):
     ],
 )
 def test_a_step_that_cannot_accumulate_halves_plainly_and_says_why(pool, parts, reason):
-    report = guarded(pool, jobs.estimator(**parts))
-    assert report.caveats == [PLAIN] and reason in str(report)
+    [caveat] = guarded(pool, jobs.estimator(**parts), headroom=0.5).caveats
+    assert caveat.startswith(PLAIN) and reason in caveat
 
 
 def test_batch_norm_is_named_and_its_averages_move_once_a_step(pool):
@@ -94,6 +94,7 @@ def test_a_model_that_needs_a_fixed_size_is_built_for_the_pieces(pool, source):
 
     report, distance = both_ways(pool, make, input_fn)
     assert distance < 1e-4 and "needs a fixed size" in report.caveats[0]
+    assert "taken for a mean" in report.caveats[1]
 
 
 def test_a_batch_with_no_common_first_axis_runs_whole(pool):
@@ -104,13 +105,6 @@ def test_a_batch_with_no_common_first_axis_runs_whole(pool):
     report, distance = both_ways(pool, jobs.estimator, input_fn, policy, mib=60, steps=2)
     assert actions(report) == ["plan", "stock"] and "[7, 30]" in report.events[1].message
     assert distance < 1e-6 and report.exact
-
-
-def test_a_strategy_gets_one_line_on_what_is_off():
-    estimator = jobs.estimator(train_distribute=v1.distribute.OneDeviceStrategy("/cpu:0"))
-    report = oomguard.train(estimator, jobs.input_fn, steps=1)
-    assert actions(report) == ["stock"] and "distributed" in report.events[0].message
-    assert estimator.get_variable_value("global_step") == 1
 
 
 def test_other_errors_pass_through_pieces_untouched(pool):

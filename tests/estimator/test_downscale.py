@@ -19,11 +19,14 @@ def images():
     return tf.data.Dataset.from_tensor_slices(({"x": x}, [0, 1, 0, 1])).batch(2)
 
 
-def flattening(model_dir=None):
+def wide(images):
     """16 MiB of weights, and twice that in Adam's slots."""
+    return v1.layers.dense(v1.layers.flatten(images), 256, name="wide")
 
+
+def flattening(model_dir=None, network=wide):
     def model_fn(features, labels, mode):
-        logits = v1.layers.dense(v1.layers.flatten(features["x"]), 256, name="wide")
+        logits = network(features["x"])
         if mode == tf.estimator.ModeKeys.PREDICT:
             return tf.estimator.EstimatorSpec(mode, logits)
         loss = v1.losses.sparse_softmax_cross_entropy(labels, logits)
@@ -36,9 +39,10 @@ def flattening(model_dir=None):
     )
 
 
-def test_a_model_too_large_is_named_without_allocating_it(pool):
+@pytest.mark.parametrize("mib", [MIB, 56], ids=["no room for slots", "none to initialise them"])
+def test_a_model_too_large_is_named_without_allocating_it(pool, mib):
     estimator = flattening()
-    with pool.leaving(MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+    with pool.leaving(mib), pytest.raises(oomguard.OutOfMemoryError) as caught:
         oomguard.train(estimator, images)
     error = caught.value
     assert error.diagnosis.cause == "model-too-large" and "wide (16 MiB)" in str(error)
@@ -59,6 +63,20 @@ def test_the_downscaled_model_trains_predicts_and_resumes(pool):
     with pool.leaving(MIB + 5):
         again = oomguard.train(flattening(estimator.model_dir), images, policy=SHRINKING)
     assert again.scale == report.scale and estimator.get_variable_value("global_step") == 6
+
+
+def test_a_real_failure_downscales_in_spite_of_the_runs_own_first_checkpoint(pool):
+    def network(images):
+        features = tf.tanh(images @ v1.get_variable("mix", [1, 512]))  # 64 MiB for a batch
+        return v1.layers.dense(v1.layers.flatten(features @ tf.ones([512, 1])), 2, name="wide")
+
+    estimator = flattening(network=network)
+    policy = oomguard.Policy(min_scale=0.25, plan_ahead=False, min_batch_size=2)
+    with pool.leaving(24):
+        report = oomguard.train(estimator, images, policy=policy)
+    assert actions(report) == ["downscale", "caveat"] and report.failed_allocations == 1
+    assert estimator.evaluate(images)["global_step"] == 2
+    assert jobs.weights(estimator, 0)["wide/kernel"].shape[0] == round((SIDE * report.scale) ** 2)
 
 
 def test_it_refuses_to_change_the_shapes_in_a_checkpoint(pool):

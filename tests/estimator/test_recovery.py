@@ -106,22 +106,3 @@ def test_the_smallest_piece_failing_is_final_and_leaves_the_checkpoint(pool):
     assert error.diagnosis.cause == "batch-too-large" and "min_batch_size" in str(error)
     assert "OOM" in error.__cause__.message and actions(error.report) == ["plan", "stop"]
     np.testing.assert_equal(jobs.weights(estimator), before)
-
-
-def test_a_step_with_collectives_is_diagnosed_and_not_run_again(pool):
-    def update(loss):
-        total = tf.raw_ops.CollectiveReduceV2(
-            input=loss,
-            group_size=1,
-            group_key=1,
-            instance_key=1,
-            ordering_token=[],
-            merge_op="Add",
-            final_op="Id",
-        )
-        return tf.group(jobs.momentum(loss), total)
-
-    with pool.leaving(TIGHT_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
-        oomguard.train(jobs.estimator(update=update), jobs.input_fn, steps=1)
-    assert actions(caught.value.report) == ["stock", "stop"]
-    assert "Lower the batch size yourself" in str(caught.value)

@@ -23,6 +23,8 @@ from oomguard._recovery.monitor import Monitor
 from oomguard._report import record, record_caveat
 from oomguard._tf_private import estimator as private
 
+_TRAIN_OP = tf.compat.v1.GraphKeys.TRAIN_OP
+
 
 class Attempt(tf.compat.v1.train.SessionRunHook):
     """Builds the model on a window of the batch, and runs the pieces ahead of each training step.
@@ -56,11 +58,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         self._patches = ExitStack()
 
     def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
-        with (
-            self._patches,
-            private.savers_forgotten(hooks),
-            private.model_calls_through(self._estimator, self._call_model),
-        ):
+        with self._patches, private.model_calls_through(self._estimator, self._call_model):
             self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -88,20 +86,24 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         if plan.pieces > 1:
             self._window = Window(self.batch, plan.fixed_size)
             data = self._window.data
-            sums = GradientSums(self._window.inputs, plan.fixed_size) if plan.accumulate else None
+            if plan.accumulate and not plan.obstacle:
+                sums = GradientSums(self._window.inputs, plan.fixed_size)
 
         self.stage = "model"
         with sums.installed() if sums else nullcontext(), self._params():
             spec = call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
         self.stage = "setup"
         self._train_op, self._global_step = spec.train_op, tf.compat.v1.train.get_global_step()
+        if not self.graph.get_collection(_TRAIN_OP):  # how the estimate finds a hand-made update
+            self.graph.add_to_collection(_TRAIN_OP, spec.train_op)
         if sums and self._window:
             if obstacle := sums.obstacle(spec.train_op):
                 raise CannotAccumulateError(obstacle)
             self._caveats += sums.caveats(spec.train_op)
             self._accumulation = Accumulation(sums, self._window)
         elif self._window:
-            self._caveats.append("each piece makes an update of its own, as a smaller batch would")
+            why = f", since {plan.obstacle}" if plan.obstacle else ""
+            self._caveats.append(f"halving plainly, with an update for each piece{why}")
         self._inspect(self)
         return spec
 
@@ -135,6 +137,9 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         progress.runs += 1
         if progress.runs == 1:
             progress.stride = int(run(self._global_step)) - progress.step
+            # Not earlier: an attempt that makes no update leaves no mark on the result.
+            for caveat in self._caveats:
+                self._say(caveat)
         if progress.runs == 1 or self._monitor.is_due():
             self._monitor.read(self._device)
         return results
@@ -164,7 +169,6 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             self._monitor.report.piece_size = bounds[0][1]
         if not self._accumulation:
             self._progress.runs_per_batch = max(self._progress.runs_per_batch, len(bounds))
-            self._say_caveats()
             first, *self._waiting = (batch | self._window.at(piece) for piece in bounds)
             return first
         if self._progress.runs == 0:
@@ -186,7 +190,6 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             self._caveats.append(
                 "a trial piece differed from its two halves: the model mixes samples"
             )
-        self._say_caveats()
 
     def _compare_with_first_attempt(self, batch: list[Any]) -> None:
         digest = hashlib.blake2b()
@@ -201,9 +204,19 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         assert self.graph
         return any(op.type == "DeserializeIterator" for op in self.graph.get_operations())
 
-    def _say_caveats(self) -> None:
-        while self._caveats:
-            self._say(self._caveats.pop(0))
-
     def _say(self, caveat: str) -> None:
         record_caveat(self._monitor.report, caveat, phase="train", step=self._progress.reached)
+
+
+class Onlooker(Attempt):
+    """Inspects a distributed Estimator's graph, and leaves its model and its steps as they are."""
+
+    def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
+        self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
+
+    def begin(self) -> None:
+        self.graph, self.batch = tf.compat.v1.get_default_graph(), GraphBatch(())
+        self._inspect(self)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self.stage = "step"

@@ -11,7 +11,7 @@ import tensorflow as tf
 from oomguard._devices.memory import measure
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
-from oomguard._harnesses.estimator_attempt import Attempt
+from oomguard._harnesses.estimator_attempt import Attempt, Onlooker
 from oomguard._harnesses.estimator_scaling import KEPT_SCALES, Downscaler
 from oomguard._harnesses.estimator_state import (
     AbandonedError,
@@ -25,16 +25,18 @@ from oomguard._policy import Policy
 from oomguard._recovery import ladder
 from oomguard._recovery.downscale import CannotDownscaleError
 from oomguard._recovery.final import final_error, release_tensors
-from oomguard._recovery.graph_checks import device_of, report_misplacement
+from oomguard._recovery.graph_checks import (
+    device_of,
+    folds_constants,
+    has_collectives,
+    report_misplacement,
+)
 from oomguard._recovery.graph_planner import GraphPlanner
 from oomguard._recovery.graph_resizing import Resizing
 from oomguard._recovery.monitor import Monitor
 from oomguard._recovery.scaling import Scaling
 from oomguard._report import Report, record
 from oomguard._sizes import format_size
-from oomguard._tf_private import estimator as private
-
-_COLLECTIVES = ("Horovod", "Collective", "Nccl")
 
 
 class GuardedRun:
@@ -51,6 +53,7 @@ class GuardedRun:
         self._advice: dict[str, str] = {}
         self._can_split = self._is_alone = True
         self._has_images = self._whole_has_failed = False
+        self._began_afresh = estimator.latest_checkpoint() is None
         self._take(device_of(config))
 
     def train(self, **arguments: Any) -> None:
@@ -73,15 +76,11 @@ class GuardedRun:
         """Returns whether training has finished. If not, the plan has changed."""
         attempt = self._attempt(self._plan, self._inspect)
         try:
-            if self._is_alone:
-                attempt.train(self._input_fn, **arguments)
-            else:
-                self._estimator.train(self._input_fn, **arguments)
+            attempt.train(self._input_fn, **arguments)
         except AbandonedError:
             self._remedy_ahead()
         except CannotAccumulateError as obstacle:
-            self._plan = replace(self._plan, accumulate=False)
-            self._say("split", f"halving plainly, since {obstacle}")
+            self._plan = replace(self._plan, obstacle=str(obstacle))
         except CannotSplitError as obstacle:
             self._stop_splitting(f"the batch cannot be split: {obstacle}")
         except OutOfMemoryError:
@@ -97,7 +96,8 @@ class GuardedRun:
         return False
 
     def _attempt(self, plan: Plan, inspect: Callable[[Attempt], None]) -> Attempt:
-        return Attempt(self._estimator, plan, self._progress, self._monitor, self._device, inspect)
+        kind = Attempt if self._is_alone else Onlooker
+        return kind(self._estimator, plan, self._progress, self._monitor, self._device, inspect)
 
     def _inspect(self, attempt: Attempt) -> None:
         """Sizes the first graph of each scale and device, and abandons it if it will not fit."""
@@ -106,7 +106,7 @@ class GuardedRun:
         self._progress.batch_size = self._progress.batch_size or attempt.batch.declared_size
         self._has_images = any(tensor.shape.rank == 4 for tensor in attempt.batch.tensors)
         planner = self._planner = self._size(attempt)
-        if any(op.type.startswith(_COLLECTIVES) for op in planner.graph.get_operations()):
+        if self._is_alone and has_collectives(planner.graph):
             self._join_other_workers()
         self._can_split &= bool(attempt.batch.tensors)
         if not planner.variables_fit or (
@@ -164,7 +164,9 @@ class GuardedRun:
                 self._advice["split"] = (
                     "Allow smaller pieces, with a lower Policy(min_batch_size=...)."
                 )
-            raise self._stop(error, piece_size=piece) from error
+            # With no size to go by, all that is known is that a batch took what was left.
+            activations = None if piece else self._planner.room
+            raise self._stop(error, piece_size=piece, activations=activations) from error
 
     def _adapt(self, attempt: Attempt, error: Exception) -> bool:
         """Tries another way if `error` may come from the pieces. If it does not, it comes again."""
@@ -176,7 +178,7 @@ class GuardedRun:
         if attempt.plan.fixed_size or not self._progress.batch_size:
             self._stop_splitting("the batch cannot be split: `model_fn` works for no smaller size")
         else:
-            self._plan = replace(self._plan, fixed_size=self._progress.batch_size)
+            self._plan = replace(self._plan, fixed_size=self._progress.batch_size, obstacle=None)
             self._split(
                 self._plan.pieces, "split", "`model_fn` needs a fixed size; building it for"
             )
@@ -229,7 +231,7 @@ class GuardedRun:
         )
         by = ladder.shrink_factor(0, 0, 0) if self.report.failed_allocations else 1.0
         try:
-            resizing = self._downscaler.shrink(by, self._most_pieces())
+            resizing = self._downscaler.shrink(by, self._most_pieces(), self._began_afresh)
         except CannotDownscaleError as refusal:
             self._advice["scale"] = f"The images were not downscaled further: {refusal}."
             return False
@@ -261,8 +263,9 @@ class GuardedRun:
         self._device, self._available = device, self._monitor.read(device).available
 
     def _size(self, attempt: Attempt) -> GraphPlanner:
-        size = self._progress.batch_size
-        return GraphPlanner(attempt.graph, size, self._device, self._available, self._policy)
+        size, device = self._progress.batch_size, self._device
+        constants = self._began_afresh and folds_constants(self._config)
+        return GraphPlanner(attempt.graph, size, device, self._available, self._policy, constants)
 
     def _size_at(self, resizing: Resizing) -> GraphPlanner:
         def abandon(_attempt: Attempt) -> None:
@@ -281,6 +284,8 @@ class GuardedRun:
         record(self.report, action, message, level=level, **self._when())
 
     def _stop(self, cause: Exception | None, **facts: Any) -> OutOfMemoryError:
-        facts |= self._when() | (self._planner.variables.facts if self._planner else {})
+        facts |= self._when()
+        if self._planner:
+            facts |= self._planner.variables.facts(measure(self._device).in_use)
         advice = list(self._advice.values())
         return final_error(cause, self.report, device=self._device, advice=advice, **facts)

@@ -1,6 +1,7 @@
 """Choosing how far to shrink an Estimator's images, without harming its checkpoints."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -45,8 +46,11 @@ class Downscaler:
         self._full_shapes = self._shapes = _shapes_in(graph)
         self._resizing: Resizing | None = None
 
-    def shrink(self, by: float, most_pieces: int) -> Resizing:
+    def shrink(self, by: float, most_pieces: int, began_afresh: bool) -> Resizing:
         """Returns the largest size under `by` times the last that should fit, or the smallest.
+
+        Args:
+            began_afresh: Whether `model_dir` had no checkpoint before this run.
 
         Raises:
             CannotDownscaleError: No smaller size is allowed, safe and of use.
@@ -60,7 +64,11 @@ class Downscaler:
             raise CannotDownscaleError(f"at {height}×{width}, weights and slots still take {size}")
 
         checkpoint = self._estimator.latest_checkpoint()
-        saved = dict(tf.train.list_variables(checkpoint)) if checkpoint else {}
+        # An Estimator saves its initial weights ahead of the first step, which then fails.
+        is_disposable = checkpoint and began_afresh and checkpoint.endswith("-0")
+        saved = (
+            dict(tf.train.list_variables(checkpoint)) if checkpoint and not is_disposable else {}
+        )
         for _ in range(_SEARCH_STEPS if low < high else 0):
             middle = (low + high) / 2
             with suppress(CannotDownscaleError):
@@ -73,11 +81,14 @@ class Downscaler:
 
         shapes = _shapes_in(planner.graph)
         for name, shape in shapes.items():
-            if checkpoint and shape not in (self._shapes.get(name), saved.get(name)):
+            if saved and shape not in (self._shapes.get(name), saved.get(name)):
                 raise CannotDownscaleError(
                     f"that would change the shape of `{name}`, which {checkpoint} holds. "
                     "Train in a new `model_dir`, or resize them in `input_fn`"
                 )
+        if is_disposable and shapes != self._shapes:
+            tf.io.gfile.remove(os.path.join(self._estimator.model_dir, "checkpoint"))
+            tf.compat.v1.train.remove_checkpoint(checkpoint)
         self._resizing, self._shapes = best, shapes
         return best
 

@@ -17,11 +17,13 @@ class Plan:
 
     Attributes:
         accumulate: If false, each piece makes an update of its own.
+        obstacle: Why the pieces cannot accumulate, when the policy would have them.
         fixed_size: The size of every piece, for a `model_fn` that cannot leave it open.
     """
 
     pieces: int = 1
     accumulate: bool = True
+    obstacle: str | None = None
     min_batch_size: int = 1
     fixed_size: int | None = None
     resizing: Resizing | None = None

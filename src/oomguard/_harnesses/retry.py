@@ -51,7 +51,7 @@ def retry(
 
             if name in kwargs:
                 raise TypeError(f"`{name}` comes from `@oomguard.retry`. Leave it out of the call.")
-            report = guarded.report = Report()  # type: ignore[attr-defined]
+            report = guarded.report = Report()
             return _halve_until_it_fits(call, int(batch_size), least, report)
 
         return guarded
@@ -93,7 +93,7 @@ def _halve_until_it_fits(
             failures.append(diagnose(error))
             leftovers.discard()
             release_tensors(error)
-            if reason := _why_not_the_batch(error, failures):
+            if reason := _why_not_the_batch(error, failures, size):
                 record(report, "advice", f"a smaller batch will not help: {reason}")
                 raise final_error(error, report) from error
             if size <= least:
@@ -112,14 +112,20 @@ def _halve_until_it_fits(
             return result
 
 
-def _why_not_the_batch(error: Exception, failures: list[Diagnosis]) -> str | None:
+def _why_not_the_batch(error: Exception, failures: list[Diagnosis], size: int) -> str | None:
     latest = failures[-1]
     if not is_recoverable(error):
         return "the shortage is outside TensorFlow's pool"
-    if latest.cause in _NOT_THE_BATCH and "batch-too-large" not in latest.other_causes:
+    shapes = [failure.tensor_shape for failure in failures[-3:]]
+    # Noise for a batch looks like a weight's initial value, until a smaller batch fails on it too.
+    shape = latest.tensor_shape
+    may_be_a_batch = shape and shape[0] % size == 0 and shapes[-2:] != [shape] * 2
+    rules_out_the_batch = (
+        latest.cause in _NOT_THE_BATCH and "batch-too-large" not in latest.other_causes
+    )
+    if rules_out_the_batch and not may_be_a_batch:
         return "what failed is a weight, an optimizer's state or a whole data set"
     # Once might be chance: the tensor that fails is only the last straw.
-    shapes = [failure.tensor_shape for failure in failures[-3:]]
-    if latest.tensor_shape and shapes == [latest.tensor_shape] * 3:
-        return f"a tensor of shape {latest.tensor_shape} has failed at three sizes"
+    if shape and shapes == [shape] * 3:
+        return f"a tensor of shape {shape} has failed at three sizes"
     return None

@@ -59,6 +59,7 @@ class _Check:
     def __init__(self, graph: tf.Graph, device: str | None) -> None:
         self._graph, self._device = graph, device
         self._checked: int | None = None
+        self._passed = 0
         self._held_by_others = (measure(device).in_use or 0) if device else 0
 
     def __call__(self) -> None:
@@ -68,6 +69,8 @@ class _Check:
         variables, memory = GraphVariables(self._graph, self._device), measure(self._device)
         # What has come into use since the session opened may be these very variables.
         others = min(self._held_by_others, memory.in_use or 0)
-        if variables.on_device > memory.capacity - others:
-            raise final_error(None, Report(), device=self._device, **variables.facts)
-        self._checked = count
+        # Where the allocator keeps no count, its capacity is only what is still free.
+        own = self._passed if memory.in_use is None else 0
+        if variables.on_device > memory.capacity - others + own:
+            raise final_error(None, Report(), device=self._device, **variables.facts(others))
+        self._checked, self._passed = count, variables.on_device

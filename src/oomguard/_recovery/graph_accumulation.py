@@ -95,7 +95,7 @@ class Accumulation:
         sparse = [(piece.values, piece.indices) for piece, _ in sums.sparse]
         feeds = {**feeds, **_combined(self._needed, survey)}
         measures, rows = [], []
-        run(self._clear, {})
+        run(self._clear, {sums.share: 0.0})
         for index, (start, stop) in enumerate(bounds):
             # Pieces are averaged by their share, which counts a regulariser once. What comes
             # through a reduction is multiplied so that the same average is right for it too.

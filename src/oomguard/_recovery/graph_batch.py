@@ -33,10 +33,12 @@ class GraphBatch:
     @property
     def declared_size(self) -> int | None:
         """The number of samples, if a shape or the input pipeline gives it away."""
-        for tensor in self.tensors:
-            if tensor.shape.rank and (size := tf.compat.dimension_value(tensor.shape[0])):
-                return size
-        return _size_given_to(self._sources[0]) if len(self._sources) == 1 else None
+        sizes = {tf.compat.dimension_value(x.shape[0]) for x in self.tensors if x.shape.rank}
+        declared = next(iter(known)) if len(known := sizes - {None}) == 1 else None
+        if (declared and len(sizes) == 1) or len(self._sources) != 1:
+            return declared
+        # Beside open sizes, a fixed one may be that of a table that comes with every batch.
+        return _size_given_to(self._sources[0]) or declared
 
     @property
     def held(self) -> list[tf.Tensor]:

@@ -40,7 +40,7 @@ class GradientSums:
         inputs: Where a piece's samples enter the graph.
 
     Attributes:
-        share: To be fed with a piece's share of the batch's samples.
+        share: To be fed with a piece's share of the batch's samples, and with 0 to clear `sums`.
         additions: Each adds that share of a piece's dense gradient to one of `sums`.
         sparse: For each sparse gradient, a piece's rows and the tensors that take the batch's.
     """
@@ -89,6 +89,10 @@ class GradientSums:
         kept = names_of(tf.compat.v1.global_variables())
         types = {op.type for op in ancestors(self.piece_ends, self._inputs)}
         caveats = []
+        if self._fixed_size:
+            is_mean = any(total.reduction.is_mean for total in self.totals.values())
+            kind = "mean" if is_mean else "sum"
+            caveats.append(f"with the size fixed, the loss is taken for a {kind} over the samples")
         if self._mixing:
             caveats.append(f"`{self._mixing[0].name}` takes statistics of a piece, not the batch")
         if any(map(_RANDOM.fullmatch, types)):
@@ -147,7 +151,9 @@ class GradientSums:
             return self.sparse[-1][1]
         with tf.name_scope("oomguard/"), tf.device(variable.device):
             total = tf.compat.v1.Variable(
-                lambda: tf.zeros(variable.shape, gradient.dtype),
+                # Plain zeros would be folded into a constant: one more copy for the session to
+                # keep, and a crash if there is no room for it.
+                lambda: tf.fill(variable.shape, share),
                 trainable=False,
                 collections=[],
                 use_resource=True,

@@ -70,7 +70,7 @@ def find_reductions(
     inner = found & ancestors(per_sample, inputs)
     mixing = {op for op in inner if _depends_on_weights(op, inputs)}
     reductions = [
-        Reduction(op, op.type == "Mean" or _is_divided_by(op, fixed_size))
+        Reduction(op, op.type == "Mean" or _is_divided_by(op, inputs, fixed_size))
         for op in sorted(found - mixing, key=lambda op: op.name)
     ]
     return reductions, sorted(mixing, key=lambda op: op.name)
@@ -128,15 +128,26 @@ def _depends_on_weights(reduction: tf.Operation, inputs: Collection[tf.Operation
     return any(op.type in VARIABLES for op in reach([reduction], differentiable_inputs))
 
 
-def _is_divided_by(op: tf.Operation, fixed_size: int | None) -> bool:
+def _is_divided_by(
+    op: tf.Operation, inputs: Collection[tf.Operation], fixed_size: int | None
+) -> bool:
     """In a graph built for one size, the count that makes a sum a mean has become a constant."""
     if not fixed_size:
         return False
     for later in consumers(op):
-        if later.type in ("Sum", "Identity") and _is_divided_by(later, fixed_size):
+        if later.type in ("Sum", "Identity") and _is_divided_by(later, inputs, fixed_size):
             return True
-        if later.type in _DIVISIONS:
-            divisor = tf.get_static_value(later.inputs[1])
-            if divisor is not None and divisor.size == 1 and divisor % fixed_size == 0:
-                return True
+        if later.type in _DIVISIONS and _is_fixed_count(later.inputs[1], inputs, fixed_size):
+            return True
     return False
+
+
+def _is_fixed_count(divisor: tf.Tensor, inputs: Collection[tf.Operation], size: int) -> bool:
+    if (value := tf.get_static_value(divisor)) is not None:
+        return bool(value.size == 1 and value % size == 0)
+    # `tf.losses` counts by adding up a constant that is shaped like the batch.
+    sources = ancestors([divisor], inputs)
+    return sources.isdisjoint(inputs) and any(
+        op.type == "Sum" and op.inputs[0].shape.rank and op.inputs[0].shape[0] == size
+        for op in sources
+    )

@@ -1,6 +1,6 @@
 """Stepping between an Estimator and its `model_fn`, and between a graph and its gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from oomguard._patching import intercepted, patched
 def model_calls_through(
     estimator: Any, handler: Callable[..., Any]
 ) -> AbstractContextManager[None]:
-    """Routes each call of the `model_fn` through `handler(call, features, labels, mode, config)`."""
+    """Routes calls of the `model_fn` through `handler(call, features, labels, mode, config)`."""
     return intercepted(estimator, "_call_model_fn", handler)
 
 
@@ -42,18 +42,6 @@ def default_session_config() -> Any:
 def input_of(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, list[Any]]:
     """Returns the features, the labels and the hooks that start them, in the default graph."""
     return estimator._get_features_and_labels_from_input_fn(input_fn, tf.estimator.ModeKeys.TRAIN)
-
-
-@contextmanager
-def savers_forgotten(hooks: Sequence[Any]) -> Iterator[None]:
-    """A saver hook keeps the first graph's `Saver`, and would fail on the next graph."""
-    saver_hook = tf.compat.v1.train.CheckpointSaverHook
-    unbound = [hook for hook in hooks if isinstance(hook, saver_hook) and hook._saver is None]
-    try:
-        yield
-    finally:
-        for hook in unbound:
-            hook._saver = None
 
 
 @contextmanager
@@ -118,7 +106,7 @@ def eagerly() -> AbstractContextManager[None]:
 
 
 def is_in_control_flow(graph: tf.Graph) -> bool:
-    """Whether new operations go into a branch, a loop or a function, and not into `graph` itself."""
+    """Whether new operations go into a branch, a loop or a function, and not into `graph`."""
     is_default = tf.compat.v1.get_default_graph() is graph
     return not is_default or graph._get_control_flow_context() is not None
 
