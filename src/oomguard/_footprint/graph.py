@@ -29,7 +29,9 @@ def estimate_graph(
     operations = graph.get_operations()
     updates = _updates(operations)
     sources = [op for op in operations if _SOURCES.fullmatch(op.type)]
-    targets = [getattr(op, "op", op) for op in graph.get_collection(_KEYS.TRAIN_OP)] or updates
+    targets = [getattr(op, "op", op) for op in graph.get_collection(_KEYS.TRAIN_OP)]
+    # A branch of `tf.cond` has a graph of its own, but adds to the collections of this one.
+    targets = [op for op in targets if op.graph is graph] or updates
     outputs = []
     if targets:
         targets += [getattr(op, "op", op) for op in graph.get_collection(_KEYS.UPDATE_OPS)]
