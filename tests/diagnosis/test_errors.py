@@ -22,6 +22,7 @@ BATCHING = "Failed to allocate memory for the batch of component 0"
         (errors.ResourceExhaustedError, OOM, True, True),
         (errors.ResourceExhaustedError, "failed to allocate memory [Op:AddV2]", True, True),
         (errors.ResourceExhaustedError, "Failed to allocate request for 2.00GiB", True, True),
+        (errors.ResourceExhaustedError, "RecvDone unable to allocate output tensor.", True, True),
         (errors.InternalError, "Dst tensor is not initialized.", True, True),
         (errors.NotFoundError, f"No algorithm worked!  Error messages: {SCRATCH}", True, True),
         (errors.UnknownError, "CUDNN failed to allocate the scratch space for", True, True),

@@ -49,14 +49,15 @@ def fit_evaluate_predict():
     job = mirrored(strategy)
     x, y = sequences(2 * GLOBAL_BATCH + 1)
     reference = job.stock(validation_data=(x, y))
-    expected = reference.model.evaluate(x, y, len(x), 0), reference.model.predict(x, len(x), 0)
+    size = 2 * GLOBAL_BATCH
+    expected = reference.model.evaluate(x, y, size, 0), reference.model.predict(x, size, 0)
     with pool.leaving(TIGHT_MIB):
         job.assert_stock_fails()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE, validation_data=(x, y))
         results = (
-            oomguard.evaluate(run.model, x, y, len(x), 0),
-            oomguard.predict(run.model, x, len(x), 0),
+            oomguard.evaluate(run.model, x, y, size, 0),
+            oomguard.predict(run.model, x, size, 0),
         )
 
     job.assert_same(run, reference)
@@ -129,8 +130,15 @@ def custom_loop():
         np.testing.assert_allclose(losses, reference[1], rtol=1e-3)
 
 
-def synchronised_batch_norm_is_left_whole():
+def what_cannot_be_split_is_left_whole():
     _, strategy = two_cpus()
+    central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    with central.scope():
+        optimizer = keras.optimizers.SGD()
+    step = oomguard.step(optimizer)(lambda x: 2 * x)
+
+    assert [float(doubled) for doubled in step(tf.constant(1.0)).values] == [2, 2]
+    assert "under CentralStorageStrategy" in step.report.events[0].message
 
     def build():
         return classifier(middle=lambda x: layers.BatchNormalization(synchronized=True)(x))
@@ -149,7 +157,7 @@ def synchronised_batch_norm_is_left_whole():
         fit_evaluate_predict,
         mixed_precision_through_the_callback,
         custom_loop,
-        synchronised_batch_norm_is_left_whole,
+        what_cannot_be_split_is_left_whole,
     ],
 )
 def test_mirrored(check):

@@ -112,6 +112,15 @@ def test_what_cannot_be_sized_is_named(function, place):
     assert [name for name in memory.unsized if place in name] == memory.unsized != []
 
 
+def test_rows_that_an_operation_hides_are_taken_to_be_the_batch():
+    def function(x):
+        return tf.exp(tf.ensure_shape(tf.numpy_function(np.copy, [x], tf.float32), [None, 2**12]))
+
+    memory = memory_of(function, tf.TensorSpec([None, 1]))
+    assert memory.peak([(64, 1)]) >= MIB
+    assert memory.unsized
+
+
 def test_the_wrong_number_of_shapes_is_refused():
     with pytest.raises(ValueError, match="Expected 1 input shapes"):
         memory_of(tf.exp).peak([])

@@ -137,7 +137,7 @@ def test_recovers_late_in_a_run_and_grows_back(pool):
         ballast.append(pool.ballast(leaving=TIGHT_MIB))
 
     def callbacks():
-        watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, _: steps.append(i))
+        watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, logs: steps.append(i))
         return [on_batch(4, squeeze), on_batch(7, ballast.clear), watch]
 
     job.assert_stock_fails(epochs=4, callbacks=callbacks())

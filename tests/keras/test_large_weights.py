@@ -1,13 +1,11 @@
 """Models whose weights, and not their activations, fill the memory."""
 
-import gc
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import oomguard
-from tests.support.jobs import REACTIVE, Job, compiled, flat, keras, layers
+from tests.support.jobs import REACTIVE, Job, compiled, flat, keras, layers, on_batch
 from tests.support.memory import MIB
 
 DEPTH, WEIGHTS_MIB = 12, 12
@@ -64,11 +62,11 @@ def test_splitting_takes_one_copy_of_the_gradients(pool):
 
 
 def test_the_update_works_on_one_variable_at_a_time(pool):
-    model = Job(deep(adam)).model()
-    gc.collect()
-    logs = oomguard.fit(model, **rows(4)(), epochs=2, verbose=0).history
+    between_steps = []
+    watch = on_batch(4, lambda: between_steps.append(pool.in_use() / MIB))
+    logs = Job(deep(adam), rows(4)).guarded(callbacks=[watch]).history
 
-    temporaries = logs["peak_memory_mib"][1] - pool.in_use() / MIB - WEIGHTS_MIB
+    temporaries = logs["peak_memory_mib"][1] - between_steps[0] - WEIGHTS_MIB
     assert temporaries < 5 * WEIGHTS_MIB / DEPTH
 
 
@@ -109,7 +107,7 @@ def test_an_update_cut_short_is_reported(pool):
 
 
 @pytest.mark.slow
-def test_slots_that_fail_leave_the_optimizer_unbuilt(pool):
+def test_slots_that_fail_leave_the_optimizer_unbuilt(pool, tmp_path):
     model = Job(deep(keras.optimizers.Adam)).model()
 
     @oomguard.step(model.optimizer)
@@ -127,3 +125,5 @@ def test_slots_that_fail_leave_the_optimizer_unbuilt(pool):
     assert pool.in_use() - before < MIB
     train_step(x)
     assert int(model.optimizer.iterations.numpy()) == 1
+    assert len(model.optimizer.variables) > 2 * len(model.trainable_weights)
+    tf.train.Checkpoint(optimizer=model.optimizer).write(str(tmp_path / "optimizer"))

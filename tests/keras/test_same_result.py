@@ -59,6 +59,25 @@ def text(**extra):
     return arrays(**extra) | {"x": x, "y": y}
 
 
+class SharedLookups(layers.Layer):
+    """Reads three tables in ways that do not give each sample rows of its own."""
+
+    def build(self, shape):
+        self.positions, self.periods, self.words = (self.add_weight(shape=(64, 8)) for _ in "abc")
+
+    def call(self, x):
+        places = tf.range(tf.shape(x)[1])
+        distinct, which = tf.unique(tf.reshape(x, [-1]))
+        words = tf.gather(tf.gather(self.words, distinct), tf.reshape(which, tf.shape(x)))
+        return words + tf.gather(self.positions, places) + tf.gather(self.periods, places % 4)
+
+
+def shared_lookups():
+    inputs = keras.Input((None,), dtype="int32")
+    tags = layers.Dense(3, activation="softmax")(hidden(SharedLookups()(inputs)))
+    return compiled(keras.Model(inputs, tags), optimizers.Adam(0.01, clipnorm=0.01))
+
+
 def two_headed():
     inputs = keras.Input((None,), dtype="int32")
     features = hidden(layers.Embedding(50, 8, mask_zero=True)(inputs))
@@ -188,6 +207,7 @@ EXACT = [
     case("schedule-clipping-decay-ema", scheduled_adamw),
     case("regularisers", regularised),
     case("sparse-adagrad", lambda: tagger(optimizers.Adagrad(0.1, clipnorm=0.05)), text),
+    case("shared-lookups", shared_lookups, text),
     case("recurrent", recurrent, text),
     case("sample-weights", data=sample_weights),
     case("class-weights", options={"class_weight": {0: 3.0, 1: 1.0, 2: 0.2}}),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.isolation import isolated
 from tests.support.simulated_gpu import SimulatedMachine
 
 
@@ -11,9 +12,7 @@ def walk_through_start_up():
     from oomguard._tf_private import context
 
     assert context.onednn_enabled()
-    assert not context.devices_listed()
     [gpu] = tf.config.list_physical_devices("GPU")
-    assert context.devices_listed()
 
     assert context.explicit_soft_placement() is None
     tf.config.set_soft_device_placement(False)
@@ -38,6 +37,22 @@ def walk_through_start_up():
     tf.constant(0)
     assert context.eager_started()
     return context.allocator_limits()
+
+
+def list_devices():
+    import tensorflow as tf
+
+    from oomguard._tf_private import context
+
+    before = context.devices_listed()
+    tf.config.list_physical_devices()
+    return before, context.devices_listed()
+
+
+@pytest.mark.slow
+def test_listing_shows():
+    # Without the simulated GPU, since loading a plugin lists the devices.
+    assert isolated(list_devices) == (False, True)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_writes_are_found_through_calls_and_loops():
 def test_a_pruned_function_has_no_side_effects():
     counter = tf.Variable(0.0)
     function = traced(lambda x: (x * 2, counter.assign_add(x)))
-    double = functions.pruned(function, function.outputs[:1])
+    double = functions.pruned(function, [function.graph.get_tensor_by_name("mul:0")])
 
     assert (functions.call_flat(double, [tf.constant(4.0)])[0], counter.numpy()) == (8, 0)
 

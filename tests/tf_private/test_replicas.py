@@ -25,4 +25,4 @@ def test_a_lone_replica_reads_metrics_but_cannot_reach_its_peers(strategy):
 
 
 def test_each_replica_gets_its_value(strategy):
-    assert strategy.run(abs, (replicas.per_replica(strategy, [tf.constant(-2)]),)) == 2
+    assert strategy.run(abs, (replicas.per_replica([tf.constant(-2)]),)) == 2

@@ -59,6 +59,7 @@ _POOL = (
     "That was not possible. There are",
     "cuMemAllocAsync failed to allocate",
     COPY,
+    "unable to allocate output tensor",
     "CUDNN failed to allocate the scratch space",
     "Failed to allocate the requested memory size",
     ABORT,

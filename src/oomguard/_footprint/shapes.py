@@ -37,9 +37,11 @@ class ShapeInference:
         self._constants: dict[Node, Fact] = {}
         self._answers: dict[tuple[Any, ...], list[Fact]] = {}
         self._questions: _Questions | None = None
+        self._samples: int | None = None
 
     def size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
         """Inputs beyond those given keep the shapes they were traced with."""
+        self._samples = next((fact.shape[0] for fact in inputs if fact.shape), None)
         try:
             return self._size(program, inputs)
         finally:
@@ -68,6 +70,7 @@ class ShapeInference:
                     fact = fact._replace(shape=_merged(fact.shape, tensor.traced_shape))
                     if not fact.known and self._is_first_unknown(node, given, tensor):
                         self.unsized[f"{node.name} ({node.op})"] = None
+                    fact = _with_a_row_per_sample(fact, self._samples)
                 facts[tensor] = fact
         return sized
 
@@ -202,6 +205,13 @@ def _merged(found: Shape, traced: Shape) -> Shape:
     if found is None or traced is None or len(found) != len(traced):
         return found if traced is None else traced
     return tuple(b if a is None else a for a, b in zip(found, traced, strict=True))
+
+
+def _with_a_row_per_sample(fact: Fact, samples: int | None) -> Fact:
+    """Tokenising and `tf.py_function` hide the number of rows, which is seldom anything else."""
+    if fact.shape and len(fact.shape) > 1 and None not in fact.shape[1:]:
+        return fact._replace(shape=(fact.shape[0] or samples, *fact.shape[1:]))
+    return fact
 
 
 def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:

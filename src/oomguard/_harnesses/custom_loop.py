@@ -78,7 +78,7 @@ class GuardedLoopStep:
         data = tf.nest.map_structure(_as_tensor, (args, kwargs))
         variant = repr(tf.nest.map_structure(_kind, data))
         outputs = self._guarded(data, variant)
-        return per_replica(self._strategy, outputs) if self._strategy else outputs
+        return per_replica(outputs) if self._strategy else outputs
 
     @functools.cached_property
     def _guarded(self) -> GuardedStep | DistributedStep:

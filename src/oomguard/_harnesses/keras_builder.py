@@ -1,8 +1,9 @@
 """Sizing a builder's model before any weight exists, to choose its image size and its device."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -26,6 +27,13 @@ from oomguard._sizes import format_size
 _UPDATE_TEMPORARIES = 3
 _SEARCH_STEPS = 7
 
+_ON_CPU: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def placed(model: Any) -> AbstractContextManager[Any]:
+    """Keeps the operations of a model that fell back to the CPU there, in later calls too."""
+    return tf.device("CPU") if model in _ON_CPU else nullcontext()
+
 
 class Building:
     """Turns a builder and `fit`'s arguments into a model that fits, or into the final error."""
@@ -40,13 +48,14 @@ class Building:
         self._on_cpu = False
         self._plan()
 
-    @contextmanager
-    def model(self) -> Iterator[Any]:
+    def model(self) -> Any:
         with tf.device("CPU") if self._on_cpu else nullcontext():
             model = call_builder(self._build, self._input_shape(self._scale))
-            if self._scale:
-                SCALES[model] = self._scale
-            yield model
+        if self._scale:
+            SCALES[model] = self._scale
+        if self._on_cpu:
+            _ON_CPU.add(model)
+        return model
 
     def guard(self) -> OOMGuard:
         # Starting again would skip the batches that a generator has already given.

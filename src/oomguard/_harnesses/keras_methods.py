@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from oomguard._harnesses.keras_builder import Building
+from oomguard._harnesses.keras_builder import Building, placed
 from oomguard._harnesses.keras_callback import OOMGuard, has_guard
 from oomguard._keras_compat.data import arrays_on_host, predictions_on_host
 from oomguard._keras_compat.version import keras, keras_of
@@ -57,12 +57,10 @@ def _run(
         model, _by_name(getattr(keras.Model, name), args, kwargs), policy_or_default(policy)
     )
     while True:
-        with building.model() as built:
-            try:
-                return _call(name, built, building.arguments, building.guard(), policy)
-            except RebuildSmallerError as request:
-                building.shrink_to(request.factor)
-        del built
+        try:
+            return _call(name, building.model(), building.arguments, building.guard(), policy)
+        except RebuildSmallerError as request:
+            building.shrink_to(request.factor)
 
 
 def _by_name(
@@ -90,5 +88,5 @@ def _call(
     # The guard goes first, so that the others see what it adds to the logs.
     callbacks = [guard, *(callback for callback in listed if callback is not guard)]
     package = keras_of(model)
-    with arrays_on_host(package), predictions_on_host(package):
+    with placed(model), arrays_on_host(package), predictions_on_host(package):
         return getattr(model, name)(**{**arguments, "callbacks": callbacks}), guard

@@ -1,6 +1,5 @@
 """Holding back an optimizer's update, and building its slots on their own."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -156,16 +155,27 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def _restorer(optimizer: Any) -> Callable[[], None]:
-    attributes = dict(vars(optimizer))
-    # Keras' tracking holds these containers by identity, so they are refilled, not replaced.
-    contents = [(v, copy.copy(v)) for v in attributes.values() if isinstance(v, list | dict)]
+    """Keras' and TensorFlow's tracking hold containers by identity, so each is refilled in place."""
+    contents: dict[int, tuple[Any, Any]] = {}
+
+    def note(value: Any) -> None:
+        container = getattr(value, "__wrapped__", value) if isinstance(value, dict) else value
+        kind: Any = next((k for k in (list, dict, set) if isinstance(container, k)), None)
+        if kind and id(container) not in contents:
+            contents[id(container)] = container, kind.copy(container)
+            note(getattr(container, "__dict__", None))
+            for member in container.values() if kind is dict else ():
+                note(member)
+
+    for owner in (optimizer, getattr(optimizer, "_tracker", optimizer)):
+        note(vars(owner))
 
     def restore() -> None:
-        vars(optimizer).clear()
-        vars(optimizer).update(attributes)
-        for container, content in contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+        for container, content in contents.values():
+            # Past the wrappers' own methods, which would refuse a checkpoint after a deletion.
+            kind = type(content)
+            kind.clear(container)
+            (kind.extend if kind is list else kind.update)(container, content)
 
     return restore
 

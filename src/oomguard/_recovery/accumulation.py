@@ -1,7 +1,7 @@
 """Running a batch in pieces, and adding up their gradients."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tensorflow as tf
 from oomguard._recovery.batch import Batch
 from oomguard._recovery.outputs import join_pieces, to_host
 from oomguard._recovery.piece import Piece
+from oomguard._recovery.sparse import join_slices
 from oomguard._recovery.state import Snapshot, is_paced
 from oomguard._recovery.weighing import WEIGHTS_SPEC, piece_weights
 from oomguard._tf_private.variables import local_variable, restore_value, shared_value
@@ -19,16 +20,19 @@ class Accumulation:
     """Computes a batch's gradients and outputs from its pieces. It makes no update.
 
     Dense gradients are added into variables as they appear, so that one copy of them is enough;
-    the variables hold memory only during a batch. Sparse gradients are concatenated, duplicates
-    and all, which is how the optimizer would have met them.
+    the variables hold memory only during a batch. Sparse gradients stay sparse.
 
     State that moves once a batch, such as BatchNorm's statistics, is put back after each piece
     and then moved by the mean of what the pieces wanted.
+
+    Attributes:
+        shared_rows: The positions, among the sparse gradients, of those whose rows samples share.
     """
 
     def __init__(self, piece: Piece, piece_for: Callable[[Batch], Piece]) -> None:
         """`piece_for` gives the trace for a piece: `piece`, unless the step needs static sizes."""
         self._piece, self._piece_for = piece, piece_for
+        self.shared_rows: set[int] = set()
         self._adders: dict[Piece, Any] = {}
         self.paced = [variable for variable in piece.written if is_paced(variable)]
         dense = [
@@ -62,7 +66,10 @@ class Accumulation:
             for total in self._sums:
                 total.release()
             raise
-        joined = map(_concatenate_slices, zip(*sparse, strict=True))
+        joined = (
+            join_slices(parts, shared=position in self.shared_rows)
+            for position, parts in enumerate(zip(*sparse, strict=True))
+        )
         gradients = [
             next(dense if isinstance(spec, tf.TensorSpec) else joined)
             for spec in piece.gradient_specs
@@ -76,6 +83,10 @@ class Accumulation:
             add = functools.partial(self._add, piece)
             self._adders[piece] = piece.compile(add, piece.signature.specs, WEIGHTS_SPEC)
         return self._adders[piece]
+
+    def sparse_rows(self, part: Batch) -> list[int]:
+        with Snapshot(self._piece.written).restored():
+            return list(map(int, self._piece_for(part).sparse_rows(part)))
 
     def _divisor_totals(self, batch: Batch, count: int) -> Any:
         if not self._piece.weighing.divisors:
@@ -145,9 +156,3 @@ class _Sum:
 
 def _times(tensor: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     return tensor * tf.cast(factor, tensor.dtype)
-
-
-def _concatenate_slices(parts: Sequence[tf.IndexedSlices]) -> tf.IndexedSlices:
-    values = tf.concat([part.values for part in parts], axis=0)
-    indices = tf.concat([part.indices for part in parts], axis=0)
-    return tf.IndexedSlices(values, indices)

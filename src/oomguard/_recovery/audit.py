@@ -26,7 +26,32 @@ _RANDOM_OPERATIONS = {
 }
 
 
-def sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
+def audit(program: Program, batch: Batch, piece_size: int) -> list[str]:
+    """Works out how the program's pieces add up, and returns each reason why they may not."""
+    sparse_caveats = _find_shared_rows(program, batch.slice(0, max(piece_size // 2, 1)))
+    program.summed = _sums_its_loss(program, batch, piece_size)
+    return sparse_caveats + _caveats_of_splitting(program, batch, piece_size)
+
+
+def _find_shared_rows(program: Program, samples: Batch) -> list[str]:
+    """A second copy of some samples adds no rows to a sparse gradient if they share lookups."""
+    if not any(isinstance(spec, tf.IndexedSlicesSpec) for spec in program.piece.gradient_specs):
+        return []
+    once, twice = map(program.accumulation.sparse_rows, (samples, _doubled(samples)))
+    counts = list(zip(once, twice, strict=True))
+    program.accumulation.shared_rows = {i for i, (a, b) in enumerate(counts) if 0 < a == b}
+    if all(b in (a, 2 * a) for a, b in counts):
+        return []
+    return ["a table is read both for each sample and for the batch, so its gradient has more rows"]
+
+
+def _doubled(samples: Batch) -> Batch:
+    return Batch(
+        samples.nest([concatenate([t, t]) if t.shape.rank else t for t in samples.tensors])
+    )
+
+
+def _sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
     """Finds out whether a loss that the user's own code reduces is a sum or a mean.
 
     Two copies of some samples give twice the gradient of one under a sum, and the same under a
@@ -37,8 +62,7 @@ def sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
         return False
     ratios = []
     for start in range(0, batch.size - half + 1, half)[:5]:
-        samples = batch.slice(start, start + half).tensors
-        doubled = Batch(batch.nest([concatenate([t, t]) if t.shape.rank else t for t in samples]))
+        doubled = _doubled(batch.slice(start, start + half))
         pairs = zip(_sketch(program, doubled, 1), _sketch(program, doubled, 2), strict=True)
         norms = [(np.linalg.norm(together), np.linalg.norm(apart)) for together, apart in pairs]
         usable = [float(together / apart) for together, apart in norms if 0 < apart < math.inf]
@@ -49,8 +73,7 @@ def sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
     return bool(ratios) and statistics.median(ratios) > math.sqrt(2)
 
 
-def caveats_of_splitting(program: Program, batch: Batch, piece_size: int) -> list[str]:
-    """Returns each reason why pieces may not add up to the whole batch. None is a promise."""
+def _caveats_of_splitting(program: Program, batch: Batch, piece_size: int) -> list[str]:
     step, piece = program.step, program.piece
     caveats = [*step.doubts, *dict.fromkeys(piece.weighing.doubts)]
     if program.summed:

@@ -104,8 +104,14 @@ class DistributedStep:
             with lone_replica(self._strategy, index), self._step.surroundings():
                 yield
 
+        spec = tf.DeviceSpec.from_string(device)
+        is_alone = len(self._strategy.extended.worker_devices) == 1
         return dataclasses.replace(
-            self._step, device=device, has_peers=True, surroundings=surroundings
+            self._step,
+            device=device,
+            replica=None if is_alone else f"{spec.device_type} {spec.device_index}",
+            has_peers=True,
+            surroundings=surroundings,
         )
 
     def _prepare(self, local: tuple[Any, ...]) -> bool:
@@ -192,7 +198,7 @@ class DistributedStep:
     @cached_property
     def _sum_over_workers(self) -> Any:
         def total(values: tf.Tensor) -> tf.Tensor:
-            shared = per_replica(self._strategy, [values] * len(self._replicas))
+            shared = per_replica([tf.identity(values) for _ in self._replicas])
             return self._strategy.reduce("SUM", shared, axis=None)
 
         return tf.function(total, autograph=False)
@@ -200,9 +206,13 @@ class DistributedStep:
     def _apply(self, shares: list[_Share]) -> None:
         piece = shares[0].piece
 
+        def apply(gradients: list[Any]) -> None:
+            # A reduction sends its result to the gradient's device, and an argument has none.
+            piece.apply([tf.identity(gradient) for gradient in gradients])
+
         def update(gradients: list[Any]) -> None:
             with functions.one_variable_at_a_time():
-                self._strategy.run(piece.apply, (per_replica(self._strategy, gradients),))
+                self._strategy.run(apply, (per_replica(gradients),))
 
         # Traced once: workers match their collectives by the order in which they were traced.
         if self._update is None:

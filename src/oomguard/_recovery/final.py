@@ -5,6 +5,7 @@ import gc
 import logging
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from oomguard._diagnosis.explain import diagnose
@@ -60,6 +61,10 @@ def release_tensors(error: BaseException) -> None:
     """Frees what the failed attempt's frames still hold, and keeps the traceback readable."""
     link: BaseException | None = error
     while link is not None:
-        traceback.clear_frames(link.__traceback__)
+        for innermost, _ in traceback.walk_tb(link.__traceback__):
+            # Keras hides its frames from the traceback, but those that they called refer to them.
+            with suppress(RuntimeError):  # Raised by the first frame that is still running.
+                for frame, _ in traceback.walk_stack(innermost):
+                    frame.clear()
         link = link.__cause__ or link.__context__
     gc.collect()

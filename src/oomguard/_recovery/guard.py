@@ -8,7 +8,7 @@ from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
 from oomguard._policy import Policy
 from oomguard._recovery import ladder
-from oomguard._recovery.audit import caveats_of_splitting, sums_its_loss
+from oomguard._recovery.audit import audit
 from oomguard._recovery.batch import Batch
 from oomguard._recovery.final import release_tensors
 from oomguard._recovery.monitor import Monitor
@@ -50,12 +50,15 @@ class GuardedStep:
         """
         # Under plain halving, the size and the outputs of each piece that has made its update.
         done: list[tuple[int, Any]] = []
+        is_retry = False
         while True:
             route = batch = None
             try:
                 batch = Batch(self._scaling.apply(data) if self._scaling else data)
                 key = (batch.shapes, variant)
                 if (route := self._routes.get(key)) is None:
+                    if not is_retry:  # Never within a batch, so that its attempts come to an end.
+                        self._router.forget_eased_failures(self.available())
                     route = self._new_route(key, batch)
                     if self._remedy_ahead(route, data, batch):
                         continue
@@ -73,6 +76,7 @@ class GuardedStep:
                     route and batch and is_recoverable(error) and self._remedy(route, data, batch)
                 ):
                     raise self.narrator.stop(error, route, batch) from error
+                is_retry = True
             else:
                 self._follow_up(key, route, batch)
                 return outputs
@@ -128,8 +132,7 @@ class GuardedStep:
         size = ladder.piece_size(batch.size, route.pieces)
         if route.accumulate:
             if program.caveats is None:
-                program.summed = sums_its_loss(program, batch, size)
-                program.caveats = caveats_of_splitting(program, batch, size)
+                program.caveats = audit(program, batch, size)
             self.narrator.caveats(program.caveats)
             return self._run_as_one_update(program, batch, route.pieces)
 

@@ -32,6 +32,8 @@ class Narrator:
         self._said_recovery_is_off = False
 
     def say(self, action: str, message: str, level: int = logging.WARNING) -> None:
+        if self._step.replica:
+            message = f"{self._step.replica}: {message}"
         record(
             self._report, action, message, phase=self._step.phase, step=self.finished, level=level
         )

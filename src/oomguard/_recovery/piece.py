@@ -32,7 +32,6 @@ class PieceResult(NamedTuple):
 
     gradients: list[Any]
     outputs: Any
-    divisors: list[tf.Tensor]
 
 
 @dataclass
@@ -43,6 +42,7 @@ class _Observed:
     calls: list[ApplyCall] = field(default_factory=list)
     gradients: list[list[Any]] = field(default_factory=list)
     operations_before: list[int] = field(default_factory=list)
+    sparse_rows: list[tf.Tensor] = field(default_factory=list)
     output_count: int = 0
 
 
@@ -88,7 +88,7 @@ class Piece:
 
     def _call(self, tensors: list[Any], weights: tf.Tensor) -> PieceResult:
         step, graph = self.step, tf.compat.v1.get_default_graph()
-        seen = self._seen = _Observed(Weighing(step, weights, tensors, self._usual_size))
+        seen = _Observed(Weighing(step, weights, tensors, self._usual_size))
 
         def hold(call: ApplyCall, gradients: list[Any]) -> None:
             if tf.compat.v1.get_default_graph() is not graph:
@@ -110,7 +110,11 @@ class Piece:
         # Only their kinds are needed later, and an eager step's must not stay in memory.
         seen.gradients = [[_spec(g) for g in listed] for listed in seen.gradients]
         seen.output_count = len(tf.nest.flatten(outputs))
-        return PieceResult(gradients, outputs, seen.weighing.divisors)
+        seen.sparse_rows = [
+            tf.size(g.indices) for g in gradients if isinstance(g, tf.IndexedSlices)
+        ]
+        self._seen = seen  # Only now: an eager call that fails has seen half a step.
+        return PieceResult(gradients, outputs)
 
     @property
     def weighing(self) -> Weighing:
@@ -170,12 +174,21 @@ class Piece:
 
     @cached_property
     def divisors(self) -> Callable[[Batch], list[tf.Tensor]]:
-        """Computes only what a piece adds to each loss's divisor, which seldom needs the model."""
+        """Computes what a piece adds to each loss's divisor."""
+        return self._only(lambda: self.weighing.divisors)
+
+    @cached_property
+    def sparse_rows(self) -> Callable[[Batch], list[tf.Tensor]]:
+        """Computes how many rows a piece gives each sparse gradient."""
+        return self._only(lambda: self._seen.sparse_rows)
+
+    def _only(self, wanted: Callable[[], list[tf.Tensor]]) -> Callable[[Batch], list[tf.Tensor]]:
+        """Cuts the step down to the `wanted` tensors, which seldom need the model."""
         weights = piece_weights()
         if self.traced is None:
-            return lambda piece: self(piece.tensors, weights).divisors
+            return lambda piece: self(piece.tensors, weights) and wanted()
         with TRACING:
-            function = functions.pruned(self.traced, self.weighing.divisors)
+            function = functions.pruned(self.traced, wanted())
         return lambda piece: functions.call_flat(function, [*piece.components, weights])
 
     @cached_property

@@ -156,7 +156,7 @@ class Program:
         """Does all of a step but its update."""
         with Snapshot(self.piece.written).restored_on_error():
             if count == 1:
-                return self.piece(batch.tensors, piece_weights())[:2]
+                return self.piece(batch.tensors, piece_weights())
             return self.accumulation(batch, count, summed=self.summed)
 
     def stock(self, batch: Batch) -> Any:

@@ -66,7 +66,6 @@ class Router:
         whole_only = step.unsplittable or batch.unsplittable
         most = 1 if whole_only else ladder.most_pieces(batch.size, policy.min_batch_size)
         route = Route(program, 1, most, accumulate=True, available=available)
-        self.failures = ladder.still_relevant(self.failures, available)
         route.avoids_a_failure = any(
             f.rules_out(batch.size, _sample_bytes(batch)) for f in self.failures
         )
@@ -89,6 +88,9 @@ class Router:
         samples = ladder.piece_size(batch.size, pieces)
         self.failures.append(ladder.Failure(samples, _sample_bytes(batch), available))
         self._fits_whole.clear()
+
+    def forget_eased_failures(self, available: int) -> None:
+        self.failures = ladder.still_relevant(self.failures, available)
 
     def learn(self, route: Route, measured: int) -> None:
         """Corrects later estimates by what a batch on `route` really took."""

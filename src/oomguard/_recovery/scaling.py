@@ -9,7 +9,10 @@ from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._recovery.downscale import CannotDownscaleError, Scale, choose_scale, inspect_images
 from oomguard._report import Report, record, record_caveat
 
-_NEEDS_A_BUILDER = "the model takes one size. Pass a builder, `build(input_shape)`, in its place"
+_NEEDS_A_BUILDER = (
+    "the model takes one size. Pass a builder, `build(input_shape)`, in its place, which can be "
+    "called again until the first step has run, unless `x` is a generator"
+)
 
 
 class RebuildSmallerError(Exception):

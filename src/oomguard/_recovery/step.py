@@ -24,6 +24,7 @@ class Step:
         doubts: Why a split may change the result, as far as the harness can tell.
         unsplittable: Why its batches must stay whole, if they must.
         device: Where it runs.
+        replica: Its name in messages, if it is one of several in this process.
         has_peers: Other processes or replicas join its update, and wait for it.
         metrics: Lists the metrics that it updates. Keras creates some during the first call.
         loss_meters: Lists those that weigh each unreduced loss by the size of its batch.
@@ -45,6 +46,7 @@ class Step:
     doubts: Sequence[str] = ()
     unsplittable: str | None = None
     device: str
+    replica: str | None = None
     has_peers: bool = False
     metrics: Callable[[], Sequence[Any]] = list
     loss_meters: Callable[[], Sequence[Any]] = list

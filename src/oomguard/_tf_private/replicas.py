@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, distribute_utils
 
 from oomguard._patching import intercepted
 
@@ -41,7 +41,6 @@ def lone_replica(strategy: tf.distribute.Strategy, index: int) -> Iterator[None]
         yield
 
 
-def per_replica(strategy: tf.distribute.Strategy, values: list[Any]) -> Any:
-    """Wraps one value for each of this worker's replicas, for `strategy.run` to hand out."""
-    remaining = iter(values)
-    return strategy.experimental_distribute_values_from_function(lambda _: next(remaining))
+def per_replica(values: list[Any]) -> Any:
+    """Packs one value for each of this worker's replicas, as `strategy.run` takes and returns."""
+    return distribute_utils.regroup(values)
