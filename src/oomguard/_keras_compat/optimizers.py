@@ -155,7 +155,7 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def _restorer(optimizer: Any) -> Callable[[], None]:
-    """Keras' and TensorFlow's tracking hold containers by identity, so each is refilled in place."""
+    """Attribute tracking holds containers by identity, so each is refilled in place."""
     contents: dict[int, tuple[Any, Any]] = {}
 
     def note(value: Any) -> None:

@@ -62,8 +62,8 @@ class Scale:
 def smaller_sizes(original: ImageSize, factor: float, min_scale: float) -> Iterator[ImageSize]:
     """Yields sizes of about `factor` times `original`, as multiples of ever larger strides.
 
-    >>> list(smaller_sizes((96, 64), 0.7, 0.5))
-    [(67, 44), (66, 44), (64, 44), (64, 40), (64, 32)]
+    >>> list(smaller_sizes((384, 256), 0.7, 0.5))
+    [(268, 179), (268, 178), (268, 176), (264, 176), (256, 176), (256, 160), (256, 128)]
     """
     seen = {original}
     for alignment in _ALIGNMENTS:
