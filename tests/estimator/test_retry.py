@@ -43,6 +43,23 @@ def test_it_halves_with_the_failed_attempts_memory_released(pool, opened):
     assert train.report.caveats == ["the batch size is 16, not 32"]
 
 
+@pytest.mark.slow
+def test_a_failed_keras_model_is_released(pool):
+    held, layers = [], tf.keras.layers
+
+    @oomguard.retry(batch_size=65536)
+    def train(batch_size):
+        held.append(pool._current())
+        if len(held) == 1:  # 12 MiB of variables, and 1 GiB of activations
+            model = tf.keras.Sequential([tf.keras.Input((256,)), layers.Dense(4096)])
+            model.compile("adam", "mse")
+            model.train_on_batch(tf.zeros([batch_size, 256]), tf.zeros([batch_size, 1]))
+
+    pool.in_use()  # collects what earlier tests left
+    train()
+    assert train.report.failed_allocations == 1 and held[1] - held[0] < MIB
+
+
 def retry_in_the_default_graph():
     v1.disable_eager_execution()
     sessions = []

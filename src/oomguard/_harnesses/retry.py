@@ -1,6 +1,7 @@
 """`@oomguard.retry`."""
 
 import functools
+import gc
 import inspect
 import numbers
 from collections.abc import Callable
@@ -110,6 +111,7 @@ def _halve_until_it_fits(
             if size != asked:
                 record_caveat(report, f"the batch size is {size}, not {asked}")
             return result
+        gc.collect()  # Only now is the error gone, which holds the failed graph and its variables.
 
 
 def _why_not_the_batch(error: Exception, failures: list[Diagnosis], size: int) -> str | None:

@@ -2,15 +2,19 @@
 
 import tensorflow as tf
 
+from oomguard._tf_private import estimator as private
+
 
 class Leftovers:
     """Make it before the first call, so that it can tell the caller's state from the call's."""
 
     def __init__(self) -> None:
         self._session = tf.compat.v1.get_default_session()
+        self._gradients = private.registered_gradients()
         self._graph_was_empty = not tf.compat.v1.get_default_graph().get_operations()
 
     def discard(self) -> None:
+        private.forget_all_reduce_gradients(keeping=self._gradients)
         # An `InteractiveSession` stays the default, and keeps its variables, until it is closed.
         while (session := tf.compat.v1.get_default_session()) is not self._session:
             session.close()
