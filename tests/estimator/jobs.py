@@ -90,7 +90,9 @@ def both_ways(pool, make, inputs=input_fn, policy=None, mib=TIGHT_MIB, steps=5):
     reference, guarded = make().train(inputs, steps=steps), make()
     with pool.leaving(mib):
         report = oomguard.train(guarded, inputs, steps=steps, policy=policy)
-    return report, distance(guarded, reference)
+    apart = distance(guarded, reference)
+    print(f"distance {apart:.1e}")
+    return report, apart
 
 
 def actions(report):

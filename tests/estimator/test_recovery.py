@@ -106,3 +106,16 @@ def test_the_smallest_piece_failing_is_final_and_leaves_the_checkpoint(pool):
     assert error.diagnosis.cause == "batch-too-large" and "min_batch_size" in str(error)
     assert "OOM" in error.__cause__.message and actions(error.report) == ["plan", "stop"]
     np.testing.assert_equal(jobs.weights(estimator), before)
+
+
+def test_a_failure_in_a_hook_is_not_blamed_on_the_batch(pool):
+    class Greedy(v1.train.SessionRunHook):
+        def begin(self):
+            self.noise = tf.random.uniform([2**25])
+
+        def after_run(self, context, values):
+            context.session.run(self.noise)
+
+    with pool.leaving(100), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.train(jobs.estimator(), jobs.input_fn, [Greedy()], steps=2)
+    assert actions(caught.value.report) == ["stop"] and "OOM" in caught.value.__cause__.message

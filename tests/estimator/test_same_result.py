@@ -1,4 +1,4 @@
-"""An Estimator that is split ahead of a shortage ends where it would have with plenty."""
+"""An Estimator whose batches are split ends where it would have with plenty."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,16 @@ import tensorflow as tf
 
 import oomguard
 from tests.estimator import jobs
-from tests.estimator.jobs import BATCH, actions, both_ways, v1
+from tests.estimator.jobs import BATCH, TIGHT_MIB, actions, both_ways, v1
 
 pytestmark = [jobs.needs_estimator, pytest.mark.slow]
+
+# A split that follows a real failure also shows that the job dies unguarded.
+planned_or_not = pytest.mark.parametrize(
+    ("policy", "action"),
+    [(None, "plan"), (oomguard.Policy(plan_ahead=False), "split")],
+    ids=["planned", "after a failure"],
+)
 
 
 def regulariser():
@@ -66,7 +73,13 @@ def by_hand(loss):
         return v1.train.get_global_step().assign_add(1)
 
 
-@pytest.mark.parametrize("update", [clipped, by_hand])
+def loss_scaled(loss):
+    adam = v1.train.AdamOptimizer(0.01)
+    scaling = v1.mixed_precision.MixedPrecisionLossScaleOptimizer(adam, "dynamic")
+    return scaling.minimize(loss, v1.train.get_global_step())
+
+
+@pytest.mark.parametrize("update", [clipped, by_hand, loss_scaled])
 def test_what_follows_the_gradients_sees_those_of_the_whole_batch(pool, update):
     report, distance = both_ways(pool, lambda: jobs.estimator(update=update))
     assert actions(report) == ["plan"] and distance < 1e-4
@@ -96,7 +109,39 @@ def test_sparse_gradients_stay_sparse(pool):
     assert actions(report) == ["plan"] and distance < 1e-4
 
 
-def test_a_size_read_from_params_is_left_as_it_is(pool):
+def test_reference_variables_and_summaries(pool):
+    def model(features):
+        with v1.variable_scope("old", use_resource=False):
+            table = v1.get_variable("table", [200, 1])
+            predicted = jobs.network(features) + 30 * tf.gather(table, features["id"])
+        v1.summary.histogram("predicted", predicted)
+        return predicted
+
+    report, distance = both_ways(pool, lambda: jobs.estimator(model=model, save_summary_steps=1))
+    assert actions(report) == ["plan"] and distance < 1e-4
+
+
+def one_shot_iterator():
+    """The graph does not show the size, so the plan waits for the first batch."""
+    return v1.data.make_one_shot_iterator(jobs.input_fn()).get_next()
+
+
+def constants():
+    return tf.nest.map_structure(tf.constant, jobs.samples(BATCH))
+
+
+def queue():
+    return v1.estimator.inputs.numpy_input_fn(*jobs.samples(), BATCH, None, False, 2 * BATCH)()
+
+
+@pytest.mark.parametrize("input_fn", [one_shot_iterator, constants, queue])
+def test_inputs_that_are_not_datasets(pool, input_fn):
+    report, distance = both_ways(pool, jobs.estimator, input_fn, mib=TIGHT_MIB + 2)
+    assert actions(report) == ["plan"] and report.piece_size == BATCH // 2 and distance < 1e-4
+
+
+@planned_or_not
+def test_a_size_read_from_params_is_left_as_it_is(pool, policy, action):
     def input_fn(params):
         data = tf.data.Dataset.from_tensor_slices(jobs.samples()).repeat()
         return data.batch(params["batch_size"], drop_remainder=True).prefetch(1)
@@ -110,12 +155,13 @@ def test_a_size_read_from_params_is_left_as_it_is(pool):
     def make():
         return tf.estimator.Estimator(model_fn, None, jobs.run_config(), {"batch_size": BATCH})
 
-    report, distance = both_ways(pool, make, input_fn)
-    assert actions(report) == ["plan"] and distance < 1e-4
+    report, distance = both_ways(pool, make, input_fn, policy)
+    assert actions(report) == [action] and distance < 1e-4
 
 
-@pytest.mark.parametrize("reduction", ["sum", "sum_over_batch_size"])
-def test_a_canned_estimator_with_sparse_features(pool, reduction):
+@planned_or_not
+def test_a_canned_estimator_with_sparse_features(pool, policy, action):
+    reduction = "sum" if policy else "sum_over_batch_size"
     columns = tf.feature_column
 
     def input_fn():
@@ -132,11 +178,12 @@ def test_a_canned_estimator_with_sparse_features(pool, reduction):
         options = {"weight_column": "weight", "loss_reduction": reduction}
         return tf.estimator.DNNClassifier([2048], inputs, config=jobs.run_config(), **options)
 
-    report, distance = both_ways(pool, make, input_fn)
-    assert actions(report) == ["plan"] and distance < 1e-3
+    report, distance = both_ways(pool, make, input_fn, policy)
+    assert actions(report) == [action] and distance < 1e-3
 
 
-def test_model_to_estimator(pool):
+@planned_or_not
+def test_model_to_estimator(pool, policy, action):
     keras = tf.keras
 
     def input_fn():
@@ -153,8 +200,8 @@ def test_model_to_estimator(pool):
         model.compile(keras.optimizers.legacy.Adam(0.01), "mse", metrics=["mae"])
         return keras.estimator.model_to_estimator(model, config=jobs.run_config())
 
-    report, distance = both_ways(pool, make, input_fn)
-    assert actions(report) == ["plan"] and distance < 1e-3
+    report, distance = both_ways(pool, make, input_fn, policy)
+    assert actions(report) == [action] and distance < 1e-3
 
 
 def test_a_job_that_fits_is_built_once_and_left_alone():

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from oomguard._devices.configure import ensure_configured
 from oomguard._devices.session_config import session_config
 from oomguard._harnesses.estimator_run import GuardedRun
 from oomguard._policy import Policy, policy_or_default
+from oomguard._recovery.graph_checks import configure_for
 from oomguard._report import Report
 from oomguard._tf_private import estimator as private
 
@@ -40,23 +40,23 @@ def train(
             "`estimator` should be a `tf.estimator.Estimator`. "
             f"Received: {type(estimator).__name__}. For a Keras model, use `oomguard.fit`."
         )
-    policy = policy_or_default(policy)
+    policy, report = policy_or_default(policy), Report()
+    configure_for(estimator.config.session_config, report)
     config = _session_config(estimator)
     with private.with_session_config(estimator, config):
-        run = GuardedRun(estimator, input_fn, config, policy)
+        run = GuardedRun(estimator, input_fn, config, policy, report)
         run.train(
             hooks=list(hooks or ()),
             steps=steps,
             max_steps=max_steps,
             saving_listeners=list(saving_listeners or ()),
         )
-    return run.report
+    return report
 
 
 def _session_config(estimator: Any) -> Any:
     """Returns the user's settings, over the process's, over the Estimator's defaults."""
     own, defaults = estimator.config.session_config, private.default_session_config()
-    ensure_configured(own)
     merged = tf.compat.v1.ConfigProto(graph_options=defaults.graph_options)
     if own != defaults:
         merged.MergeFrom(own)

@@ -32,7 +32,8 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
     Hooks see one run for each update, as they would with no pieces.
 
     Args:
-        inspect: Is called once the model is built, before any session opens. It may raise.
+        inspect: Is called once the model is built, before any session opens, and again once
+            the first batch has shown its size. It may raise.
 
     Attributes:
         stage: "setup", "model" while `model_fn` runs, "step" during a step, "hooks" between steps.
@@ -94,7 +95,8 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             spec = call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
         self.stage = "setup"
         self._train_op, self._global_step = spec.train_op, tf.compat.v1.train.get_global_step()
-        if not self.graph.get_collection(_TRAIN_OP):  # how the estimate finds a hand-made update
+        # The estimate starts from this collection, which only optimizers add to.
+        if not any(op is spec.train_op for op in self.graph.get_collection(_TRAIN_OP)):
             self.graph.add_to_collection(_TRAIN_OP, spec.train_op)
         if sums and self._window:
             if obstacle := sums.obstacle(spec.train_op):
@@ -158,6 +160,8 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         is_largest = size >= (self._progress.batch_size or 0)
         if is_largest:
             self._progress.batch_size = self._monitor.report.piece_size = size
+        if self._progress.runs == 0:
+            self._inspect(self)
         if not self._window or size == 0:
             return batch
 

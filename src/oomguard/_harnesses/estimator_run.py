@@ -42,10 +42,12 @@ from oomguard._sizes import format_size
 class GuardedRun:
     """One call of `oomguard.train`. The session's `config` is in force, and may be changed."""
 
-    def __init__(self, estimator: Any, input_fn: Any, config: Any, policy: Policy) -> None:
+    def __init__(
+        self, estimator: Any, input_fn: Any, config: Any, policy: Policy, report: Report
+    ) -> None:
         self._estimator, self._input_fn = estimator, input_fn
         self._config, self._policy = config, policy
-        self.report = Report()
+        self.report = report
         self._monitor, self._progress = Monitor(self.report), Progress()
         self._plan = Plan(accumulate=policy.accumulate, min_batch_size=policy.min_batch_size)
         self._planner: GraphPlanner | None = None
@@ -101,7 +103,7 @@ class GuardedRun:
 
     def _inspect(self, attempt: Attempt) -> None:
         """Sizes the first graph of each scale and device, and abandons it if it will not fit."""
-        if self._planner:
+        if self._planner and (self._planner.batch_size or not self._progress.batch_size):
             return
         self._progress.batch_size = self._progress.batch_size or attempt.batch.declared_size
         self._has_images = any(tensor.shape.rank == 4 for tensor in attempt.batch.tensors)

@@ -4,11 +4,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from oomguard._devices.configure import ensure_configured
 from oomguard._devices.memory import measure
 from oomguard._devices.session_config import session_config
 from oomguard._recovery.final import final_error
-from oomguard._recovery.graph_checks import GraphVariables, device_of, report_misplacement
+from oomguard._recovery.graph_checks import (
+    GraphVariables,
+    configure_for,
+    device_of,
+    report_misplacement,
+)
 from oomguard._report import Report
 
 
@@ -27,7 +31,7 @@ def session(target: str = "", graph: tf.Graph | None = None, config: Any = None)
         raise TypeError(
             f"`config` should be a `tf.compat.v1.ConfigProto`. Received: {type(config).__name__}"
         )
-    ensure_configured(config)
+    configure_for(config, Report())
     graph = graph or tf.compat.v1.get_default_graph()
     return CheckedSession(target, graph, session_config(config))
 

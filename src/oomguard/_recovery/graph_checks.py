@@ -5,12 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._devices.configure import advise_if_unconfigured, ensure_configured
 from oomguard._devices.memory import training_device
 from oomguard._diagnosis.explain import diagnose
 from oomguard._footprint.graph import size_graph_variables
 from oomguard._recovery.final import facts_of
 from oomguard._recovery.graph_walk import VARIABLES, consumers
 from oomguard._report import Report, record
+from oomguard._tf_private import context
 
 
 class GraphVariables:
@@ -40,6 +42,21 @@ class GraphVariables:
                 facts[part] = facts[part] * self.on_device // (self.on_device + self.elsewhere)
         # A diagnosis expects the variables to be part of what is in use, and no session has them.
         return {**facts, "in_use": beside and beside + self.on_device}
+
+
+def configure_for(config: Any, report: Report) -> None:
+    """Configures the process for a session with this `ConfigProto`, or says that it is too late."""
+    ensure_configured(config)
+    if advice := advise_if_unconfigured():
+        record(report, "advice", advice)
+    asked = config.gpu_options.per_process_gpu_memory_fraction if config else 0
+    in_force = context.base_gpu_options().per_process_gpu_memory_fraction
+    if asked and asked != in_force and "GPU" in device_of(config) and context.allocators_exist():
+        message = (
+            f"per_process_gpu_memory_fraction={asked:.3g} has no effect, since TensorFlow has "
+            "started. Call oomguard.configure(memory_limit=...) before building anything"
+        )
+        record(report, "advice", message)
 
 
 def device_of(config: Any) -> str:

@@ -105,7 +105,7 @@ class GradientSums:
 
     def _gradients(self, differentiate: Callable[[], Any], targets: Any, sources: Any) -> Any:
         variables, losses = tf.nest.flatten(sources), tf.nest.flatten(targets)
-        is_for_weights = all(isinstance(variable, tf.Variable) for variable in variables)
+        is_for_weights = all(map(_is_variable, variables))
         if self._busy or not is_for_weights or private.is_in_control_flow(self._graph):
             return differentiate()
         try:
@@ -140,7 +140,7 @@ class GradientSums:
                 self.totals[reduction.op] = Total(reduction, *reduction.measures(), _feedable(1.0))
         return self.totals[reduction.op]
 
-    def _store(self, gradient: Any, variable: tf.Variable) -> Any:
+    def _store(self, gradient: Any, variable: Any) -> Any:
         share = tf.cast(self.share, gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
             # Made dense, it would move the rows and slots that a sparse update leaves alone.
@@ -170,6 +170,12 @@ class GradientSums:
         fed = {*self._results, *self.totals}
         from_samples = reach(self._inputs, lambda op: [x for x in consumers(op) if x not in fed])
         return written_by(from_samples & ancestors([train_op], fed, control=True))
+
+
+def _is_variable(source: Any) -> bool:
+    # An optimizer asks for a TF1 reference variable's gradient by way of its tensor.
+    is_reference = isinstance(source, tf.Tensor) and source.op.type in ("Variable", "VariableV2")
+    return is_reference or isinstance(source, tf.Variable)
 
 
 def _feedable(default: float) -> tf.Tensor:

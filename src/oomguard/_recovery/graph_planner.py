@@ -34,7 +34,7 @@ class GraphPlanner:
     ) -> None:
         self.graph, self.available = graph, available
         self.variables = GraphVariables(graph, device)
-        self._batch_size, self._policy = batch_size, policy
+        self.batch_size, self._policy = batch_size, policy
         # The footprint counts variables that are on other devices, and leaves out constants.
         constants = self.variables.constants if keeps_constants else 0
         self._correction = constants - self.variables.elsewhere
@@ -65,6 +65,10 @@ class GraphPlanner:
         sums = self.variables.sizes.gradients if self._policy.accumulate else 0
         budget = max(self._budget - self._correction - sums, 0)
         size, largest = self._footprint.batch_size, self._footprint.max_batch_size(budget)
+        fixed = self.variables.sizes.total
+        if not self._footprint.activations and self._footprint.peak > fixed:
+            # The batch comes from no iterator or queue, so the estimate cannot vary its size.
+            largest = max(budget - fixed, 0) * size // (self._footprint.peak - fixed)
         count = math.ceil(size / largest) if largest else None
         return count if count and count <= most else None
 
@@ -84,7 +88,7 @@ class GraphPlanner:
     @cached_property
     def _footprint(self) -> Footprint | None:
         try:
-            return estimate(self.graph, batch_size=self._batch_size) if self._batch_size else None
+            return estimate(self.graph, batch_size=self.batch_size) if self.batch_size else None
         except Exception:
             logger.debug("could not estimate the step's memory", exc_info=True)
             return None
