@@ -1,3 +1,4 @@
+import importlib.util
 import re
 
 import pytest
@@ -30,3 +31,20 @@ def test_example_splits_and_learns(example):
 
     assert "pieces of" in output.splitlines()[1]
     assert last < first / 2
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="2.15 only")
+def test_the_estimator_splits_and_ends_on_its_step():
+    output = output_of("estimator/estimator.py")
+    first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+) at step 20", output).groups())
+
+    assert re.search(r"report: exact, pieces of \d+, .* failed allocations: 0", output)
+    assert last < first / 2
+
+
+def test_the_session_halves_its_batch_and_stops_a_model_too_large():
+    output = output_of("estimator/session.py")
+    first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+)", output).groups())
+
+    assert "starting again with 2048" in output and last < first / 2
+    assert "model-too-large" in output and "hidden (32 MiB)" in output
