@@ -54,6 +54,7 @@ class Report:
         events: The decisions, in order.
         piece_size: Samples per piece of the largest batch, when it last ran; its size if whole.
         scale: The side of the images trained on, as a share of the original.
+        image_size: Their height and width, if they were downscaled.
         peak: The most device memory seen in use, in bytes; None if the allocator keeps no figures.
         failed_allocations: Attempts that ran out of memory.
         caveats: Each way in which the result may differ from a run with plenty of memory.
@@ -63,6 +64,7 @@ class Report:
     events: list[Event] = field(default_factory=list)
     piece_size: int | None = None
     scale: float = 1.0
+    image_size: tuple[int, int] | None = None
     peak: int | None = None
     failed_allocations: int = 0
     caveats: list[str] = field(default_factory=list)

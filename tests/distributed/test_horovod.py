@@ -6,12 +6,33 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
+import oomguard
 from tests.support import isolation, memory
 from tests.support.jobs import BATCH, REACTIVE, TIGHT_MIB, Job, arrays, classifier, keras, sequences
 
-hvd = pytest.importorskip("horovod.tensorflow.keras", reason="needs Horovod: make test-horovod")
+horovod = pytest.importorskip("horovod.tensorflow", reason="needs Horovod: make test-horovod")
+hvd = pytest.importorskip("horovod.tensorflow.keras")
 pytestmark = pytest.mark.slow
+
+
+def refuses_to_split_a_step_that_reduces_by_itself(pool, x, y):
+    model = Job().model()
+
+    @oomguard.step(model.optimizer, policy=oomguard.Policy(headroom=0.99))
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(y, model(x)))
+        gradients = horovod.DistributedGradientTape(tape).gradient(loss, model.trainable_weights)
+        model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    # With this headroom, the second rank would plan pieces, and reduce once for each.
+    with pool.leaving(8 * TIGHT_MIB) if hvd.rank() == 1 else nullcontext():
+        step(x[:BATCH], y[:BATCH])
+
+    assert [event.action for event in step.report.events] == ["stock"]
+    assert step.report.piece_size == BATCH
 
 
 def rank(folder):
@@ -27,6 +48,7 @@ def rank(folder):
         run = job.guarded(REACTIVE)
 
     job.assert_same(run, reference)
+    refuses_to_split_a_step_that_reduces_by_itself(pool, x, y)
     Path(folder, str(hvd.rank())).write_bytes(pickle.dumps((run.weights, run.report)))
 
 

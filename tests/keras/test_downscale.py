@@ -53,12 +53,6 @@ def unet(shape):
     return compiled(keras.Model(inputs, layers.Dense(3, activation="softmax")(joined)))
 
 
-def served(report, x):
-    size = report.events[[event.action for event in report.events].index("downscale")].message
-    height, width = map(int, size.split()[-1].split("×"))
-    return tf.image.resize(x, (height, width), antialias=True)
-
-
 @pytest.mark.parametrize("shape", [(None, None, 1), (HEIGHT, WIDTH, 1)], ids=["free", "fixed"])
 def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     x, y = images()
@@ -78,7 +72,8 @@ def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     )
     free = pooled((None, None, 1))
     free.set_weights(run.model.get_weights())
-    np.testing.assert_allclose(predictions, free(served(run.report, x)), atol=1e-5)
+    served = free(tf.image.resize(x, run.report.image_size, antialias=True))
+    np.testing.assert_allclose(predictions, served, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -126,6 +126,8 @@ class DistributedStep:
             return False
         try:
             programs = [r.program_for(Batch(b)) for r, b in zip(self._replicas, local, strict=True)]
+            if programs[0].waits_for_peers:
+                raise NeedsPeersError
         except NeedsPeersError:
             self.narrator.recovery_is_off(
                 "replicas exchange values within the step, as synchronised BatchNorm does"

@@ -175,7 +175,7 @@ class GuardedStep:
     def _try_stock(self, route: Route, batch: Batch) -> bool:
         """Turns recovery off for this route if only the guard's own copies do not fit."""
         program, size = route.program, ladder.piece_size(batch.size, route.pieces)
-        if self.step.has_peers or self.step.phase != "train":
+        if program.has_peers or self.step.phase != "train":
             return False
         try:
             is_tight = route.update_need > route.available * (1 - self._policy.headroom)
@@ -195,7 +195,7 @@ class GuardedStep:
         return True
 
     def _try_downscale(self, route: Route, data: Any) -> bool:
-        if not self._scaling or self.step.has_peers:
+        if not self._scaling or route.program.has_peers:
             return False
         budget = route.available * (1 - self._policy.headroom)
         fixed = 0 if self.step.eager else route.program.safety_bytes

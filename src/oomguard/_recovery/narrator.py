@@ -63,6 +63,8 @@ class Narrator:
         if route.stock:
             copy = format_size(route.program.safety_bytes)
             self.recovery_is_off(f"there is no room for the {copy} that undoing a failure needs")
+        elif route.program.waits_for_peers:
+            self.recovery_is_off(str(route.program.unsplittable))
         elif failed_size:
             self.say(
                 "split",
@@ -106,11 +108,11 @@ class Narrator:
             if max(route.need, route.update_need) > route.available:
                 need = max(route.need, route.update_need)
                 facts["activations"] = max(need - facts.get("gradients", 0), 0)
-            if reason := self._step.unsplittable or batch.unsplittable:
+            if reason := route.program.unsplittable or batch.unsplittable:
                 advice.append(f"Lower the batch size yourself. It cannot be split: {reason}.")
             elif size > 1 and route.pieces == route.most_pieces:
                 advice.append("Allow smaller pieces, with a lower Policy(min_batch_size=...).")
-            if self._scaling and not self._step.has_peers:
+            if self._scaling and not route.program.has_peers:
                 advice += self._scaling.advice(batch.data)
             elif self._scaling:
                 advice.append("Images are not downscaled across replicas: resize them yourself.")

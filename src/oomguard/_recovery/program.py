@@ -1,5 +1,6 @@
 """The ways to run one step on batches of one signature. Each is traced when first needed."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -70,8 +71,6 @@ class Program:
             piece = self._trace(hold_updates=True)
         except NestedUpdateError:
             return self._in_place
-        if self.step.has_peers and piece.has_collectives:
-            raise NeedsPeersError
         return self._in_place if piece.calls and piece.updates_by_itself else piece
 
     @cached_property
@@ -82,6 +81,23 @@ class Program:
     def whole_piece(self) -> Piece:
         """What runs a whole batch. A step that goes on after an update is left as it is."""
         return self.piece if self.piece.ends_with_updates else self._in_place
+
+    @cached_property
+    def waits_for_peers(self) -> bool:
+        """Whether other processes may join the step before its update, and so count its runs."""
+        if not (self.step.has_peers or "horovod" in sys.modules):
+            return False
+        return self.step.eager or self.piece.has_collectives
+
+    @property
+    def has_peers(self) -> bool:
+        return self.step.has_peers or self.waits_for_peers
+
+    @property
+    def unsplittable(self) -> str | None:
+        if self.waits_for_peers:
+            return "other workers take part in the step before its update"
+        return self.step.unsplittable
 
     @cached_property
     def planner(self) -> Planner:
@@ -127,7 +143,8 @@ class Program:
     def run(self, batch: Batch, pieces: int) -> Any:
         """Makes one update from `batch`, and returns the step's outputs."""
         # Peers match their collectives by name, so all must call the update in the same way.
-        if pieces > 1 or (self.step.has_peers and self.piece.ends_with_updates):
+        may_have_split = self.step.has_peers and not self.waits_for_peers
+        if pieces > 1 or (may_have_split and self.piece.ends_with_updates):
             return self._compute_then_update(batch, pieces)
         if not self.step.eager:
             return self._transaction(batch)

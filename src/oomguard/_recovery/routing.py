@@ -63,13 +63,13 @@ class Router:
 
     def route(self, program: Program, batch: Batch, available: int) -> Route:
         step, policy = program.step, self.policy
-        whole_only = step.unsplittable or batch.unsplittable
+        whole_only = program.unsplittable or batch.unsplittable
         most = 1 if whole_only else ladder.most_pieces(batch.size, policy.min_batch_size)
         route = Route(program, 1, most, accumulate=True, available=available)
         route.avoids_a_failure = any(
             f.rules_out(batch.size, _sample_bytes(batch)) for f in self.failures
         )
-        if step.eager and not route.avoids_a_failure:
+        if step.eager and (whole_only or not route.avoids_a_failure):
             return route
 
         # Peers would wait for ever for updates that one of them does not make.
@@ -100,7 +100,7 @@ class Router:
 
     def _plan(self, route: Route, batch: Batch) -> None:
         program, planner = route.program, route.program.planner
-        if program.gradient_bytes * _UPDATE_BOUND > route.available and not program.step.has_peers:
+        if program.gradient_bytes * _UPDATE_BOUND > route.available and not program.has_peers:
             route.update_need = planner.update(batch)
         shapes = batch.shapes_at(batch.size)
         if not self.policy.plan_ahead or _is_within(shapes, self._fits_whole.get(program)):

@@ -47,7 +47,7 @@ class Scaling:
         self._refusal: str | None = None
         self.scale = scale
         if scale:
-            report.scale = scale.factor
+            report.scale, report.image_size = scale.factor, scale.size
 
     def apply(self, data: Any) -> Any:
         return self.scale.apply(data) if self.scale else data
@@ -91,7 +91,7 @@ class Scaling:
 
     def announce(self, reason: str, *, phase: str = "setup", step: int = 0) -> None:
         assert self.scale
-        self._report.scale = self.scale.factor
+        self._report.scale, self._report.image_size = self.scale.factor, self.scale.size
         sizes = " to ".join(f"{h}×{w}" for h, w in (self.scale.original, self.scale.size))
         record(
             self._report,
