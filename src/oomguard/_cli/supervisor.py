@@ -43,9 +43,9 @@ def supervise(command: list[str]) -> int:
         relay.pass_on(_SECONDS_BETWEEN_LOOKS)
         kills.look(child.pid)
         while received:
-            number = received.pop(0)
-            if not witness.was_hit_by(number):
-                child.send_signal(number)
+            oldest = received.pop(0)
+            if not witness.was_hit_by(oldest):
+                child.send_signal(oldest)
     relay.drain()
     witness.dismiss()
     if child.returncode >= 0:
