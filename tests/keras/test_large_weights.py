@@ -1,14 +1,17 @@
 """Models whose weights, and not their activations, fill the memory."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import oomguard
-from tests.support.jobs import REACTIVE, Job, compiled, flat, keras, layers, on_batch
+from tests.support.jobs import KERAS3, REACTIVE, Job, compiled, flat, keras, layers, on_batch
 from tests.support.memory import MIB
 
 DEPTH, WEIGHTS_MIB = 12, 12
+SGD_SLOTS_MIB = 0 if KERAS3 else WEIGHTS_MIB  # Keras 2 keeps momentums even when it uses none.
 
 
 def deep(optimizer, **options):
@@ -37,10 +40,11 @@ def adam():
 @pytest.mark.parametrize("policy", [None, REACTIVE], ids=["ahead", "reactive"])
 def test_a_job_that_stock_finishes_runs_with_no_room_for_the_gradients(policy, pool):
     job = Job(deep(sgd), rows(4), {"epochs": 1})
-    with pool.leaving(1.75 * WEIGHTS_MIB):
+    room = 1.75 * WEIGHTS_MIB + SGD_SLOTS_MIB
+    with pool.leaving(room):
         reference = job.stock()
         del reference.model
-    with pool.leaving(1.75 * WEIGHTS_MIB):
+    with pool.leaving(room):
         run = job.guarded(policy)
 
     job.assert_same(run, reference, tolerance=1e-5)
@@ -51,10 +55,10 @@ def test_a_job_that_stock_finishes_runs_with_no_room_for_the_gradients(policy, p
 @pytest.mark.slow
 def test_splitting_takes_one_copy_of_the_gradients(pool):
     job = Job(deep(sgd), rows(1024, 1), {"epochs": 2})
-    reference = job.stock()
-    with pool.leaving(2.9 * WEIGHTS_MIB):
+    reference, room = job.stock(), 2.9 * WEIGHTS_MIB + SGD_SLOTS_MIB
+    with pool.leaving(room):
         job.assert_stock_fails()
-    with pool.leaving(2.9 * WEIGHTS_MIB):
+    with pool.leaving(room):
         run = job.guarded()
 
     job.assert_same(run, reference)
@@ -62,6 +66,7 @@ def test_splitting_takes_one_copy_of_the_gradients(pool):
 
 
 def test_the_update_works_on_one_variable_at_a_time(pool):
+    gc.collect()
     between_steps = []
     watch = on_batch(4, lambda: between_steps.append(pool.in_use() / MIB))
     logs = Job(deep(adam), rows(4)).guarded(callbacks=[watch]).history

@@ -1,5 +1,7 @@
 """Where stock `fit` dies, the guarded one ends with the uncapped run's weights and History."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -102,8 +104,14 @@ def reduced(reduction, rate=0.1):
     return lambda: classifier(optimizers.SGD(rate), Crossentropy(reduction=reduction))
 
 
+def sliced(data):
+    """Read once, by the reference run: `tf.data` crashes if it finds the CPU's pool full."""
+    return tf.data.Dataset.from_tensor_slices(data).batch(BATCH).cache()
+
+
+@functools.cache
 def dataset():
-    return {"x": tf.data.Dataset.from_tensor_slices(sequences()).batch(BATCH), "shuffle": False}
+    return {"x": sliced(sequences()), "shuffle": False}
 
 
 def unsized_dataset():
@@ -150,6 +158,7 @@ class Features(keras.Model):
         return self.head(tf.concat([pooled, tf.stack(extras, axis=1) / 5], axis=1))
 
 
+@functools.cache
 def features():
     x, y = sequences()
     mixed = {
@@ -158,12 +167,12 @@ def features():
         "sparse": tf.sparse.from_dense(np.maximum(x[:, 0], 0)),
         "word": tf.constant(["x" * (i % 4) for i in range(SAMPLES)]),
     }
-    return {"x": tf.data.Dataset.from_tensor_slices((mixed, y)).batch(BATCH), "shuffle": False}
+    return {"x": sliced((mixed, y)), "shuffle": False}
 
 
 def built_features():
     model = compiled(Features())
-    model(next(iter(features()["x"].unbatch().batch(1)))[0])
+    model(list(features()["x"])[-1][0])
     return model
 
 

@@ -202,9 +202,14 @@ def open_a_session():
             session.run(tf.strings.upper(v1.placeholder_with_default("soft", [])))
         limits = [d.memory_limit_bytes for d in session.list_devices() if d.device_type == "GPU"]
 
+    def limits_in(options):
+        if fraction := options.per_process_gpu_memory_fraction:  # the rig's form on 2.15
+            return [round(4096 * fraction) for _ in options.visible_device_list.split(",")]
+        return [card.memory_limit_mb[0] for card in options.experimental.virtual_devices]
+
     summary = {
         name: (
-            [card.memory_limit_mb[0] for card in config.gpu_options.experimental.virtual_devices],
+            limits_in(config.gpu_options),
             config.gpu_options.allow_growth,
             config.allow_soft_placement,
             config.inter_op_parallelism_threads,

@@ -25,7 +25,9 @@ def take(size):
 def fill(free, leaving):
     """Returns tensors that take the `free()` bytes, but for one block and some crumbs."""
     gc.collect()
-    held = [take(leaving)]
+    # TensorFlow crashes if a scalar finds no room, so leave holes that nothing larger can take.
+    specks = [take(1024) for _ in range(128)]
+    held = [take(leaving), *specks[::2]]
     # A request for over half of a free block is given all of it, so the ballast comes in bits.
     while (left := free()) > CRUMBS:
         held.append(take(left // 16))

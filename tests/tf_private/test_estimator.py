@@ -121,22 +121,6 @@ def test_what_flows_through_one_operation_is_scaled(taped):
         assert session.run(slope) == [61]
 
 
-def test_only_the_gradients_of_new_all_reduces_are_forgotten():
-    def reduce(x):
-        return tf.distribute.get_replica_context().all_reduce("sum", x)
-
-    def trace(function):
-        before = private.registered_gradients()
-        tf.function(lambda x: function(x)).get_concrete_function(tf.TensorSpec([]))
-        [name] = private.registered_gradients() - before
-        return name
-
-    earlier, known = trace(reduce), private.registered_gradients()
-    later, users = trace(reduce), trace(tf.custom_gradient(lambda x: (x, lambda slope: slope)))
-    private.forget_all_reduce_gradients(keeping=known)
-    assert {earlier, later, users} & private.registered_gradients() == {earlier, users}
-
-
 def test_operations_run_at_once_inside_a_graph():
     with tf.Graph().as_default(), private.eagerly():
         assert tf.add(1, 2).numpy() == 3

@@ -54,6 +54,7 @@ class OOMGuard(tf.keras.callbacks.Callback):
         self._begin("train")
 
     def on_test_begin(self, logs: _Logs = None) -> None:
+        models.look_up_test_function_at_each_step(self.model)
         if self._outermost != "train":
             self._begin("test")
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from oomguard._tf_private import estimator as private
+from oomguard._tf_private import registry
 
 
 class Leftovers:
@@ -10,11 +10,11 @@ class Leftovers:
 
     def __init__(self) -> None:
         self._session = tf.compat.v1.get_default_session()
-        self._gradients = private.registered_gradients()
+        self._gradients = registry.registered_gradients()
         self._graph_was_empty = not tf.compat.v1.get_default_graph().get_operations()
 
     def discard(self) -> None:
-        private.forget_all_reduce_gradients(keeping=self._gradients)
+        registry.forget_all_reduce_gradients(keeping=self._gradients)
         # An `InteractiveSession` stays the default, and keeps its variables, until it is closed.
         while (session := tf.compat.v1.get_default_session()) is not self._session:
             session.close()

@@ -1,5 +1,6 @@
 """What a guard needs to know about a Keras model and its training loop."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -105,6 +106,20 @@ def steps_per_call(model: Any) -> int:
     # Keras 2 lowers this variable for the last call of an epoch.
     steps = model._steps_per_execution
     return 1 if steps is None else int(steps.numpy())
+
+
+def look_up_test_function_at_each_step(model: Any) -> None:
+    """Makes the `evaluate` that is under way heed changes to `model.test_function`.
+
+    Keras 3's does. Keras 2's hands it to a local runner before any callback hears of the run.
+    """
+    frame = None if is_keras3(model) else inspect.currentframe()
+    while frame:
+        if "test_function_runner" in frame.f_code.co_varnames:
+            runner = frame.f_locals["test_function_runner"]
+            runner._function = lambda *args: model.test_function(*args)
+            return
+        frame = frame.f_back
 
 
 def batches_of(model: Any, mode: str, source: Any) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from oomguard._recovery.batch import Batch, Signature
 from oomguard._recovery.state import Snapshot, is_tally
 from oomguard._recovery.step import Step
 from oomguard._recovery.weighing import WEIGHTS_SPEC, Weighing, piece_weights
-from oomguard._tf_private import functions
+from oomguard._tf_private import functions, registry
 from oomguard._tf_private.variables import variables_created_eagerly
 
 # Tracing patches Keras' classes, so replicas take turns.
@@ -84,7 +84,10 @@ class Piece:
             return function
         compiled = tf.function(function, autograph=False, jit_compile=xla and self.step.jit_compile)
         with TRACING:
-            return compiled.get_concrete_function(*specs)
+            known = registry.registered_gradients()
+            traced = compiled.get_concrete_function(*specs)
+            registry.forget_all_reduce_gradients(keeping=known)
+        return traced
 
     def _call(self, tensors: list[Any], weights: tf.Tensor) -> PieceResult:
         step, graph = self.step, tf.compat.v1.get_default_graph()

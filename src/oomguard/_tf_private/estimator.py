@@ -1,7 +1,6 @@
 """Stepping between an Estimator and its `model_fn`, and between a graph and its gradients."""
 
-import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -99,28 +98,6 @@ def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractConte
         return scaled if op_type in types else function
 
     return intercepted(type(ops.gradient_registry), "lookup", lookup)
-
-
-def registered_gradients() -> set[str]:
-    return set(ops.gradient_registry.list())
-
-
-def forget_all_reduce_gradients(keeping: Collection[str]) -> None:
-    """Frees the weights of dead Keras 2 models.
-
-    Each traced update registers a custom gradient for its all-reduce. Nothing uses it and nothing
-    removes it, and it refers to the whole step's graph and so to the variables.
-    """
-    registry = ops.gradient_registry._registry
-    for name in registry.keys() - keeping:
-        function = registry[name]["type"]
-        for inner in ("tape_grad_fn", "grad_fn"):
-            cells = (
-                inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
-            )
-            function = cells.get(inner)
-        if getattr(function, "__qualname__", "").startswith("ReplicaContextBase.all_reduce."):
-            del registry[name]
 
 
 def eagerly() -> AbstractContextManager[None]:

@@ -29,7 +29,8 @@ def real_strategy(strategy: tf.distribute.Strategy | None) -> tf.distribute.Stra
 @contextmanager
 def lone_replica(strategy: tf.distribute.Strategy, index: int) -> Iterator[None]:
     """Enters this worker's replica `index`, with metric results reading its own share only."""
-    extended, internal = strategy.extended, tf.__internal__.distribute
+    # Keras 2 reaches these two through `compat.v2`, which is a module of its own.
+    extended, internal = strategy.extended, tf.compat.v2.__internal__.distribute
     replica = extended._get_replica_id_in_sync_group(index)
     with (
         strategy.scope(),
