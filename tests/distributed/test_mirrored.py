@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
+from oomguard._keras_compat.optimizers import raw
 from tests.support import memory
 from tests.support.isolation import isolated
 from tests.support.jobs import (
@@ -12,6 +13,7 @@ from tests.support.jobs import (
     REACTIVE,
     TIGHT_MIB,
     Job,
+    Unbuilt,
     classifier,
     classify,
     compiled,
@@ -51,9 +53,9 @@ def fit_evaluate_predict():
     reference = job.stock(validation_data=(x, y))
     size = 2 * GLOBAL_BATCH
     expected = reference.model.evaluate(x, y, size, 0), reference.model.predict(x, size, 0)
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=2):
         job.assert_stock_fails()
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=2):
         run = job.guarded(REACTIVE, validation_data=(x, y))
         results = (
             oomguard.evaluate(run.model, x, y, size, 0),
@@ -78,13 +80,26 @@ def mixed_precision_through_the_callback():
     pool, strategy = two_cpus()
     job, guard = mirrored(strategy, build, 2 * GLOBAL_BATCH + 51), oomguard.OOMGuard(REACTIVE)
     reference = job.stock()
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=2):
         job.assert_stock_fails()
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=2):
         run = job.stock(callbacks=[guard])
 
     job.assert_same(run, reference)
     assert guard.report.failed_allocations >= 1
+
+
+def weights_made_in_the_first_step():
+    pool, strategy = two_cpus()
+    job = mirrored(strategy, lambda: compiled(Unbuilt()))
+    reference = job.stock()
+    with pool.leaving(2 * TIGHT_MIB, for_data=2):
+        run = job.guarded(oomguard.Policy(headroom=0.75))
+
+    job.assert_same(run, reference)
+    assert run.report.piece_size < BATCH
+    for first, second in map(strategy.experimental_local_results, map(raw, run.model.weights)):
+        np.testing.assert_array_equal(first, second)
 
 
 def custom_loop():
@@ -121,10 +136,10 @@ def custom_loop():
         return lambda batch: strategy.run(run, (batch,))
 
     reference = train(stock)
-    with pool.leaving(TIGHT_MIB), pytest.raises(tf.errors.ResourceExhaustedError):
+    with pool.leaving(TIGHT_MIB, for_data=2), pytest.raises(tf.errors.ResourceExhaustedError):
         train(stock)
     for wrap in (guarded, guarded_within_run):
-        with pool.leaving(TIGHT_MIB):
+        with pool.leaving(TIGHT_MIB, for_data=2):
             weights, losses = train(wrap)
         assert distance(weights, reference[0], job.initial_weights()) < 1e-3
         np.testing.assert_allclose(losses, reference[1], rtol=1e-3)
@@ -156,6 +171,7 @@ def what_cannot_be_split_is_left_whole():
     [
         fit_evaluate_predict,
         mixed_precision_through_the_callback,
+        weights_made_in_the_first_step,
         custom_loop,
         what_cannot_be_split_is_left_whole,
     ],

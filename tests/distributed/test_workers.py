@@ -48,9 +48,10 @@ def on_two_workers(work):
 
 def with_fit(strategy, model, dataset, policy):
     if policy is None:
-        return model.fit(dataset, epochs=2, verbose=0).history["loss"], None
-    history = oomguard.fit(model, dataset, epochs=2, verbose=0, policy=policy)
-    return history.history["loss"], history.report
+        history = model.fit(dataset, epochs=2, verbose=0)
+    else:
+        history = oomguard.fit(model, dataset, epochs=2, verbose=0, policy=policy)
+    return history.history["loss"] + history.history["accuracy"], getattr(history, "report", None)
 
 
 def with_a_loop(strategy, model, dataset, policy):
@@ -85,7 +86,7 @@ def worker(index):
         with strategy.scope():
             model = Job().model()
         initial = flat(model.trainable_weights)
-        with pool.leaving(TIGHT_MIB) if policy and index == 1 else nullcontext():
+        with pool.leaving(TIGHT_MIB, for_data=2) if policy and index == 1 else nullcontext():
             losses, report = train(strategy, model, dataset, policy)
         return {
             "initial": initial,
@@ -102,7 +103,7 @@ def worker(index):
 
 @pytest.mark.smoke
 def test_each_worker_splits_by_its_own_memory_and_all_stop_together(pool):
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=2):
         Job().assert_stock_fails()  # One worker's share. In the cluster this would hang the other.
     roomy, short = on_two_workers(worker)
 

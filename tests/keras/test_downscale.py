@@ -15,9 +15,8 @@ SHRINK = oomguard.Policy(min_scale=0.25)
 def images(count=4):
     rng = np.random.default_rng(0)
     y = np.arange(count) % 2
-    return rng.random((count, HEIGHT, WIDTH, 1), "float32") + y[:, None, None, None].astype(
-        "float32"
-    ), y
+    noise = rng.random((count, HEIGHT, WIDTH, 1), "float32")
+    return noise + y.reshape(-1, 1, 1, 1).astype("float32"), y
 
 
 def data():
@@ -79,9 +78,9 @@ def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
 @pytest.mark.slow
 def test_shrinks_after_a_real_failure(pool):
     job = Job(lambda: pooled((HEIGHT, WIDTH, 1)), data, {"batch_size": 1})
-    with pool.leaving(20):
+    with pool.leaving(20, for_data=2):
         job.assert_stock_fails()
-    with pool.leaving(20):
+    with pool.leaving(20, for_data=2):
         run = job.guarded(oomguard.Policy(plan_ahead=False, min_scale=0.25))
 
     assert run.report.failed_allocations >= 1
@@ -173,7 +172,7 @@ def test_a_builder_is_called_again_after_a_real_failure(pool):
 
     def squeeze(logs):
         if not ballast:
-            ballast.append(pool.ballast(leaving=20))
+            ballast.append(pool.ballast(leaving=20, for_data=2))
 
     neighbour = keras.callbacks.LambdaCallback(on_train_begin=squeeze)
     with pytest.raises(tf.errors.ResourceExhaustedError):

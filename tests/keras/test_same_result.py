@@ -15,6 +15,7 @@ from tests.support.jobs import (
     TIGHT_MIB,
     WIDTH,
     Job,
+    Unbuilt,
     arrays,
     batches,
     classifier,
@@ -174,16 +175,6 @@ def built_features():
     model = compiled(Features())
     model(list(features()["x"])[-1][0])
     return model
-
-
-class Unbuilt(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.wide = layers.Dense(WIDTH, activation="tanh")
-        self.head = layers.Dense(3, activation="softmax")
-
-    def call(self, x):
-        return self.head(tf.reduce_mean(self.wide(x), axis=1))
 
 
 def shuffled():

@@ -59,6 +59,16 @@ def classifier(*args, middle=hidden, kind=keras.Model, **options):
     return compiled(kind(inputs, classify(middle(inputs))), *args, **options)
 
 
+class Unbuilt(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.wide = layers.Dense(WIDTH, activation="tanh")
+        self.head = layers.Dense(3, activation="softmax")
+
+    def call(self, x):
+        return self.head(tf.reduce_mean(self.wide(x), axis=1))
+
+
 def arrays(**extra):
     x, y = sequences()
     return {"x": x, "y": y, "batch_size": BATCH, "shuffle": False, **extra}

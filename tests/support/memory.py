@@ -22,16 +22,23 @@ def take(size):
     return tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32)
 
 
-def fill(free, leaving):
-    """Returns tensors that take the `free()` bytes, but for one block and some crumbs."""
+def fill(free, leaving, for_data=0):
+    """Returns tensors that take the `free()` bytes, but for one block and some crumbs.
+
+    Without a GPU, the input pipeline shares the pool, and fails if the step takes that block
+    first. `for_data` leaves it a second one.
+    """
     gc.collect()
     # TensorFlow crashes if a scalar finds no room, so leave holes that nothing larger can take.
     specks = [take(1024) for _ in range(128)]
-    held = [take(leaving), *specks[::2]]
+    spared, held = [take(leaving)], specks[::2]
+    if for_data:
+        held.append(take(2 * MIB))  # Keeps the two blocks apart.
+        spared.append(take(for_data))
     # A request for over half of a free block is given all of it, so the ballast comes in bits.
     while (left := free()) > CRUMBS:
         held.append(take(left // 16))
-    return held[1:]
+    return held
 
 
 class Pool:
@@ -55,13 +62,13 @@ class Pool:
 
     take = staticmethod(take)
 
-    def ballast(self, *, leaving):
+    def ballast(self, *, leaving, for_data=0):
         """Returns tensors that fill the pool but for `leaving` MiB."""
-        return fill(lambda: POOL_MIB * MIB - self._current(), int(leaving * MIB))
+        return fill(lambda: POOL_MIB * MIB - self._current(), int(leaving * MIB), for_data * MIB)
 
     @contextmanager
-    def leaving(self, mib):
-        ballast = self.ballast(leaving=mib)
+    def leaving(self, mib, for_data=0):
+        ballast = self.ballast(leaving=mib, for_data=for_data)
         try:
             yield
         finally:

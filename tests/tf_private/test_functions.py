@@ -1,4 +1,5 @@
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from oomguard._tf_private import functions
 
@@ -55,3 +56,16 @@ def test_large_operations_wait_for_the_last_write():
     later = traced(update).graph.get_operation_by_name("later")
 
     assert [op.type for op in later.control_inputs] == ["AssignAddVariableOp"]
+
+
+def test_constants_are_not_folded_in_the_block():
+    def operations_run():
+        context.enable_run_metadata()
+        traced(lambda x: x + tf.sin(1.0))(tf.constant(1.0))
+        [graphs] = context.export_run_metadata().function_graphs
+        context.disable_run_metadata()
+        return {node.op for node in graphs.partition_graphs[0].node}
+
+    with functions.without_constant_folding():
+        assert "Sin" in operations_run()
+    assert "Sin" not in operations_run()

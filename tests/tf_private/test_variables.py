@@ -39,6 +39,19 @@ def test_a_variable_made_in_a_failed_trace_has_its_value():
     assert made[0].numpy() == 1
 
 
+def test_a_variable_made_in_a_trace_is_still_mirrored():
+    made = []
+
+    @tf.function(autograph=False)
+    def step():
+        with variables.variables_created_eagerly():
+            made[:] = made or [tf.Variable(lambda: tf.ones([]))]
+
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        step.get_concrete_function()
+    assert isinstance(made[0], tf.distribute.DistributedValues)
+
+
 def test_a_local_variable_is_not_mirrored_and_takes_any_shape():
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
         variable = variables.local_variable(tf.zeros([0]))

@@ -155,7 +155,7 @@ class GuardedStep:
         """Acts on estimates that no split satisfies. Returns whether the batch has changed."""
         if not self._is_tight(route):
             return False
-        if route.stock_update_need <= route.available and self._try_stock(route, batch):
+        if route.stock_may_fit and self._try_stock(route, batch):
             return False
         if route.update_need > route.available:
             del self._routes[next(key for key, known in self._routes.items() if known is route)]

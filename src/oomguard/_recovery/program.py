@@ -17,6 +17,7 @@ from oomguard._recovery.step import Step
 from oomguard._recovery.transaction import Transaction
 from oomguard._recovery.update import compile_update, cut_short_on_shortage
 from oomguard._recovery.weighing import WEIGHTS_SPEC, piece_weights
+from oomguard._tf_private.functions import without_constant_folding
 from oomguard._tf_private.replicas import NeedsPeersError
 
 
@@ -165,7 +166,8 @@ class Program:
         update = self.update if self.piece.calls else None
         gradients, outputs = self.gradients(batch, count)
         if update:
-            with cut_short_on_shortage():
+            # Keras 2's SGD multiplies its slots by zero, which would fold into a copy of each.
+            with cut_short_on_shortage(), without_constant_folding():
                 update(gradients)
         return outputs
 

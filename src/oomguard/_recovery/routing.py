@@ -45,12 +45,13 @@ class Route:
     runs: int = 0
 
     @property
-    def stock_update_need(self) -> int:
-        """The stock step can free each gradient as it is applied."""
-        sizes = (
-            [size_of([weight]) for weight in self.program.piece.weights] if self.update_need else []
-        )
-        return round((self.update_need - sum(sizes) + max(sizes, default=0)) * _BENEFIT_OF_DOUBT)
+    def stock_may_fit(self) -> bool:
+        """Whether to try the stock step, which can free each gradient as it is applied."""
+        sizes = [size_of([weight]) for weight in self.program.piece.weights]
+        saved = sum(sizes) - max(sizes, default=0)
+        if max(self.need, self.update_need) <= self.available < self.whole_need - saved:
+            return False
+        return (self.update_need - saved) * _BENEFIT_OF_DOUBT <= self.available
 
 
 @dataclass

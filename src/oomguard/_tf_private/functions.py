@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import wrap_function
+from tensorflow.python.eager import context, wrap_function
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
 
 from oomguard._patching import patched
@@ -37,6 +37,21 @@ def unwrapped(function: Any) -> tuple[Callable[..., Any], bool]:
 def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
     """Calls `function` without checking its arguments, which costs as much as a small step."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+@contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """Applies to the functions that this thread calls in the block."""
+    eager = context.context()
+    usual = eager.function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
+    rewrites = config.graph_options.rewrite_options
+    rewrites.constant_folding = rewrites.OFF
+    eager.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+    try:
+        yield
+    finally:
+        eager.function_call_options = usual
 
 
 def written_variables(function: ConcreteFunction) -> list[tf.Variable]:

@@ -13,6 +13,8 @@ from tensorflow.python.ops.resource_variable_ops import (
 from oomguard._patching import intercepted
 
 _WRITE_PREFIXES = ("assign", "scatter_")
+# Creators run from the highest priority down. A strategy's has 100, and `tf.function`'s 50.
+_AFTER_STRATEGIES = 75
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def variables_created_eagerly() -> Iterator[None]:
         with tf.init_scope():
             return default_variable_creator_v2(None, **arguments)
 
-    with tf.variable_creator_scope(create):
+    with tf.compat.v1.get_default_graph()._variable_creator_scope(create, _AFTER_STRATEGIES):
         yield
 
 
