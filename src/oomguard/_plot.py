@@ -24,9 +24,7 @@ def draw(
     seconds = [reading[0] for reading in readings]
     in_use, peak, budget = ([reading[i] / MIB for reading in readings] for i in (1, 2, 3))
     axes.step(seconds, budget, where="post", color="0.2", linestyle="--", label="budget")
-    axes.fill_between(
-        seconds, peak, step="pre", color="C0", alpha=0.35, lw=0, label="peak of a step"
-    )
+    axes.fill_between(seconds, peak, step="pre", color="C0", alpha=0.35, lw=0, label="peak")
     axes.fill_between(seconds, in_use, step="pre", color="C0", lw=0, label="between steps")
 
     for number, (moment, _, _) in enumerate(decisions, 1):

@@ -23,8 +23,6 @@ def allocate_under_a_cap():
     from oomguard._devices.memory import measure
 
     seen["before start"] = measure()
-    tf.ones([4])
-    measure()
     # Left to double, the allocator would cut these into regions that leave no 150 MiB in one.
     for mib in (3, 9, 20, 40):
         tf.ones([mib * MIB // 4])

@@ -9,6 +9,7 @@ from oomguard._sizes import MIB, Size, format_size, parse_size
 _USE_BFC = "TF_CPU_ALLOCATOR_USE_BFC"
 _LIMIT = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+_FIRST_REGION = 2 * MIB
 
 _set_here: int | None = None
 
@@ -30,7 +31,7 @@ def import_without_onednn() -> None:
 def cap_cpu(memory_limit: Size, notes: list[str]) -> None:
     """Sets the cap, or adds to `notes` why another one stays in force."""
     global _set_here
-    from oomguard._tf_private import context
+    from oomguard._tf_private import context, first_use
 
     host = host_memory()
     cap = max(MIB, parse_size(memory_limit, total=host.total) // MIB * MIB)
@@ -50,12 +51,28 @@ def cap_cpu(memory_limit: Size, notes: list[str]) -> None:
         notes.append(f"Your {_USE_BFC}={os.environ[_USE_BFC]} wins over memory_limit.")
     else:
         os.environ.update({_USE_BFC: "true", _LIMIT: str(cap // MIB)})
+        if _set_here is None:
+            first_use.when_eager_starts(_claim_as_one_region)
         _set_here = cap
         if cap > host.available:
             notes.append(
                 f"Only {format_size(host.available)} of host memory is available, so the system "
                 "may kill this process before it reaches the cap."
             )
+
+
+def _claim_as_one_region() -> None:
+    """Has the allocator take its cap at once, like a preallocated card. No page is touched.
+
+    A tensor cannot span regions, so a cap that is reached by doubling holds far less than its size.
+    """
+    import tensorflow as tf
+
+    rest = (cpu_cap() or 0) - _FIRST_REGION
+    with tf.init_scope(), tf.device("CPU:0"):
+        if rest > _FIRST_REGION and tf.executing_eagerly():
+            tf.raw_ops.Empty(shape=[rest // 4], dtype=tf.float32)
+            tf.config.experimental.reset_memory_stats("CPU:0")
 
 
 def _turn_onednn_off() -> None:

@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,12 +14,7 @@ from oomguard._devices.cpu_cap import cpu_cap
 from oomguard._devices.host import host_memory
 from oomguard._devices.nvml import Gpu, read_gpus, read_usage
 from oomguard._devices.taking import earlier_holders
-from oomguard._sizes import MIB
 from oomguard._tf_private import context
-
-# The allocator's regions double, so it may hold this many times what was ever in use.
-_REGIONS_PER_PEAK = 8
-_FIRST_REGION = 2 * MIB
 
 _highest_ever: defaultdict[str, int] = defaultdict(int)
 _highest_since_mark: defaultdict[str, int] = defaultdict(int)
@@ -122,24 +116,7 @@ def _measure_cpu(name: str) -> Memory:
     in_use, peak = _statistics("CPU:0") if cap else (None, None)  # logical CPUs share an allocator
     if cap is None or in_use is None:
         return Memory(name, host_memory().available, None, None, None)
-    if context.eager_started():
-        _claim_cpu_pool(cap)
     return Memory(name, cap, in_use, peak, cap)
-
-
-@cache
-def _claim_cpu_pool(cap: int) -> None:
-    """Has the allocator take the rest of its cap as one region, like a preallocated card.
-
-    A tensor cannot span regions, so a cap that is reached by doubling holds far less than its
-    size. The pages are not touched. A request that might not fit is not made: it would stall.
-    """
-    certain = cap - _FIRST_REGION - _REGIONS_PER_PEAK * _highest_ever["CPU:0"]
-    if certain > cap // 4:
-        with suppress(tf.errors.ResourceExhaustedError), tf.init_scope(), tf.device("CPU:0"):
-            if tf.executing_eagerly():
-                tf.raw_ops.Empty(shape=[certain // 4], dtype=tf.float32)
-                tf.config.experimental.reset_memory_stats("CPU:0")
 
 
 def _measure_gpu(name: str) -> Memory:

@@ -1,4 +1,4 @@
-"""The last moment at which TensorFlow's devices can still be chosen."""
+"""The moments just before and just after TensorFlow takes its devices."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from tensorflow.python.client import device_lib, session
 from tensorflow.python.eager import context
 
 from oomguard._patching import patched
+from oomguard._tf_private.context import allocators_exist
 
 # Every way of listing or creating devices passes through one of these.
 _DOORS = (
@@ -24,15 +25,32 @@ def before_devices_are_used(action: Callable[[], object]) -> None:
     patches = ExitStack()
     pending = [action]
 
-    def watching(door: Callable[..., Any]) -> Callable[..., Any]:
+    def watching(owner: Any, name: str) -> Callable[..., Any]:
+        door = getattr(owner, name)
+
         @functools.wraps(door)
         def enter(*args: Any, **kwargs: Any) -> Any:
-            if pending:  # a script may have imported the patched name and kept it
-                patches.close()
-                pending.pop()()
-            return door(*args, **kwargs)
+            if not pending:  # a script may have imported the patched name and kept it
+                return door(*args, **kwargs)
+            patches.close()
+            pending.pop()()
+            return getattr(owner, name)(*args, **kwargs)  # with what the action has put there
 
         return enter
 
     for owner, name in _DOORS:
-        patches.enter_context(patched(owner, name, watching(getattr(owner, name))))
+        patches.enter_context(patched(owner, name, watching(owner, name)))
+
+
+def when_eager_starts(action: Callable[[], object]) -> None:
+    """Calls `action` ahead of the first eager tensor, unless a session has allocated before it."""
+    patch = ExitStack()
+
+    def start(eager: Any) -> None:
+        patch.close()
+        is_first = not allocators_exist()
+        eager.ensure_initialized()
+        if is_first:
+            action()
+
+    patch.enter_context(patched(context.Context, "ensure_initialized", start))
