@@ -69,6 +69,15 @@ def test_memory_and_pieces_reach_the_logs_from_the_first_epoch(pool, tmp_path, c
     assert "a batch of 97 needs" in figure.get_supxlabel()
 
 
+@pytest.mark.smoke
+def test_tensorboard_shows_the_memory(tmp_path):
+    Job().guarded(callbacks=[keras.callbacks.TensorBoard(str(tmp_path))])
+
+    [file] = (tmp_path / "train").iterdir()
+    events = tf.compat.v1.train.summary_iterator(str(file))
+    assert "epoch_peak_memory_mib" in {value.tag for e in events for value in e.summary.value}
+
+
 @pytest.mark.parametrize(
     ("place", "hoard"),
     [("device", lambda: tf.zeros([MIB])), ("host", lambda: np.ones(32 * MIB, np.uint8))],

@@ -22,7 +22,15 @@ def train(decorate, reduce=tf.reduce_mean):
         weights = model.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         accuracy.update_state(y, predictions)
-        return {"loss": loss, "losses": losses, "accuracy": accuracy.result()}
+        return {
+            "loss": loss,
+            "losses": losses,
+            "accuracy": accuracy.result(),
+            "mean": tf.reduce_mean(losses),
+            "total": tf.reduce_sum(losses),
+            "correct": tf.math.count_nonzero(tf.argmax(predictions, 1) == y),
+            "classes": tf.constant(3),
+        }
 
     for smoothing in (0.0, 0.1):
         outputs = [step(x, y, smoothing=smoothing) for x, y in batches()]
@@ -68,6 +76,24 @@ def test_replaces_a_tf_function_below_it():
     run = train(lambda optimizer: lambda step: oomguard.step(optimizer)(tf.function(step)))
 
     assert_same(run, train(stock))
+
+
+def test_a_method_takes_variables_and_python_values_as_a_tf_function_would():
+    class Trainer:
+        optimizer = keras.optimizers.SGD()
+
+        @oomguard.step(optimizer)
+        def step(self, x, factor, flag=None):
+            return tf.reduce_sum(x * factor), tf.constant(repr(flag))
+
+    trainer, x = Trainer(), tf.ones(2)
+    first, second = tf.Variable([1.0]), tf.Variable([1.0])
+    assert trainer.step(x, first)[0] == trainer.step(x, second)[0] == 2
+    second.assign([5.0])
+
+    assert trainer.step(x, second)[0] == 10
+    assert [trainer.step(x, 1.0, flag)[1] for flag in (1, True)] == ["1", "True"]
+    assert trainer.step.report.exact
 
 
 def test_refuses_to_run_where_it_could_catch_nothing():

@@ -11,8 +11,10 @@ from tests.support.jobs import (
     Job,
     arrays,
     classifier,
+    classify,
     hidden,
     keras,
+    layers,
     sequences,
 )
 
@@ -102,6 +104,26 @@ def test_arrays_larger_than_the_device_train_at_the_same_batch_size(pool):
 
     job.assert_same(run, reference)
     assert (run.report.events, run.report.piece_size) == ([], 32)
+
+
+def ending_with(function):
+    inputs = keras.Input((None, 4))
+    return keras.Model(inputs, layers.Lambda(function)(classify(hidden(inputs))))
+
+
+def test_predictions_that_are_not_one_row_a_sample_are_joined(pool):
+    model, x = ending_with(lambda p: tf.reshape(tf.argsort(p), [-1])), arrays()["x"]
+    expected, guard = model.predict(x, 96, 0), oomguard.OOMGuard()
+    with pool.leaving(5):
+        predictions = oomguard.predict(model, x, 96, 0, callbacks=[guard])
+
+    assert guard.report.piece_size < 96
+    np.testing.assert_array_equal(predictions, expected)
+
+
+def test_predictions_that_cannot_be_joined_are_refused(pool):
+    with pool.leaving(5), pytest.raises(ValueError, match="batch axis first"):
+        oomguard.predict(ending_with(tf.transpose), arrays()["x"], BATCH, 0)
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])

@@ -89,6 +89,19 @@ class Centre(layers.Layer):
         return x - tf.reduce_mean(x, axis=0)
 
 
+class Annealed(layers.Layer):
+    """Its loss is a sum, which no trial can show while its weight is zero."""
+
+    def call(self, x):
+        self.add_loss(0 * tf.reduce_sum(x))
+        return x
+
+
+class Worst(keras.metrics.Sum):
+    def update_state(self, y, predictions, sample_weight=None):
+        super().update_state(tf.reduce_max(predictions))
+
+
 def own(kind, **options):
     return Job(lambda: classifier(kind=kind, metrics=None, **options))
 
@@ -222,14 +235,26 @@ def test_each_piece_gets_its_own_dropout_mask(pool):
             Job(lambda: classifier(metrics=[lambda y, p: tf.reduce_max(p)])),
             "averaged over pieces",
         ),
+        (Job(lambda: classifier(metrics=[Worst()])), "one piece at a time"),
+        (with_layer(Annealed), "taken to be a mean"),
     ],
-    ids=["layer", "lambda", "loss", "metric"],
+    ids=["layer", "lambda", "loss", "metric", "metric-class", "added-loss"],
 )
 def test_coupled_samples_are_noticed(job, reason, pool):
     with pool.leaving(TIGHT_MIB):
         report = job.guarded(epochs=1).report
 
     assert any(reason in caveat for caveat in report.caveats), report.caveats
+
+
+def test_text_that_is_padded_by_the_batch_is_noticed():
+    inputs = keras.Input((), dtype="string")
+    words = layers.Embedding(4, 4)(layers.TextVectorization(vocabulary=["a", "b"])(inputs))
+    model = compiled(keras.Model(inputs, classify(hidden(words))))
+    texts = tf.data.Dataset.from_tensors((["a b"] * 4096, [0] * 4096))
+    history = oomguard.fit(model, texts, verbose=0, policy=oomguard.Policy(headroom=0.995))
+
+    assert "output_sequence_length" in history.report.caveats[0]
 
 
 @pytest.mark.slow

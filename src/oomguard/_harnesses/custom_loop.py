@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from oomguard._policy import Policy, policy_or_default
 from oomguard._recovery.distributed import DistributedStep
 from oomguard._recovery.guard import GuardedStep
 from oomguard._recovery.monitor import Monitor
+from oomguard._recovery.signature import constants_of
 from oomguard._recovery.step import Step
 from oomguard._report import Report
 from oomguard._tf_private.functions import unwrapped
@@ -28,7 +30,7 @@ def step(
 
     It takes the place of `@tf.function`. Every tensor or array argument is cut along its first
     axis. Of the values returned, a metric's result is the last piece's, a tensor with a row for
-    each sample is concatenated, and any other is averaged, or added up if the loss is a sum.
+    each sample is concatenated, a total is added up, and any other number is averaged.
 
     >>> weight, optimizer = tf.Variable(0.0), tf.keras.optimizers.SGD(0.25)
     >>> @step(optimizer)
@@ -66,6 +68,9 @@ class GuardedLoopStep:
         self._policy, self._jit_compile = policy, jit_compile or wants_xla
         self._strategy = real_strategy(optimizer_tools.strategy_of(optimizers[0]))
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             raise RuntimeError(
@@ -76,8 +81,7 @@ class GuardedLoopStep:
             return replica.merge_call(lambda _, *a, **k: self(*a, **k), args, kwargs)
 
         data = tf.nest.map_structure(_as_tensor, (args, kwargs))
-        variant = repr(tf.nest.map_structure(_kind, data))
-        outputs = self._guarded(data, variant)
+        outputs = self._guarded(data, constants_of(data))
         return per_replica(outputs) if self._strategy else outputs
 
     @functools.cached_property
@@ -103,12 +107,3 @@ def _as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return host_tensor([np.asarray(value)])
     return value
-
-
-def _kind(value: Any) -> Any:
-    """What a trace depends on, besides shapes."""
-    if isinstance(value, tf.distribute.DistributedValues):
-        value = value.values[0]
-    if isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor):
-        return value.dtype
-    return value if isinstance(value, str | int | float | None) else id(value)

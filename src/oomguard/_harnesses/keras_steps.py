@@ -52,7 +52,7 @@ class GuardedFunction:
         self._model, self._mode = model, mode
         step = _describe(model, mode, scaling, is_validation)
         self._step: GuardedStep | DistributedStep
-        self._synchronised_logs = None
+        self._synchronised_logs, self._is_first_call = None, True
         if strategy := real_strategy(model.distribute_strategy):
             self._step = DistributedStep(strategy, step, policy, monitor, scaling)
             if read_logs := models.synchronised_logs(model):
@@ -75,6 +75,9 @@ class GuardedFunction:
             raise self.narrator.stop(error, None, None) from error
         if not outputs:
             raise StopIteration
+        if self._mode == "train" and self._is_first_call:
+            models.lend_graph_to_tensorboard(self._model, self._step.graph)
+        self._is_first_call = False
         return _joined(outputs) if self._mode == "predict" else outputs[-1]
 
     def _run(self, batch: Any) -> Any:
@@ -105,6 +108,10 @@ def _describe(model: Any, mode: str, scaling: Scaling, is_validation: bool) -> S
         doubts.append(
             f"BatchNorm (`{normalizations[0]}`) sees each piece's statistics, not the batch's"
         )
+    doubts += [
+        f"`{name}` pads to each piece's longest text; give it an `output_sequence_length`"
+        for name in models.batch_padders(model)
+    ]
     stateful = models.stateful_layers(model)
     found = models.optimizers_of(model) if mode == "train" else []
     return Step(

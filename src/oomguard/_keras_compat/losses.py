@@ -1,7 +1,7 @@
 """Seeing how Keras reduces each loss and each scalar metric over a batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -109,6 +109,29 @@ def _total(*factors: Any) -> tf.Tensor | None:
             shorter = shorter[..., None]
         return tf.reduce_sum(shorter * longer)
     return tf.reduce_sum(present[0]) if present else None
+
+
+def noting_added_losses(
+    keras: ModuleType, note: Callable[[str], None]
+) -> AbstractContextManager[None]:
+    """Calls `note(layer_name)` when a user's layer calls `add_loss` in the block."""
+
+    def add_loss(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+        # Keras 2 makes a layer of a functional model's `add_loss`.
+        if not is_from_keras(type(layer)) or type(layer).__name__ == "AddLoss":
+            note(layer.name)
+        return original(layer, *args, **kwargs)
+
+    return intercepted(keras.layers.Layer, "add_loss", add_loss)
+
+
+def metrics_of_users(metrics: Sequence[Any]) -> Iterator[str]:
+    """Yields the name of each metric whose class or function is not Keras' own."""
+    for metric in metrics:
+        if not (is_from_keras(type(metric)) and is_from_keras(getattr(metric, "_fn", metric))):
+            yield metric.name
+        elif type(metric).__name__ == "CompileMetrics":
+            yield from metrics_of_users(metric.metrics)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -65,6 +66,17 @@ def batch_normalizations(model: Any) -> list[str]:
     return [layer.name for layer in layers_of(model) if isinstance(layer, kind) and layer.trainable]
 
 
+def batch_padders(model: Any) -> list[str]:
+    """Returns the names of the layers that pad text to the longest in its batch."""
+    return [
+        layer.name
+        for layer in layers_of(model)
+        if isinstance(layer, keras_of(model).layers.TextVectorization)
+        and layer._output_mode == "int"
+        and not (layer._output_sequence_length or layer._ragged)
+    ]
+
+
 def has_image_layers(model: Any) -> bool:
     """Whether a layer treats two axes as space. Rank alone does not make an input an image."""
     kinds = {kind.__name__ for layer in layers_of(model) for kind in type(layer).__mro__}
@@ -120,6 +132,13 @@ def look_up_test_function_at_each_step(model: Any) -> None:
             runner._function = lambda *args: model.test_function(*args)
             return
         frame = frame.f_back
+
+
+def lend_graph_to_tensorboard(model: Any, graph: tf.Graph) -> None:
+    """Keras 2's TensorBoard callback wants the graph of a stock step that may never have run."""
+    stock = None if is_keras3(model) else model.train_tf_function
+    if stock is not None and not hasattr(stock, "_concrete_variable_creation_fn"):
+        stock._concrete_variable_creation_fn = SimpleNamespace(graph=graph)  # Until its own trace.
 
 
 def batches_of(model: Any, mode: str, source: Any) -> Iterator[Any]:

@@ -27,12 +27,14 @@ class Accumulation:
 
     Attributes:
         shared_rows: The positions, among the sparse gradients, of those whose rows samples share.
+        summed_outputs: The positions of the outputs that are sums over samples.
     """
 
     def __init__(self, piece: Piece, piece_for: Callable[[Batch], Piece]) -> None:
         """`piece_for` gives the trace for a piece: `piece`, unless the step needs static sizes."""
         self._piece, self._piece_for = piece, piece_for
         self.shared_rows: set[int] = set()
+        self.summed_outputs: set[int] = set()
         self._adders: dict[Piece, Any] = {}
         self.paced = [variable for variable in piece.written if is_paced(variable)]
         dense = [
@@ -51,6 +53,7 @@ class Accumulation:
         """Returns the gradients and the outputs. After an error, the caller restores the state."""
         piece = self._piece
         totals = self._divisor_totals(batch, count)
+        predicting = piece.step.phase == "predict"
         sparse, outputs, sizes = [], [], []
         try:
             self._begin()
@@ -58,7 +61,7 @@ class Accumulation:
                 weights = piece_weights(part.size / batch.size, totals, summed=summed)
                 slices, output = self.adder(self._piece_for(part))(part.tensors, weights)
                 sparse.append(slices)
-                outputs.append(to_host(output) if piece.step.phase == "predict" else output)
+                outputs.append(to_host(output) if predicting else output)
                 sizes.append(part.size)
                 del output
             dense = iter(self._finish())
@@ -74,8 +77,9 @@ class Accumulation:
             next(dense if isinstance(spec, tf.TensorSpec) else joined)
             for spec in piece.gradient_specs
         ]
-        summed = summed and not piece.weighing.has_opaque_loss
-        return gradients, join_pieces(outputs, sizes, piece.running_outputs, summed=summed)
+        return gradients, join_pieces(
+            outputs, sizes, piece.running_outputs, summed=self.summed_outputs, predicting=predicting
+        )
 
     def adder(self, piece: Piece) -> Any:
         """Returns the function that runs `piece` and adds its gradients to the sums."""

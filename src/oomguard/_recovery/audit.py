@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._keras_compat.losses import metrics_of_users
 from oomguard._recovery.batch import Batch
 from oomguard._recovery.outputs import concatenate
 from oomguard._recovery.program import Program
@@ -16,6 +17,7 @@ _Sketch = list[np.ndarray[Any, Any]]
 
 _SKETCH_LENGTH = 1024
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 3e-2
+_NOISE = 0.15
 _RANDOM_OPERATIONS = {
     "Multinomial",
     "RandomShuffle",
@@ -30,7 +32,11 @@ def audit(program: Program, batch: Batch, piece_size: int) -> list[str]:
     """Works out how the program's pieces add up, and returns each reason why they may not."""
     sparse_caveats = _find_shared_rows(program, batch.slice(0, max(piece_size // 2, 1)))
     program.summed = _sums_its_loss(program, batch, piece_size)
-    return sparse_caveats + _caveats_of_splitting(program, batch, piece_size)
+    if not program.step.is_stock:
+        samples = batch.slice(0, piece_size // 2) if piece_size > 1 else None
+        program.accumulation.summed_outputs = _find_summed_outputs(program, samples)
+    caveats = _caveats_of_splitting(program, batch, piece_size)
+    return sparse_caveats + caveats + _caveats_of_metrics(program)
 
 
 def _find_shared_rows(program: Program, samples: Batch) -> list[str]:
@@ -71,6 +77,39 @@ def _sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
             if min(abs(ratios[-1] - 1), abs(ratios[-1] - 2)) < _TOLERANCE:
                 return ratios[-1] > math.sqrt(2)
     return bool(ratios) and statistics.median(ratios) > math.sqrt(2)
+
+
+def _find_summed_outputs(program: Program, samples: Batch | None) -> set[int]:
+    """Tells totals from means in the same way.
+
+    Where that is unclear, counts add up, and so do other numbers if the loss does.
+    """
+    piece = program.piece
+    ratios = [math.nan] * len(piece.outputs_of_batch)
+    is_count = [False] * len(ratios)
+    if samples:
+        together, apart = (_attempt(program, _doubled(samples), count)[1] for count in (1, 2))
+        pairs = zip(tf.nest.flatten(together), tf.nest.flatten(apart), strict=True)
+        for position, (whole, halves) in enumerate(pairs):
+            if _is_numeric(whole) and (mean := np.linalg.norm(_digest(halves))):
+                ratios[position] = float(np.linalg.norm(_digest(whole)) / mean)
+            is_count[position] = _is_numeric(whole) and whole.dtype.is_integer
+    like_the_loss = program.summed and not piece.weighing.has_opaque_loss
+
+    def is_summed(position: int) -> bool:
+        if any(abs(ratios[position] / clear - 1) < _NOISE for clear in (1, 2)):
+            return ratios[position] > math.sqrt(2)
+        return piece.outputs_of_batch[position] and (is_count[position] or like_the_loss)
+
+    return set(filter(is_summed, range(len(ratios))))
+
+
+def _caveats_of_metrics(program: Program) -> list[str]:
+    averaged = dict.fromkeys(program.piece.weighing.averaged_metrics)
+    own = [name for name in metrics_of_users(program.step.metrics()) if name not in averaged]
+    return [f"the metric `{name}` is averaged over pieces" for name in averaged] + [
+        f"the metric `{name}` sees one piece at a time" for name in own
+    ]
 
 
 def _caveats_of_splitting(program: Program, batch: Batch, piece_size: int) -> list[str]:
@@ -115,12 +154,20 @@ def _halves_agree(program: Program, piece: Batch) -> bool:
 
 def _sketch(program: Program, batch: Batch, count: int) -> _Sketch:
     """Returns a small linear digest of the gradients or, if there are none, of each output."""
-    with Snapshot(program.piece.written).restored():
-        gradients, outputs = program.accumulation(batch, count)
+    gradients, outputs = _attempt(program, batch, count)
     if gradients:
         return [np.concatenate([_digest(gradient) for gradient in gradients])]
     tensors = tf.nest.flatten(outputs, expand_composites=True)
-    return [_digest(t) for t in tensors if tf.is_tensor(t) and t.dtype.is_floating]
+    return [_digest(t) for t in tensors if _is_numeric(t)]
+
+
+def _attempt(program: Program, batch: Batch, count: int) -> tuple[list[Any], Any]:
+    with Snapshot(program.piece.written).restored():
+        return program.accumulation(batch, count, summed=program.summed)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
 def _digest(tensor: Any) -> np.ndarray[Any, Any]:

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._recovery.ladder import even_bounds
-
-_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+from oomguard._recovery.signature import TENSORS, Signature, spec_of
 
 
 class Batch:
@@ -19,7 +17,7 @@ class Batch:
     def __init__(self, data: Any) -> None:
         self.data = data
         self._leaves = tf.nest.flatten(data)
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, _TENSORS)]
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, TENSORS)]
         self.components = self.tensors
         if not all(isinstance(tensor, tf.Tensor) for tensor in self.tensors):
             self.components = tf.nest.flatten(self.tensors, expand_composites=True)
@@ -74,67 +72,16 @@ class Batch:
     def nest(self, tensors: Sequence[Any]) -> Any:
         """Returns the batch's structure with `tensors` in place of its own."""
         remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(leaf, _TENSORS) else leaf for leaf in self._leaves]
+        leaves = [next(remaining) if isinstance(leaf, TENSORS) else leaf for leaf in self._leaves]
         return tf.nest.pack_sequence_as(self.data, leaves)
 
-    def signature(self, *, any_size: bool) -> "Signature":
-        specs = [_spec(tensor, any_size) for tensor in self.tensors]
+    def signature(self, *, any_size: bool) -> Signature:
+        specs = [spec_of(tensor, any_size) for tensor in self.tensors]
         return Signature(self.nest(specs))
-
-
-@dataclass(frozen=True, eq=False)
-class Signature:
-    """The batches that one trace serves: a batch's structure, with specs for its tensors."""
-
-    structure: Any
-
-    @property
-    def specs(self) -> list[tf.TypeSpec]:
-        return [leaf for leaf in tf.nest.flatten(self.structure) if isinstance(leaf, tf.TypeSpec)]
-
-    @cached_property
-    def has_any_size(self) -> bool:
-        return all(spec.shape[0] is None for spec in self.specs if spec.shape.rank)
-
-    def nest(self, tensors: Sequence[Any]) -> Any:
-        remaining = iter(tensors)
-        return tf.nest.map_structure(
-            lambda leaf: next(remaining) if isinstance(leaf, tf.TypeSpec) else leaf, self.structure
-        )
-
-    def admits(self, other: "Signature") -> bool:
-        pairs = zip(self.specs, other.specs, strict=False)
-        return self._matches(other) and all(theirs.is_subtype_of(ours) for ours, theirs in pairs)
-
-    def widened(self, other: "Signature") -> "Signature | None":
-        """Returns the narrowest signature that admits both, if only their dimensions differ."""
-        if not self._matches(other):
-            return None
-        pairs = zip(self.specs, other.specs, strict=True)
-        specs = [ours.most_specific_common_supertype([theirs]) for ours, theirs in pairs]
-        if any(spec is None or spec.shape.rank is None for spec in specs):
-            return None
-        return Signature(self.nest(specs))
-
-    def _matches(self, other: "Signature") -> bool:
-        blanks = [tf.TypeSpec] * max(len(self.specs), len(other.specs))
-        return bool(self.nest(blanks) == other.nest(blanks))
 
 
 def _length(tensor: Any) -> int | None:
     return tensor.shape[0] if tensor.shape.rank else None
-
-
-def _spec(tensor: Any, any_size: bool) -> tf.TypeSpec:
-    shape = tensor.shape.as_list()
-    if any_size and shape:
-        shape[0] = None
-    if isinstance(tensor, tf.RaggedTensor):
-        splits = tensor.row_splits.dtype
-        return tf.RaggedTensorSpec(shape, tensor.dtype, tensor.ragged_rank, splits)
-    if isinstance(tensor, tf.SparseTensor):
-        return tf.SparseTensorSpec(shape, tensor.dtype)
-    return tf.TensorSpec(shape, tensor.dtype)
 
 
 def _slice(tensor: Any, start: int, stop: int) -> Any:

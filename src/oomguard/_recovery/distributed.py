@@ -95,6 +95,10 @@ class DistributedStep:
             self._apply(shares)
         return [share.outputs for share in shares]
 
+    @property
+    def graph(self) -> tf.Graph:
+        return self._replicas[0].graph
+
     def release(self) -> None:
         """Nothing is kept on the devices from one step to the next."""
 

@@ -4,6 +4,8 @@ import gc
 from collections.abc import Hashable
 from typing import Any
 
+import tensorflow as tf
+
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
 from oomguard._policy import Policy
@@ -83,6 +85,12 @@ class GuardedStep:
 
     def program_for(self, batch: Batch) -> Program:
         return Program.serving(self.step, batch, self._programs)
+
+    @property
+    def graph(self) -> tf.Graph:
+        """The step as it was last traced, for display; empty if it never was."""
+        traced = self._programs and not self.step.eager and self._programs[-1].piece.traced
+        return traced.graph if traced else tf.Graph()
 
     def release(self) -> None:
         """Frees what is kept on the device from one step to the next."""

@@ -1,6 +1,6 @@
 """Combining what a step returned for each piece into what it would have for the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,28 +19,52 @@ def to_host(outputs: Any) -> Any:
 
 
 def join_pieces(
-    outputs: Sequence[Any], sizes: Sequence[int], running: Sequence[bool], *, summed: bool = False
+    outputs: Sequence[Any],
+    sizes: Sequence[int],
+    running: Sequence[bool],
+    *,
+    summed: Collection[int] = (),
+    predicting: bool = False,
 ) -> Any:
-    """Joins each output in one of three ways.
+    """Joins each output in the way that suits it.
 
-    A metric's running result is the last piece's. A tensor with a row for each sample is
-    concatenated. Any other number is averaged by the pieces' sizes, or added up if `summed`.
+    Args:
+        running: Which are a metric's running result, and so the last piece's.
+        summed: The positions of those that add up. Other floats are averaged by `sizes`.
+        predicting: Whether every tensor is rows, as Keras takes it between batches.
     """
     columns = zip(*map(tf.nest.flatten, outputs), strict=True)
     joined = []
-    for parts, is_running in zip(columns, running, strict=True):
-        if is_running or not tf.is_tensor(parts[-1]):
-            joined.append(parts[-1])
-        elif all(part.shape[:1] == [size] for part, size in zip(parts, sizes, strict=True)):
-            joined.append(concatenate(parts))
-        elif parts[-1].dtype.is_floating:
-            total = np.tensordot(
-                np.ones(len(sizes)) if summed else np.divide(sizes, sum(sizes)), parts, 1
-            )
-            joined.append(tf.constant(total, parts[-1].dtype))
+    for position, (parts, is_running) in enumerate(zip(columns, running, strict=True)):
+        last = parts[-1]
+        if is_running or not tf.is_tensor(last):
+            joined.append(last)
+        elif last.shape.rank and (predicting or _are_rows(parts, sizes)):
+            joined.append(_join_rows(parts))
+        elif position in summed:
+            joined.append(tf.constant(np.sum(parts, axis=0), last.dtype))
+        elif last.dtype.is_floating:
+            shares = np.divide(sizes, sum(sizes))
+            joined.append(tf.constant(np.tensordot(shares, parts, 1), last.dtype))
         else:
-            joined.append(parts[-1])
+            joined.append(last)
     return tf.nest.pack_sequence_as(outputs[-1], joined)
+
+
+def _are_rows(parts: Sequence[Any], sizes: Sequence[int]) -> bool:
+    lengths = [part.shape[0] for part in parts]
+    return lengths == list(sizes) or len({tuple(part.shape) for part in parts}) > 1
+
+
+def _join_rows(parts: Sequence[Any]) -> Any:
+    shapes = sorted({tuple(part.shape) for part in parts})
+    if isinstance(parts[0], tf.Tensor) and len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError(
+            "The batch had to be split, so each output should differ between pieces in its first "
+            f"dimension only. Received one with the shapes {shapes}. Put the batch axis first and "
+            "give the others a fixed size, or lower the batch size."
+        )
+    return concatenate(parts)
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

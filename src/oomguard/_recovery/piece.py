@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from oomguard._keras_compat import optimizers
 from oomguard._keras_compat.optimizers import ApplyCall
-from oomguard._recovery.batch import Batch, Signature
+from oomguard._recovery.batch import Batch
+from oomguard._recovery.signature import Signature
 from oomguard._recovery.state import Snapshot, is_tally
 from oomguard._recovery.step import Step
 from oomguard._recovery.weighing import WEIGHTS_SPEC, Weighing, piece_weights
@@ -200,7 +201,19 @@ class Piece:
         tallies = [variable for variable in self.written if is_tally(variable)]
         if self.traced is None:
             return [bool(tallies)] * self._seen.output_count
-        reached = set(functions.operations_using(self.traced, tallies))
+        return self._outputs_after(functions.operations_using(self.traced, tallies))
+
+    @cached_property
+    def outputs_of_batch(self) -> list[bool]:
+        """For each output, whether the batch can affect it."""
+        if self.traced is None:
+            return [True] * self._seen.output_count
+        arguments = tf.nest.flatten(self.signature.specs, expand_composites=True)
+        return self._outputs_after([t.op for t in self.traced.graph.inputs[: len(arguments)]])
+
+    def _outputs_after(self, sources: list[tf.Operation]) -> list[bool]:
+        assert self.traced
+        reached = set(sources)
         for op in self.traced.graph.get_operations():
             if any(tensor.op in reached for tensor in op.inputs):
                 reached.add(op)

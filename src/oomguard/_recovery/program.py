@@ -9,9 +9,10 @@ import tensorflow as tf
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._keras_compat import optimizers
 from oomguard._recovery.accumulation import Accumulation
-from oomguard._recovery.batch import Batch, Signature
+from oomguard._recovery.batch import Batch
 from oomguard._recovery.piece import NestedUpdateError, Piece
 from oomguard._recovery.planner import Planner
+from oomguard._recovery.signature import Signature
 from oomguard._recovery.state import Snapshot, size_of
 from oomguard._recovery.step import Step
 from oomguard._recovery.transaction import Transaction

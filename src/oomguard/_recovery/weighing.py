@@ -13,7 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._keras_compat.losses import LossTerm, rescaled_losses, reweighted_means
+from oomguard._keras_compat.losses import (
+    LossTerm,
+    noting_added_losses,
+    rescaled_losses,
+    reweighted_means,
+)
 from oomguard._keras_compat.optimizers import shrunk_loss_scales
 from oomguard._keras_compat.version import is_keras3
 from oomguard._recovery.step import Step
@@ -38,6 +43,7 @@ class Weighing:
     Attributes:
         divisors: The piece's part of what each loss divides by, where that is not its samples.
         doubts: What it met that it cannot weigh exactly.
+        averaged_metrics: The metrics that take one number for a whole piece.
         has_opaque_loss: Whether a Keras loss was reduced by the user's own code.
         prescaled: The optimizers whose gradients already carry the share.
         holds_constant_scale: Whether a loss scale was still its initial value, not yet a variable.
@@ -50,6 +56,7 @@ class Weighing:
         self._graph = tf.compat.v1.get_default_graph()
         self.divisors: list[tf.Tensor] = []
         self.doubts: list[str] = []
+        self.averaged_metrics: list[str] = []
         self.has_opaque_loss = self.holds_constant_scale = False
         self.prescaled: set[int] = set()
 
@@ -58,6 +65,7 @@ class Weighing:
         step = self._step
         with (
             rescaled_losses(step.keras, self._rescale),
+            noting_added_losses(step.keras, self._doubt_added_loss),
             reweighted_means(step.keras, [*step.metrics(), *step.loss_meters()], self._reweigh),
             shrunk_loss_scales(step.optimizers, self._shrink),
         ):
@@ -94,6 +102,9 @@ class Weighing:
         factor = tf.math.divide_no_nan(self.divisors[-1], total * self._share)
         return _times(loss, tf.where(total == 0, 1.0, factor))
 
+    def _doubt_added_loss(self, layer: str) -> None:
+        self.doubts.append(f"the loss that `{layer}` adds is taken to be a mean over samples")
+
     def _reweigh(self, metric: Any, values: Any, weight: Any) -> Any:
         if self._is_nested() or not isinstance(values, tf.Tensor):
             return weight
@@ -106,8 +117,7 @@ class Weighing:
         if _is_among(metric, self._step.output_meters()):
             size = tf.round(tf.cast(tf.shape(self._tensors[0])[0], tf.float32) / self._share)
             return self._share * tf.where(size == self._usual_size, size, 1.0)
-        if isinstance(metric, self._step.keras.metrics.MeanMetricWrapper):
-            self.doubts.append(f"the metric `{metric.name}` is averaged over pieces")
+        self.averaged_metrics.append(metric.name)
         return self._share
 
     def _shrink(self, optimizer: Any, scaled_loss: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,90 @@
+"""Which batches can share a trace."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """The batches that one trace serves: a batch's structure, with specs for its tensors."""
+
+    structure: Any
+
+    @property
+    def specs(self) -> list[tf.TypeSpec]:
+        return [leaf for leaf in tf.nest.flatten(self.structure) if isinstance(leaf, tf.TypeSpec)]
+
+    @cached_property
+    def has_any_size(self) -> bool:
+        return all(spec.shape[0] is None for spec in self.specs if spec.shape.rank)
+
+    def nest(self, tensors: Sequence[Any]) -> Any:
+        remaining = iter(tensors)
+        return tf.nest.map_structure(
+            lambda leaf: next(remaining) if isinstance(leaf, tf.TypeSpec) else leaf, self.structure
+        )
+
+    def admits(self, other: "Signature") -> bool:
+        pairs = zip(self.specs, other.specs, strict=False)
+        return self._matches(other) and all(theirs.is_subtype_of(ours) for ours, theirs in pairs)
+
+    def widened(self, other: "Signature") -> "Signature | None":
+        """Returns the narrowest signature that admits both, if only their dimensions differ."""
+        if not self._matches(other):
+            return None
+        pairs = zip(self.specs, other.specs, strict=True)
+        specs = [ours.most_specific_common_supertype([theirs]) for ours, theirs in pairs]
+        if any(spec is None or spec.shape.rank is None for spec in specs):
+            return None
+        return Signature(self.nest(specs))
+
+    def _matches(self, other: "Signature") -> bool:
+        return constants_of(self.structure) == constants_of(other.structure)
+
+
+def constants_of(data: Any) -> Hashable:
+    """Returns a key for all that a trace of `data` depends on, but for its tensors' shapes."""
+
+    def key(leaf: Any) -> Hashable:
+        if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
+            leaf = leaf.values[0]
+        if isinstance(leaf, (*TENSORS, tf.TypeSpec)):
+            return leaf.dtype
+        try:
+            hash(leaf)
+        except TypeError:  # It can change, as a variable does, so its value says nothing.
+            return _Identity(leaf)
+        return type(leaf), leaf
+
+    return repr(tf.nest.map_structure(lambda _: 0, data)), *map(key, tf.nest.flatten(data))
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    """Keeps its object alive, so that no other can take its id."""
+
+    value: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def spec_of(tensor: Any, any_size: bool) -> tf.TypeSpec:
+    shape = tensor.shape.as_list()
+    if any_size and shape:
+        shape[0] = None
+    if isinstance(tensor, tf.RaggedTensor):
+        splits = tensor.row_splits.dtype
+        return tf.RaggedTensorSpec(shape, tensor.dtype, tensor.ragged_rank, splits)
+    if isinstance(tensor, tf.SparseTensor):
+        return tf.SparseTensorSpec(shape, tensor.dtype)
+    return tf.TensorSpec(shape, tensor.dtype)
