@@ -131,6 +131,25 @@ def test_later_runs_reuse_the_first_trace(pool):
     assert len(traces) == 1
 
 
+def test_a_later_run_can_be_made_eager():
+    modes = []
+
+    def note(x):
+        modes.append(tf.executing_eagerly())
+        return x
+
+    model = Job(lambda: classifier(middle=keras.layers.Lambda(note))).model()
+    oomguard.fit(model, **arrays(), verbose=0)
+    modes.clear()
+    tf.config.run_functions_eagerly(True)
+    try:
+        oomguard.fit(model, **arrays(), verbose=0)
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+    assert modes.count(True) >= 3
+
+
 def test_one_guard_serves_several_runs(pool):
     model, guard = Job().model(), oomguard.OOMGuard()
     with pool.leaving(TIGHT_MIB), pytest.raises(KeyboardInterrupt):

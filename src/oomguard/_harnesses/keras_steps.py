@@ -59,7 +59,8 @@ class GuardedFunction:
                 self._synchronised_logs = tf.function(read_logs)
         else:
             # Kept with the stock function's traces: for later runs, until the next `compile`.
-            programs = vars(getattr(model, f"{mode}_function")).setdefault("_guarded_programs", [])
+            kept = vars(getattr(model, f"{mode}_function")).setdefault("_guarded_programs", {})
+            programs = kept.setdefault(step.eager, [])
             self._step = GuardedStep(step, policy, monitor, scaling, programs)
         self.narrator, self.release = self._step.narrator, self._step.release
 
