@@ -21,6 +21,14 @@ from benchmarks.models import HELD_OUT, MODELS
 STEPS = 3
 
 
+def stock_finishes(model, batches):
+    try:
+        model.fit(batches, verbose=0, shuffle=False)
+    except tf.errors.ResourceExhaustedError:
+        return False
+    return True
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL")
@@ -60,7 +68,11 @@ def main():
                     del history
                 except oomguard.OutOfMemoryError as error:
                     pieces, failed = "stopped", max(error.report.failed_allocations, 1)
-            needless += not cells and pieces != 1
+            if not cells and pieces != 1:
+                with room.leaving(budget):
+                    is_needless = stock_finishes(build(), batches)
+                needless += is_needless
+                pieces = pieces if is_needless else f"{pieces}; stock fails too"
             capped += bool(cells)
             clean += bool(cells) and not failed
             cells.append(f"{pieces} ({failed} failed)" if failed else str(pieces))
