@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [fits] [too-large] [refit] [growth] [--rounds N] [--seconds S] [--grid]
 
-Each ratio is the median of its rounds, with their range. The control is stock against stock, and
+Each ratio is the median of its rounds, with their quartiles. The control is stock against stock, and
 shows how much of a ratio is noise. On a GPU, the card is used; elsewhere, a capped CPU allocator.
 """
 
@@ -64,14 +64,24 @@ def seconds(call, *arguments, **options):
     return time.perf_counter() - start
 
 
+def step_seconds(fit, model, data):
+    """Times the steps of a short run, leaving out its start."""
+    starts = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: starts.append(time.perf_counter())
+    )
+    fit(model, data, callbacks=[clock])
+    return np.diff(starts[2:]).mean()
+
+
 def interleaved(rounds, stock, control, guarded):
     """Returns the stock arm's median seconds, and the others' ratios to it as text."""
     arms, times = [stock, control, guarded], [[], [], []]
     for turn in range(rounds):
         for index in np.roll(range(3), turn):
             times[index].append(arms[index]())
-    ratios = [np.divide(other, times[0]) for other in times[:0:-1]]
-    texts = [f"{np.median(r):.2f} ({r.min():.2f} to {r.max():.2f})" for r in ratios]
+    ratios = [np.percentile(np.divide(other, times[0]), (50, 25, 75)) for other in times[:0:-1]]
+    texts = ["{:.2f} ({:.2f} to {:.2f})".format(*quartiles) for quartiles in ratios]
     return statistics.median(times[0]), *texts
 
 
@@ -89,30 +99,21 @@ def fits(room, options):
     table("Everything fits", "Model", "XLA", "Stock step", "Time", "Control", "Peak memory")
     for (name, sizes), xla in itertools.product(KINDS.items(), (False, True)):
         for case, batch_size in sizes:
-            arms = [(stock_fit, build(case, xla)) for _ in range(2)] + [
-                (guarded_fit, build(case, xla))
-            ]
-            warm_up = dataset(case, batch_size, 10)
+            arms = [(fit, build(case, xla)) for fit in (stock_fit, stock_fit, guarded_fit)]
+            warm_up = dataset(case, batch_size, 6)
             peaks = [
                 room.peak(partial(build, case, xla), partial(on, fit, warm_up))
                 for fit in (stock_fit, guarded_fit)
             ]
             for fit, model in arms:
                 fit(model, warm_up)
-            steps = int(0.5 / (seconds(stock_fit, arms[0][1], warm_up) / 10)) + 20
-            data = dataset(case, batch_size, steps)
-            timed = [partial(seconds, fit, model, data) for fit, model in arms]
-            median, guarded, control = interleaved(3 * options.rounds, *timed)
+            # Many short turns, since a shared machine changes speed from one second to the next.
+            data = dataset(case, batch_size, int(0.06 / step_seconds(*arms[0], warm_up)) + 5)
+            timed = [partial(step_seconds, fit, model, data) for fit, model in arms]
+            median, *ratios = interleaved(10 * options.rounds, *timed)
             gradients = sum(weight.numpy().nbytes for weight in arms[0][1].trainable_weights)
             memory = f"{peaks[1] / (peaks[0] + gradients):.2f}"
-            row(
-                name,
-                "on" if xla else "off",
-                f"{1000 * median / steps:.1f} ms",
-                guarded,
-                control,
-                memory,
-            )
+            row(name, "on" if xla else "off", f"{1000 * median:.1f} ms", *ratios, memory)
 
 
 def too_large(room, options):
