@@ -100,7 +100,7 @@ def fits(room, options):
     for (name, sizes), xla in itertools.product(KINDS.items(), (False, True)):
         for case, batch_size in sizes:
             arms = [(fit, build(case, xla)) for fit in (stock_fit, stock_fit, guarded_fit)]
-            warm_up = dataset(case, batch_size, 6)
+            warm_up = dataset(case, batch_size, 12)
             peaks = [
                 room.peak(partial(build, case, xla), partial(on, fit, warm_up))
                 for fit in (stock_fit, guarded_fit)

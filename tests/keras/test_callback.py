@@ -20,7 +20,6 @@ from tests.support.jobs import (
     classifier,
     compiled,
     flat,
-    hidden,
     keras,
     on_batch,
 )
@@ -112,42 +111,6 @@ def test_an_interrupted_run_leaves_later_ones_unguarded(hook):
     model.evaluate(arrays()["x"], arrays()["y"], verbose=0)
     model.fit(**arrays(), verbose=0, callbacks=[on_batch(0, check)])
     assert not {"make_train_function", "make_test_function"} & vars(model).keys()
-
-
-def test_later_runs_reuse_the_first_trace(pool):
-    traces = []
-
-    def count(x):
-        traces.append(x)
-        return x
-
-    model = Job(lambda: classifier(middle=lambda x: hidden(keras.layers.Lambda(count)(x)))).model()
-    traces.clear()
-    oomguard.fit(model, **arrays(), verbose=0)
-    with pool.leaving(TIGHT_MIB):
-        report = oomguard.fit(model, **arrays(), verbose=0).report
-
-    assert report.piece_size < BATCH
-    assert len(traces) == 1
-
-
-def test_a_later_run_can_be_made_eager():
-    modes = []
-
-    def note(x):
-        modes.append(tf.executing_eagerly())
-        return x
-
-    model = Job(lambda: classifier(middle=keras.layers.Lambda(note))).model()
-    oomguard.fit(model, **arrays(), verbose=0)
-    modes.clear()
-    tf.config.run_functions_eagerly(True)
-    try:
-        oomguard.fit(model, **arrays(), verbose=0)
-    finally:
-        tf.config.run_functions_eagerly(False)
-
-    assert modes.count(True) >= 3
 
 
 def test_one_guard_serves_several_runs(pool):

@@ -18,14 +18,6 @@ _Sketch = list[np.ndarray[Any, Any]]
 _SKETCH_LENGTH = 1024
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 3e-2
 _NOISE = 0.15
-_RANDOM_OPERATIONS = {
-    "Multinomial",
-    "RandomShuffle",
-    "RandomStandardNormal",
-    "RandomUniform",
-    "RandomUniformInt",
-    "TruncatedNormal",
-}
 
 
 def audit(program: Program, batch: Batch, piece_size: int) -> list[str]:
@@ -121,7 +113,7 @@ def _caveats_of_splitting(program: Program, batch: Batch, piece_size: int) -> li
         caveats.append("the loss is taken to be a mean over samples; one at a time cannot show it")
     if len(piece.calls) > 1 or not piece.ends_with_updates:
         caveats.append("the step's updates all wait for the last piece, so none sees another's")
-    if any(map(is_random_state, piece.written)) or piece.operation_types & _RANDOM_OPERATIONS:
+    if any(map(is_random_state, piece.written)) or piece.has_random_kernels:
         caveats.append("random layers such as Dropout draw other numbers, with the same odds")
     if caveats:
         return caveats

@@ -23,6 +23,7 @@ from oomguard._recovery.step import Step
 from oomguard._recovery.update import UpdateCutShortError, cut_short_on_shortage
 
 _MOST_ROUTES = 1024
+_RUNS_WORTH_A_TRACE = 10
 
 
 class GuardedStep:
@@ -135,6 +136,8 @@ class GuardedStep:
             with cut_short_on_shortage():
                 return program.stock(batch)
         if route.pieces == 1 and not done:
+            if route.runs == _RUNS_WORTH_A_TRACE and batch.is_dense:
+                program.fix_shapes(batch)
             return self._run_as_one_update(program, batch, 1)
 
         size = ladder.piece_size(batch.size, route.pieces)

@@ -22,6 +22,14 @@ from oomguard._tf_private.variables import variables_created_eagerly
 # Tracing patches Keras' classes, so replicas take turns.
 TRACING = threading.RLock()
 _COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
+_RANDOM_OPERATIONS = {
+    "Multinomial",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
 
 
 class NestedUpdateError(Exception):
@@ -223,6 +231,11 @@ class Piece:
     @property
     def has_collectives(self) -> bool:
         return any(kind.startswith(_COLLECTIVES) for kind in self.operation_types)
+
+    @property
+    def has_random_kernels(self) -> bool:
+        """Whether it draws numbers from a state that lives in its trace, and in no variable."""
+        return bool(self.operation_types & _RANDOM_OPERATIONS)
 
     @cached_property
     def operation_types(self) -> set[str]:

@@ -1,6 +1,7 @@
 """The ways to run one step on batches of one signature. Each is traced when first needed."""
 
 import sys
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +38,8 @@ class Program:
         self._usual_size = example.size
         self.summed = False
         self.caveats: list[str] | None = None
+        self._fixed: dict[Hashable, Transaction] = {}
+        self._has_fixed_shapes = False
 
     @classmethod
     def serving(cls, step: Step, batch: Batch, known: list["Program"]) -> "Program":
@@ -148,6 +151,10 @@ class Program:
         may_have_split = self.step.has_peers and not self.waits_for_peers
         if pieces > 1 or (may_have_split and self.piece.ends_with_updates):
             return self._compute_then_update(batch, pieces)
+        if fixed := self._fixed.pop(batch.shapes, None):
+            outputs = fixed(batch)
+            self._fixed[batch.shapes] = fixed  # Only now: after a failure, its constants can go.
+            return outputs
         if not self.step.eager:
             return self._transaction(batch)
         snapshot = Snapshot()
@@ -159,7 +166,22 @@ class Program:
         piece = self.whole_piece
         return Transaction(piece, self.update if piece.calls else None)
 
+    def fix_shapes(self, batch: Batch) -> None:
+        """Traces the step once more, for whole batches like this one. Later calls do nothing.
+
+        Without XLA, an unknown batch size costs a recurrent model about a tenth of its speed.
+        """
+        if self._has_fixed_shapes or self.step.eager or self.step.jit_compile or self.has_peers:
+            return
+        self._has_fixed_shapes = True
+        general, exact = self.whole_piece, batch.signature(any_size=False)
+        if self.signature.has_any_size and general.calls and not general.has_random_kernels:
+            piece = Piece(self.step, exact, self._usual_size, None, hold_updates=True)
+            self._fixed[batch.shapes] = Transaction(piece, self.update)
+
     def release(self) -> None:
+        for fixed in self._fixed.values():
+            fixed.release()
         if "_transaction" in vars(self):
             self._transaction.release()
 

@@ -1,0 +1,58 @@
+"""When the user's step is traced, and when a trace is kept."""
+
+import tensorflow as tf
+
+import oomguard
+from tests.support.jobs import BATCH, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
+
+
+def test_later_runs_reuse_the_first_trace(pool):
+    traces = []
+
+    def count(x):
+        traces.append(x)
+        return x
+
+    model = Job(lambda: classifier(middle=lambda x: hidden(keras.layers.Lambda(count)(x)))).model()
+    traces.clear()
+    oomguard.fit(model, **arrays(), verbose=0)
+    with pool.leaving(TIGHT_MIB):
+        report = oomguard.fit(model, **arrays(), verbose=0).report
+
+    assert report.piece_size < BATCH
+    assert len(traces) == 1
+
+
+def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
+    sizes = []
+
+    def note(x):
+        sizes.append(x.shape[0])
+        return x
+
+    job = Job(lambda: classifier(middle=lambda x: hidden(keras.layers.Lambda(note)(x))))
+    model = job.model()
+    sizes.clear()
+    run = Run(model, oomguard.fit(model, **job.arguments(epochs=12)))
+
+    assert sizes == [None, BATCH]
+    job.assert_same(run, job.stock(epochs=12), tolerance=1e-4)
+
+
+def test_a_later_run_can_be_made_eager():
+    modes = []
+
+    def note(x):
+        modes.append(tf.executing_eagerly())
+        return x
+
+    model = Job(lambda: classifier(middle=keras.layers.Lambda(note))).model()
+    oomguard.fit(model, **arrays(), verbose=0)
+    modes.clear()
+    tf.config.run_functions_eagerly(True)
+    try:
+        oomguard.fit(model, **arrays(), verbose=0)
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+    assert modes.count(True) >= 3
