@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [fits] [too-large] [refit] [growth] [--rounds N] [--seconds S] [--grid]
 
-Each ratio is the median of its rounds, with their quartiles. The control is stock against stock, and
+Each ratio is the median of its rounds, with their quartiles. The control, stock against stock,
 shows how much of a ratio is noise. On a GPU, the card is used; elsewhere, a capped CPU allocator.
 """
 
