@@ -1,6 +1,6 @@
 """What guarding costs, as ratios from one interleaved run.
 
-python -m benchmarks.speed [fits] [too-large] [refit] [growth] [--rounds N] [--seconds S] [--grid]
+python -m benchmarks.speed [fits] [too-large] [refit] [growth] [OPTIONS]
 
 Each ratio is the median of its rounds, with their quartiles. The control, stock against stock,
 shows how much of a ratio is noise. On a GPU, the card is used; elsewhere, a capped CPU allocator.
@@ -12,6 +12,7 @@ import itertools
 import logging
 import statistics
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -127,7 +128,7 @@ def too_large(room, options):
         if options.grid
         else zip(setups, [2, 4, 16, 2, 4, 16], strict=True)
     )
-    for (name, xla), factor in grid:
+    for (name, xla), factor in itertools.islice(grid, options.skip, None):
         case, piece = KINDS[name][0]
         piece *= 2
         by_hand = replace(
@@ -141,8 +142,9 @@ def too_large(room, options):
         reports = []
 
         def run(case, fit, data, xla=xla, need=need, reports=reports):
-            # Room for that piece and a half, so that twice the piece is too large.
-            with room.leaving(1.5 * need):
+            # Room for that piece and a half, so that twice the piece is too large. The stock arms
+            # get all there is: a failure under XLA would abort the benchmark.
+            with room.leaving(1.5 * need) if fit is guarded_fit else nullcontext():
                 start = time.perf_counter()
                 history = fit(build(case, xla), data)
                 elapsed = time.perf_counter() - start
@@ -245,6 +247,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=30, help="the length of a too-large job")
     parser.add_argument("--grid", action="store_true", help="every model at every excess")
+    parser.add_argument("--skip", type=int, default=0, help="how many too-large rows to leave out")
     options = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.ERROR)
     room = Room()

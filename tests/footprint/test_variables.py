@@ -110,7 +110,7 @@ def test_a_builder_far_larger_than_the_pool_is_sized_by_layer(pool):
     sized = size_builder(build, (2700, 2100, 3))
 
     assert tf.config.experimental.get_memory_info("CPU:0")["peak"] - before < 2**20
-    assert sized.parameters == sized.unallocated_parameters == 4 * 128 * (2700 * 2100 * 3 + 1)
+    assert sized.parameters == 4 * 128 * (2700 * 2100 * 3 + 1)
     assert sized.optimizer_slots == pytest.approx(2 * sized.parameters, abs=16)
     assert sized.layers[0].name == "wide"
 

@@ -43,7 +43,6 @@ class Variables:
         parameters: Every weight, frozen or not; a shared one once.
         optimizer_slots: Every variable of the optimizer, its counters included.
         gradients: One dense gradient for each trainable weight.
-        unallocated_parameters: The part of `parameters` that does not exist yet.
         unallocated_slots: The part of `optimizer_slots` that does not exist yet.
         layers: The layers that have weights, the largest first.
     """
@@ -51,7 +50,6 @@ class Variables:
     parameters: int
     optimizer_slots: int
     gradients: int
-    unallocated_parameters: int
     unallocated_slots: int
     layers: tuple[LayerVariables, ...]
 
@@ -132,7 +130,6 @@ def add_up(weights: Sequence[Weight], slots: int, unallocated_slots: int) -> Var
         parameters=parameters.total(),
         optimizer_slots=slots,
         gradients=trained,
-        unallocated_parameters=sum(weight.size for weight in weights if not weight.allocated),
         unallocated_slots=unallocated_slots,
         layers=tuple(sorted(layers, key=lambda layer: -layer.total)),
     )
