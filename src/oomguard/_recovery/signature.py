@@ -51,7 +51,7 @@ class Signature:
 def constants_of(data: Any) -> Hashable:
     """Returns a key for all that a trace of `data` depends on, but for its tensors' shapes."""
 
-    def key(leaf: Any) -> Hashable:
+    def key(leaf: Any) -> object:
         if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
             leaf = leaf.values[0]
         if isinstance(leaf, (*TENSORS, tf.TypeSpec)):
