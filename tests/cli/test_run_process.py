@@ -28,6 +28,8 @@ def script(tmp_path):
 
 def start(path, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    # A suite that runs in a shell's background ignores SIGINT, and so would its children.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     command = [sys.executable, *RUN, path]
     return subprocess.Popen(command, env=environment(), start_new_session=True, **options)
 
