@@ -103,7 +103,7 @@ def worker(index):
 
 @pytest.mark.smoke
 def test_each_worker_splits_by_its_own_memory_and_all_stop_together(pool):
-    with pool.leaving(TIGHT_MIB, for_data=2):
+    with pool.leaving(TIGHT_MIB):
         Job().assert_stock_fails()  # One worker's share. In the cluster this would hang the other.
     roomy, short = on_two_workers(worker)
 

@@ -31,11 +31,21 @@ def fill(free, leaving, for_data=0):
     gc.collect()
     # TensorFlow crashes if a scalar finds no room, so leave holes that nothing larger can take.
     specks = [take(1024) for _ in range(128)]
-    spared, held = [take(leaving)], specks[::2]
+    held = specks[::2]
+
+    def block(size):
+        """A request for over half of a free block is given all of it. Such a one stays ballast."""
+        while True:
+            before, tensor = free(), take(size)
+            if before - free() < size + CRUMBS / 8:
+                return tensor
+            held.append(tensor)
+
+    spared = []
     if for_data:
-        held.append(take(2 * MIB))  # Keeps the two blocks apart.
-        spared.append(take(for_data))
-    # A request for over half of a free block is given all of it, so the ballast comes in bits.
+        spared.append(block(for_data))
+        held.append(block(leaving))  # Keeps the two apart.
+    spared.append(block(leaving))
     while (left := free()) > CRUMBS:
         held.append(take(left // 16))
     return held

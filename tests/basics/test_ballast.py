@@ -1,0 +1,8 @@
+from tests.support.memory import MIB, POOL_MIB
+
+
+def test_a_hole_left_by_an_earlier_test_gives_no_extra_room(pool):
+    hole, _after = pool.take(20 * MIB), pool.take(20 * MIB)
+    del hole
+    with pool.leaving(11):
+        assert 11 * MIB <= POOL_MIB * MIB - pool.in_use() < 12 * MIB
