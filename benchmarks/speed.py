@@ -167,27 +167,31 @@ def refit(room, options):
     def weights(model):
         return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
+    def batched(x, y, size):
+        """Views, since without a GPU the pipeline's copies would take the room that is left."""
+        starts = tf.data.Dataset.range(0, len(x), size)
+        return starts.map(lambda start: (x[start : start + size], y[start : start + size]))
+
     def halve_and_refit(model, x, y, batch_size):
         failures = 0
         while True:
             try:
-                stock_fit(model, x, y, batch_size=batch_size >> failures)
+                stock_fit(model, batched(x, y, batch_size >> failures))
                 return failures
             except tf.errors.ResourceExhaustedError:
                 failures += 1
 
     def guard(model, x, y, batch_size):
-        return guarded_fit(model, x, y, batch_size=batch_size).report.failed_allocations
+        return guarded_fit(model, batched(x, y, batch_size)).report.failed_allocations
 
     for factor in (2, 4, 16):
         batch_size = piece * factor
-        data = [tf.constant(part) for part in case.data(batch_size * 4)]
+        data = [tf.constant(part) + 0 for part in case.data(batch_size * 4)]
         reference = build(case, False)
         initial = weights(reference)
-        uncapped = seconds(stock_fit, reference, *data, batch_size=batch_size)
+        uncapped = seconds(stock_fit, reference, batched(*data, batch_size))
         for label, method in (("halve and refit", halve_and_refit), ("oomguard", guard)):
-            # Keras keeps a few batches ready, in the same memory when there is no GPU.
-            with room.leaving(1.5 * need + 2 * case.data(batch_size)[0].nbytes):
+            with room.leaving(1.5 * need):
                 model, start = build(case, False), time.perf_counter()
                 failures = method(model, *data, batch_size)
                 lost = time.perf_counter() - start - uncapped
