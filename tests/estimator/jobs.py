@@ -95,6 +95,11 @@ def both_ways(pool, make, inputs=input_fn, policy=None, mib=TIGHT_MIB, steps=5):
     return report, apart
 
 
+def assert_stock_fails(pool, mib, unguarded, inputs=input_fn):
+    with pool.leaving(mib), pytest.raises(tf.errors.ResourceExhaustedError):
+        unguarded.train(inputs, steps=1)
+
+
 def actions(report):
     return [event.action for event in report.events]
 

@@ -7,6 +7,8 @@ import tensorflow as tf
 import oomguard
 from tests.estimator import jobs
 from tests.estimator.jobs import actions, v1
+from tests.support import isolation
+from tests.support.memory import CAPPED_CPU
 
 pytestmark = [jobs.needs_estimator, pytest.mark.slow]
 
@@ -50,6 +52,14 @@ def test_a_model_too_large_is_named_without_allocating_it(pool, mib):
     assert estimator.latest_checkpoint() is None
 
 
+def test_stock_training_of_it_dies():
+    # In a child, since TensorFlow crashes if a constant that it folds finds no room.
+    script = "from tests.estimator.test_downscale import *; flattening().train(images)"
+    cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(MIB), "TF_CPP_MIN_LOG_LEVEL": "1"}
+    child = isolation.python("-c", script, env=cap)
+    assert child.returncode != 0 and "ran out of memory" in child.stderr
+
+
 def test_the_downscaled_model_trains_predicts_and_resumes(pool):
     estimator = flattening()
     with pool.leaving(MIB):
@@ -72,9 +82,12 @@ def test_a_real_failure_downscales_in_spite_of_the_runs_own_first_checkpoint(poo
 
     estimator = flattening(network=network)
     policy = oomguard.Policy(min_scale=0.25, plan_ahead=False, min_batch_size=2)
+    jobs.assert_stock_fails(pool, 24, flattening(network=network), images)
     with pool.leaving(24):
         report = oomguard.train(estimator, images, policy=policy)
-    assert actions(report) == ["downscale", "caveat"] and report.failed_allocations == 1
+    # The first smaller size can fail too, if the allocator hands one tensor all that is left.
+    assert actions(report)[:2] == ["downscale", "caveat"]
+    assert report.failed_allocations == actions(report).count("downscale")
     assert estimator.evaluate(images)["global_step"] == 2
     assert jobs.weights(estimator, 0)["wide/kernel"].shape[0] == round((SIDE * report.scale) ** 2)
 
@@ -103,6 +116,7 @@ def test_masks_shrink_with_their_images_when_one_sample_does_not_fit(pool):
 
     estimator = tf.estimator.Estimator(model_fn, config=jobs.run_config()).train(input_fn)
     attributes = dict(vars(estimator))
+    jobs.assert_stock_fails(pool, MIB, estimator, input_fn)
     with pool.leaving(MIB):
         report = oomguard.train(estimator, input_fn, policy=SHRINKING)
     assert report.caveats == ["the images are downscaled"] and 0.25 <= report.scale < 0.8

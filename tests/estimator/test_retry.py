@@ -27,6 +27,12 @@ def run_step(batch_size, opened=v1.Session, **sizes):
 
 
 @pytest.mark.slow
+def test_the_full_size_fails_unguarded(pool):
+    with pool.leaving(40), pytest.raises(tf.errors.ResourceExhaustedError):
+        run_step(32)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("opened", [v1.Session, oomguard.session])
 def test_it_halves_with_the_failed_attempts_memory_released(pool, opened):
     held = []
