@@ -1,5 +1,7 @@
 """`@oomguard.step` around a hand-written training step."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,10 +10,10 @@ import oomguard
 from tests.support.jobs import BATCH, REACTIVE, TIGHT_MIB, Job, batches, distance, flat, keras
 
 
-def train(decorate, reduce=tf.reduce_mean):
+def train(decorate, reduce=tf.reduce_mean, rate=0.1):
     """Returns the weights, the last step's outputs, and the step."""
     model, accuracy = Job().model(), keras.metrics.SparseCategoricalAccuracy()
-    optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+    optimizer = keras.optimizers.SGD(rate, momentum=0.9)
 
     @decorate(optimizer)
     def step(x, y, *, smoothing):
@@ -70,6 +72,16 @@ def test_plans_ahead(pool):
     assert_same(run, train(stock))
     assert run[2].report.failed_allocations == 0
     assert run[2].report.piece_size < BATCH
+
+
+def test_plain_halving_adds_up_totals_and_counts_too(pool):
+    halving = oomguard.Policy(accumulate=False)
+    with pool.leaving(TIGHT_MIB):
+        _, outputs, step = train(partial(oomguard.step, policy=halving), rate=0.0)
+
+    assert step.report.piece_size < BATCH
+    for key, expected in train(stock, rate=0.0)[1].items():
+        np.testing.assert_allclose(outputs[key], expected, rtol=1e-3, err_msg=key)
 
 
 def test_replaces_a_tf_function_below_it():

@@ -1,7 +1,7 @@
 """Running a batch in pieces, and adding up their gradients."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,12 @@ class Accumulation:
 
     Attributes:
         shared_rows: The positions, among the sparse gradients, of those whose rows samples share.
-        summed_outputs: The positions of the outputs that are sums over samples.
     """
 
     def __init__(self, piece: Piece, piece_for: Callable[[Batch], Piece]) -> None:
         """`piece_for` gives the trace for a piece: `piece`, unless the step needs static sizes."""
         self._piece, self._piece_for = piece, piece_for
         self.shared_rows: set[int] = set()
-        self.summed_outputs: set[int] = set()
         self._adders: dict[Piece, Any] = {}
         self.paced = [variable for variable in piece.written if is_paced(variable)]
         dense = [
@@ -49,7 +47,9 @@ class Accumulation:
         self._begin = piece.compile(self._zero_sums)
         self._finish = piece.compile(self._take_sums)
 
-    def __call__(self, batch: Batch, count: int, *, summed: bool = False) -> tuple[list[Any], Any]:
+    def __call__(
+        self, batch: Batch, count: int, *, summed: bool, summed_outputs: Collection[int] = ()
+    ) -> tuple[list[Any], Any]:
         """Returns the gradients and the outputs. After an error, the caller restores the state."""
         piece = self._piece
         totals = self._divisor_totals(batch, count)
@@ -78,7 +78,7 @@ class Accumulation:
             for spec in piece.gradient_specs
         ]
         return gradients, join_pieces(
-            outputs, sizes, piece.running_outputs, summed=self.summed_outputs, predicting=predicting
+            outputs, sizes, piece.running_outputs, summed=summed_outputs, predicting=predicting
         )
 
     def adder(self, piece: Piece) -> Any:

@@ -12,6 +12,7 @@ from oomguard._recovery.batch import Batch
 from oomguard._recovery.outputs import concatenate
 from oomguard._recovery.program import Program
 from oomguard._recovery.state import Snapshot, is_random_state
+from oomguard._recovery.weighing import piece_weights
 
 _Sketch = list[np.ndarray[Any, Any]]
 
@@ -24,9 +25,7 @@ def audit(program: Program, batch: Batch, piece_size: int) -> list[str]:
     """Works out how the program's pieces add up, and returns each reason why they may not."""
     sparse_caveats = _find_shared_rows(program, batch.slice(0, max(piece_size // 2, 1)))
     program.summed = _sums_its_loss(program, batch, piece_size)
-    if not program.step.is_stock:
-        samples = batch.slice(0, piece_size // 2) if piece_size > 1 else None
-        program.accumulation.summed_outputs = _find_summed_outputs(program, samples)
+    program.summed_outputs = find_summed_outputs(program, batch, piece_size)
     caveats = _caveats_of_splitting(program, batch, piece_size)
     return sparse_caveats + caveats + _caveats_of_metrics(program)
 
@@ -71,21 +70,23 @@ def _sums_its_loss(program: Program, batch: Batch, piece_size: int) -> bool:
     return bool(ratios) and statistics.median(ratios) > math.sqrt(2)
 
 
-def _find_summed_outputs(program: Program, samples: Batch | None) -> set[int]:
-    """Tells totals from means in the same way.
+def find_summed_outputs(program: Program, batch: Batch, piece_size: int) -> set[int]:
+    """Returns the positions of a custom step's totals, which two copies of some samples double.
 
     Where that is unclear, counts add up, and so do other numbers if the loss does.
     """
+    if program.step.is_stock:
+        return set()
     piece = program.piece
     ratios = [math.nan] * len(piece.outputs_of_batch)
     is_count = [False] * len(ratios)
-    if samples:
-        together, apart = (_attempt(program, _doubled(samples), count)[1] for count in (1, 2))
-        pairs = zip(tf.nest.flatten(together), tf.nest.flatten(apart), strict=True)
-        for position, (whole, halves) in enumerate(pairs):
-            if _is_numeric(whole) and (mean := np.linalg.norm(_digest(halves))):
-                ratios[position] = float(np.linalg.norm(_digest(whole)) / mean)
-            is_count[position] = _is_numeric(whole) and whole.dtype.is_integer
+    if piece_size > 1:
+        samples = batch.slice(0, piece_size // 2)
+        pairs = zip(_outputs(program, samples), _outputs(program, _doubled(samples)), strict=True)
+        for position, (once, twice) in enumerate(pairs):
+            if _is_numeric(once) and (norm := np.linalg.norm(_digest(once))):
+                ratios[position] = float(np.linalg.norm(_digest(twice)) / norm)
+            is_count[position] = _is_numeric(once) and once.dtype.is_integer
     like_the_loss = program.summed and not piece.weighing.has_opaque_loss
 
     def is_summed(position: int) -> bool:
@@ -94,6 +95,11 @@ def _find_summed_outputs(program: Program, samples: Batch | None) -> set[int]:
         return piece.outputs_of_batch[position] and (is_count[position] or like_the_loss)
 
     return set(filter(is_summed, range(len(ratios))))
+
+
+def _outputs(program: Program, part: Batch) -> list[Any]:
+    with Snapshot(program.piece.written).restored():
+        return tf.nest.flatten(program.piece_for(part)(part.tensors, piece_weights()).outputs)
 
 
 def _caveats_of_metrics(program: Program) -> list[str]:
@@ -155,7 +161,9 @@ def _sketch(program: Program, batch: Batch, count: int) -> _Sketch:
 
 def _attempt(program: Program, batch: Batch, count: int) -> tuple[list[Any], Any]:
     with Snapshot(program.piece.written).restored():
-        return program.accumulation(batch, count, summed=program.summed)
+        return program.accumulation(
+            batch, count, summed=program.summed, summed_outputs=program.summed_outputs or ()
+        )
 
 
 def _is_numeric(value: Any) -> bool:

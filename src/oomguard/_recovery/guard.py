@@ -10,7 +10,7 @@ from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
 from oomguard._policy import Policy
 from oomguard._recovery import ladder
-from oomguard._recovery.audit import audit
+from oomguard._recovery.audit import audit, find_summed_outputs
 from oomguard._recovery.batch import Batch
 from oomguard._recovery.final import release_tensors
 from oomguard._recovery.monitor import Monitor
@@ -148,11 +148,14 @@ class GuardedStep:
             return self._run_as_one_update(program, batch, route.pieces)
 
         self.narrator.caveats(["each piece makes an update of its own, as a smaller batch would"])
+        if program.summed_outputs is None:
+            program.summed_outputs = find_summed_outputs(program, batch, size)
         while (start := sum(samples for samples, _ in done)) < batch.size:
             part = batch.slice(start, min(start + size, batch.size))
             done.append((part.size, self._run_as_one_update(self.program_for(part), part, 1)))
         sizes, outputs = zip(*done, strict=True)
-        return join_pieces(outputs, sizes, program.piece.running_outputs)
+        running = program.piece.running_outputs
+        return join_pieces(outputs, sizes, running, summed=program.summed_outputs)
 
     def _run_as_one_update(self, program: Program, batch: Batch, pieces: int) -> Any:
         return program.run(batch, pieces)
@@ -166,7 +169,7 @@ class GuardedStep:
         """Acts on estimates that no split satisfies. Returns whether the batch has changed."""
         if not self._is_tight(route):
             return False
-        if route.stock_may_fit and self._try_stock(route, batch):
+        if route.is_worth_trying_stock and self._try_stock(route, batch):
             return False
         if route.update_need > route.available:
             del self._routes[next(key for key, known in self._routes.items() if known is route)]

@@ -28,6 +28,7 @@ class Program:
 
     Attributes:
         summed: Whether the loss that the user's own code reduces is a sum.
+        summed_outputs: The positions of the outputs that add up over samples; None until known.
         caveats: What else a split may do to the result; None until the first split.
     """
 
@@ -37,7 +38,9 @@ class Program:
         self._example = example.slice(0, 1) if step.eager else None
         self._usual_size = example.size
         self.summed = False
+        self.summed_outputs: set[int] | None = None
         self.caveats: list[str] | None = None
+        self._of_other_sizes: list[Program] = []
         self._fixed: dict[Hashable, Transaction] = {}
         self._has_fixed_shapes = False
 
@@ -110,17 +113,13 @@ class Program:
 
     @cached_property
     def accumulation(self) -> Accumulation:
-        piece = self.piece
-        static: list[Program] = []
+        return Accumulation(self.piece, self.piece_for)
 
-        def piece_for(part: Batch) -> Piece:
-            return (
-                piece
-                if self.signature.has_any_size
-                else Program.serving(self.step, part, static).piece
-            )
-
-        return Accumulation(piece, piece_for)
+    def piece_for(self, part: Batch) -> Piece:
+        """Returns `piece` or, if the step needs static sizes, its trace for that of `part`."""
+        if self.signature.has_any_size:
+            return self.piece
+        return Program.serving(self.step, part, self._of_other_sizes).piece
 
     @cached_property
     def update(self) -> Any:
@@ -199,7 +198,9 @@ class Program:
         with Snapshot(self.piece.written).restored_on_error():
             if count == 1:
                 return self.piece(batch.tensors, piece_weights())
-            return self.accumulation(batch, count, summed=self.summed)
+            return self.accumulation(
+                batch, count, summed=self.summed, summed_outputs=self.summed_outputs or ()
+            )
 
     def stock(self, batch: Batch) -> Any:
         """Runs the step as it was written, with nothing to fall back on."""

@@ -45,8 +45,8 @@ class Route:
     runs: int = 0
 
     @property
-    def stock_may_fit(self) -> bool:
-        """Whether to try the stock step, which can free each gradient as it is applied."""
+    def is_worth_trying_stock(self) -> bool:
+        """Whether the stock step may fit, since it can free each gradient as it is applied."""
         sizes = [size_of([weight]) for weight in self.program.piece.weights]
         saved = sum(sizes) - max(sizes, default=0)
         if max(self.need, self.update_need) <= self.available < self.whole_need - saved:
