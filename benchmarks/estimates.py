@@ -24,24 +24,21 @@ from benchmarks.models import HELD_OUT, MODELS, keras
 
 MIB = 2**20
 POOL_MIB = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
-STEPS = 3
-
-# Freeing an earlier model in the middle of a measurement would lower it.
-_measured_models = []
+STEPS = 4
 
 
 def measured_peak(case, batch_size, xla):
     """Returns the most bytes in use during `fit`, beyond what was there before the model."""
-    gc.collect()
+    # Freeing an earlier model in the middle of a measurement would lower it.
+    while gc.collect():
+        pass
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     model = case.build(case.input_shape, xla)
     # Adding zero moves the arrays into the allocator, where a GPU would have its batch.
     x, y = (part if part is None else tf.constant(part) + 0 for part in case.data(batch_size))
     batches = tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
-    model.fit(batches.take(1), verbose=0, shuffle=False)
     tf.config.experimental.reset_memory_stats("CPU:0")
     model.fit(batches, verbose=0, shuffle=False)
-    _measured_models.append((model, batches))
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
 
 
@@ -56,6 +53,7 @@ def main():
     parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
     parser.add_argument("--held-out", action="store_true", help="the models not used for tuning")
     parser.add_argument("--growing", action="store_true", help="let the pool grow by regions")
+    parser.add_argument("--rounds", type=int, default=3, help="measurements for each median")
     arguments = parser.parse_args()
     if not arguments.growing:
         # One region, as on a GPU by default. The allocator's first 2 MiB are a region already.
@@ -63,15 +61,19 @@ def main():
     cases = HELD_OUT if arguments.held_out else MODELS
 
     print(f"TensorFlow {tf.__version__}, {keras.__name__} {keras.__version__}, XLA {arguments.xla}")
-    print(f"{'model':<18}{'batch':>6}{'measured':>12}{'estimated':>12}{'error':>9}")
+    print(f"{'model':<18}{'batch':>6}{'measured':>12}{'estimated':>12}{'error':>9}{'spread':>9}")
     errors = []
     for name in arguments.names or cases:
         for size in cases[name].batch_sizes:
             estimated = estimated_peak(cases[name], size, arguments.xla)
-            measured = measured_peak(cases[name], size, arguments.xla)
+            peaks = [
+                measured_peak(cases[name], size, arguments.xla) for _ in range(arguments.rounds)
+            ]
+            measured = statistics.median(peaks)
             errors.append(estimated / measured - 1)
             sizes = f"{measured / MIB:>8.1f} MiB{estimated / MIB:>8.1f} MiB"
-            print(f"{name:<18}{size:>6}{sizes}{errors[-1]:>+9.1%}", flush=True)
+            spread = max(peaks) / min(peaks) - 1
+            print(f"{name:<18}{size:>6}{sizes}{errors[-1]:>+9.1%}{spread:>9.0%}", flush=True)
     print(
         f"median error {statistics.median(map(abs, errors)):.1%}, "
         f"worst {max(errors, key=abs):+.1%}, "

@@ -20,7 +20,7 @@ def test_the_demo_fails_stock_and_learns_guarded():
     output = output_of("keras/digits.py")
 
     assert "OOM when allocating" in output
-    assert re.search(r"report: exact, pieces of \d\d,", output)
+    assert re.search(r"report: exact, pieces of \d\d, .* failed allocations: 0", output)
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
 
 

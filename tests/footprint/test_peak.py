@@ -46,6 +46,18 @@ def test_buffers_are_shared_and_freed_as_tensorflow_does(function, count):
     assert copies(function) == about(count)
 
 
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        pytest.param(lambda x: tf.reduce_max(tf.tile(x, [8, 1]), 1), 17, id="a second tensor"),
+        pytest.param(lambda x: tf.tile(x, [8, 1]), 9, id="nothing follows"),
+        pytest.param(lambda x: tf.reduce_max(tf.tile(x, [300, 1]), 1), 429, id="128 MiB at most"),
+    ],
+)
+def test_a_tensor_that_must_leave_room_for_others_needs_more_than_its_size(function, count):
+    assert memory_of(function).least_pool([ONE_MIB]) / MIB == pytest.approx(count, rel=0.01)
+
+
 def test_variables_are_not_counted():
     weights = tf.Variable(tf.ones([256, 256]))
     assert memory_of(lambda x: x @ weights).peak([(4, 256)]) < 10_000

@@ -1,7 +1,7 @@
 """When each buffer of a sized program is allocated and freed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from oomguard._footprint import kernels, scratch, tf1_loops
@@ -10,8 +10,9 @@ from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.shapes import Sized
 from oomguard._sizes import MIB
 
-# The allocator hands out a whole free chunk unless the request would leave half of it, or
-# 128 MiB. On average, that pads each buffer by about this much.
+# The allocator hands out a whole free chunk unless the request would leave half of it, or this.
+_WORTH_KEEPING = 128 * MIB
+# On average, that pads each buffer by about this much.
 _PADDING, _MOST_PADDING = 0.06, 8 * MIB
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
@@ -54,6 +55,25 @@ def allocator_peak(buffers: Iterable[Buffer], program: Program) -> int:
     return max(usage(buffers, program, padded=True))
 
 
+def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
+    """Returns the free bytes below which one tensor is handed all that is left, and starves others.
+
+    That takes a tensor too large for any gap, and others that outgrow the gaps while it lives.
+    """
+    live = usage(buffers, program)
+    highest = [0, *accumulate(live, max)]
+    least = highest[-1]
+    for buffer in buffers:
+        size, born = buffer.size, buffer.born
+        safe = live[born] + min(size, _WORTH_KEEPING)
+        # Others can wait for a temporary, and what a loop keeps is many tensors.
+        if safe > least and buffer.reusable and buffer.readers and not program.nodes[born].bodies:
+            others = max(live[born : buffer.freed + 1]) - size
+            if highest[born] < min(live[born], others):
+                least = safe
+    return least
+
+
 class Timeline:
     """The buffers of one run.
 
@@ -61,10 +81,13 @@ class Timeline:
         fed: How many of the inputs count. The rest belong to someone else.
         shapes_fixed: Whether TensorFlow knows the shapes beforehand, and so can compute whatever
             depends only on them once, and keep it.
+        cautious: Whether to count workspaces that only may overlap in full, and not by half.
     """
 
-    def __init__(self, sized: Sized, fed: int = 0, shapes_fixed: bool = False) -> None:
-        self.sized = sized
+    def __init__(
+        self, sized: Sized, fed: int = 0, shapes_fixed: bool = False, cautious: bool = False
+    ) -> None:
+        self.sized, self._cautious = sized, cautious
         self.buffers: list[Buffer] = []
         program = sized.program
         self._end = len(program.nodes)
@@ -124,6 +147,9 @@ class Timeline:
         buffer = self._allocate(size, node.position, node.outputs[0])
         buffer.freed = node.finish
         buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
+        if buffer.workspace and not self._cautious:
+            buffer.size //= 2
+            self.buffers.append(replace(buffer, freed=buffer.born))
 
     def _store(self, node: Node) -> None:
         """A TF1 loop keeps one copy from each turn until the last reader is done."""

@@ -5,18 +5,27 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Timeline, allocator_peak
+from oomguard._footprint.liveness import Buffer, Timeline, allocator_peak, least_pool
 from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
 
 
 class StepMemory:
-    """Sizes a function that was traced once, with unknown dimensions, without running it."""
+    """Sizes a function that was traced once, with unknown dimensions, without running it.
+
+    Args:
+        cautious: Whether to expect bad luck in how the CPU's threads overlap, and not the usual.
+    """
 
     def __init__(
-        self, function: tf.types.experimental.ConcreteFunction, *, jit_compile: bool
+        self,
+        function: tf.types.experimental.ConcreteFunction,
+        *,
+        jit_compile: bool,
+        cautious: bool = False,
     ) -> None:
+        self._cautious = cautious
         self._program = read_function(function.graph, compiled=jit_compile)
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
@@ -34,15 +43,23 @@ class StepMemory:
         Args:
             input_shapes: A full shape for each flat input that is not a capture, in order.
         """
+        return allocator_peak(self._buffers(input_shapes), self._program)
+
+    def least_pool(self, input_shapes: Sequence[Sequence[int]]) -> int:
+        """Returns the free bytes that the largest tensors need, which can be twice their size."""
+        return least_pool(self._buffers(input_shapes), self._program)
+
+    def _buffers(self, input_shapes: Sequence[Sequence[int]]) -> list[Buffer]:
         if len(input_shapes) != self._fed:
             raise ValueError(f"Expected {self._fed} input shapes. Received: {input_shapes}")
         if not self._scheduled:
             self._scheduled = True
             spread_over_threads(
-                self._size(map(self._at_typical_batch, self._program.inputs, input_shapes))
+                self._size(map(self._at_typical_batch, self._program.inputs, input_shapes)),
+                self._cautious,
             )
             self._inference.unsized.clear()
-        return allocator_peak(Timeline(self._size(input_shapes), self._fed).buffers, self._program)
+        return Timeline(self._size(input_shapes), self._fed, cautious=self._cautious).buffers
 
     def _size(self, shapes: Iterable[Sequence[int]]) -> Sized:
         return self._inference.size(self._program, [Fact(tuple(map(int, it))) for it in shapes])

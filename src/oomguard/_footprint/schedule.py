@@ -24,11 +24,11 @@ Schedule = list[tuple[Node, int]]
 """The nodes as they start, each with the position of the last to start before it is over."""
 
 
-def spread_over_threads(sized: Sized) -> None:
+def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
     """Reorders the program as the CPU would run it. A GPU has one stream, and XLA its own order.
 
-    Threads race differently in every step, and a run's peak is that of a bad outcome. This plays
-    a few races, and takes the second worst, since the worst may be a freak.
+    Threads race differently in every step. This plays a few races and takes the middle one or,
+    if `cautious`, the second worst, since the worst may be a freak.
     """
     program = sized.program
     if program.compiled or not processor.runs_on_cpu():
@@ -41,12 +41,12 @@ def spread_over_threads(sized: Sized) -> None:
 
     def peak_under(schedule: Schedule) -> int:
         adopt(schedule)
-        return Timeline(sized).peak
+        return Timeline(sized, cautious=cautious).peak
 
     successors = successors_of(program.nodes)
     durations = {node: _duration(node, sized) for node in program.nodes}
     schedules = [_race(successors, durations, random.Random(seed)) for seed in range(_RACES)]
-    adopt(sorted(schedules, key=peak_under)[-2])
+    adopt(sorted(schedules, key=peak_under)[-2 if cautious else (_RACES - 1) // 2])
 
 
 def _race(

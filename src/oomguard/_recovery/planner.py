@@ -14,6 +14,9 @@ from oomguard._recovery.state import size_of
 if TYPE_CHECKING:
     from oomguard._recovery.program import Program
 
+_Shapes = tuple[tuple[int, ...], ...]
+_Measure = Callable[[StepMemory, _Shapes], int]
+
 
 class Planner:
     """Sizes one traced program's graphs for any piece, and corrects itself from measured peaks.
@@ -26,41 +29,48 @@ class Planner:
         self._program = program
         self._batch_on_device = "CPU" in program.step.device
         self._correction = 1.0
-        self._peaks: dict[int, Callable[..., int]] = {}
+        self._memories: dict[tuple[Any, bool], StepMemory] = {}
+        self._estimate = lru_cache(self._estimate_afresh)
 
-    def whole(self, batch: Batch, size: int) -> int:
-        """What a piece of `size` needs to run alone, with its own update or none."""
-        piece = self._program.whole_piece
-        copies = size_of(piece.written)
-        return self._corrected(self._activations(piece.traced, batch, size), copies)
+    def need(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
+        """What a piece of `size` needs: alone, or with its gradients added to the batch's."""
+        return round(self._piece(StepMemory.peak, batch, size, accumulated) * self._correction)
 
-    def accumulated(self, batch: Batch, size: int) -> int:
-        """What a piece of `size` needs when its gradients are added to the batch's."""
-        program = self._program
-        # XLA hands over all its gradients at once; otherwise each is added as it appears.
-        jit = program.step.jit_compile
-        function = program.piece.traced if jit else program.accumulation.adder(program.piece)
-        return self._corrected(self._activations(function, batch, size), self._sums())
+    def least_pool(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
+        """What must be free for the allocator to place that piece's largest tensors."""
+        if self._program.step.jit_compile:  # XLA lays its tensors out itself.
+            return 0
+        return self._piece(StepMemory.least_pool, batch, size, accumulated)
 
     def update(self, batch: Batch) -> int:
         """What the update needs: every gradient, and its temporaries."""
         program = self._program
         if not program.piece.calls:
             return 0
-        return self._estimate(program.update, self._gradient_shapes(batch))
+        return self._estimate(StepMemory.peak, program.update, tuple(self._gradient_shapes(batch)))
 
     def learn(self, estimated: int, measured: int) -> None:
         if estimated and measured:
             self._correction *= measured / estimated
 
-    def _corrected(self, activations: int, fixed: int) -> int:
-        return activations and round((activations + fixed) * self._correction)
-
-    def _activations(self, function: Any, batch: Batch, size: int) -> int:
-        weights = (2 + len(self._program.piece.weighing.divisors),)
-        peak = self._estimate(function, [*batch.shapes_at(size), weights])
+    def _piece(self, measure: _Measure, batch: Batch, size: int, accumulated: bool) -> int:
+        program, piece = self._program, self._program.piece
+        if accumulated:
+            # XLA hands over all its gradients at once; otherwise each is added as it appears.
+            jit = program.step.jit_compile
+            function, held = (
+                piece.traced if jit else program.accumulation.adder(piece),
+                self._sums(),
+            )
+        else:
+            function, held = program.whole_piece.traced, size_of(program.whole_piece.written)
+        weights = (2 + len(piece.weighing.divisors),)
+        # Splitting a batch that fits has a price. Splitting a little finer has next to none.
+        peak = self._estimate(
+            measure, function, (*batch.shapes_at(size), weights), size < batch.size
+        )
         already_there = batch.bytes * size // max(batch.size, 1) if self._batch_on_device else 0
-        return peak and max(peak - already_there, 1)
+        return peak and max(peak - already_there, 1) + held
 
     def _sums(self) -> int:
         piece = self._program.piece
@@ -83,14 +93,14 @@ class Planner:
             )
         return shapes
 
-    def _estimate(self, traced: Any, shapes: list[Any]) -> int:
+    def _estimate_afresh(
+        self, measure: _Measure, traced: Any, shapes: _Shapes, cautious: bool = False
+    ) -> int:
         try:
-            if id(traced) not in self._peaks:
+            if (key := (traced, cautious)) not in self._memories:
                 jit_compile = self._program.step.jit_compile
-                self._peaks[id(traced)] = lru_cache(
-                    StepMemory(traced, jit_compile=jit_compile).peak
-                )
-            return self._peaks[id(traced)](tuple(shapes))
+                self._memories[key] = StepMemory(traced, jit_compile=jit_compile, cautious=cautious)
+            return measure(self._memories[key], shapes)
         except Exception:
             logger.debug("could not estimate the step's memory", exc_info=True)
             return 0

@@ -107,8 +107,8 @@ class Router:
         if not self.policy.plan_ahead or _is_within(shapes, self._fits_whole.get(program)):
             return
 
-        budget = route.available * (1 - self.policy.headroom)
-        route.whole_need = planner.whole(batch, batch.size)
+        budget = self._budget(route)
+        route.whole_need = self._placed_need(route, batch, batch.size)
         if not route.whole_need or (route.whole_need <= budget and not route.avoids_a_failure):
             self._fits_whole[program] = shapes
             return
@@ -118,7 +118,7 @@ class Router:
             return ladder.fewest_pieces(
                 batch.size,
                 route.most_pieces,
-                lambda size: self._need(route, batch, size) <= limit,
+                lambda size: self._placed_need(route, batch, size) <= limit,
                 guess,
             )
 
@@ -130,10 +130,21 @@ class Router:
         route.pieces = fewest or 1
 
     def _need(self, route: Route, batch: Batch, size: int) -> int:
-        planner = route.program.planner
-        if size < batch.size and route.accumulate:
-            return planner.accumulated(batch, size)
-        return planner.whole(batch, size)
+        accumulated = size < batch.size and route.accumulate
+        return route.program.planner.need(batch, size, accumulated=accumulated)
+
+    def _placed_need(self, route: Route, batch: Batch, size: int) -> int:
+        """The need or, where one tensor would be handed all that is free, what prevents that."""
+        need = self._need(route, batch, size)
+        # No tensor is handed more than twice its size.
+        if not route.available / 2 < need <= self._budget(route):
+            return need
+        accumulated = size < batch.size and route.accumulate
+        pool = route.program.planner.least_pool(batch, size, accumulated=accumulated)
+        return pool if pool > route.available else need
+
+    def _budget(self, route: Route) -> float:
+        return route.available * (1 - self.policy.headroom)
 
 
 def _sample_bytes(batch: Batch) -> float:
