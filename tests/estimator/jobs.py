@@ -30,9 +30,16 @@ def samples(count=4 * BATCH - 7, length=LENGTH):
     return {"x": x, "mask": mask, "id": rng.integers(0, 200, count)}, y
 
 
+def on_demand(dataset):
+    """Turns prefetching off. A thread that fetches ahead into a full pool crashes TensorFlow."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
+
+
 def input_fn():
     """The fourth batch is short, and the first eight samples of each are masked out."""
-    return tf.data.Dataset.from_tensor_slices(samples()).batch(BATCH).repeat()
+    return on_demand(tf.data.Dataset.from_tensor_slices(samples()).batch(BATCH).repeat())
 
 
 def network(features):

@@ -18,7 +18,7 @@ SHRINKING = oomguard.Policy(min_scale=0.25)
 
 def images():
     x = np.random.default_rng(0).uniform(size=(4, SIDE, SIDE, 1)).astype("float32")
-    return tf.data.Dataset.from_tensor_slices(({"x": x}, [0, 1, 0, 1])).batch(2)
+    return jobs.on_demand(tf.data.Dataset.from_tensor_slices(({"x": x}, [0, 1, 0, 1])).batch(2))
 
 
 def wide(images):

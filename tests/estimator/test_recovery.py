@@ -34,7 +34,7 @@ def one_long_batch():
             yield {"x": features["x"][rows]}, y[rows]
 
     specs = {"x": tf.TensorSpec([None, None, 2])}, tf.TensorSpec([None, None])
-    return tf.data.Dataset.from_generator(batches, output_signature=specs)
+    return jobs.on_demand(tf.data.Dataset.from_generator(batches, output_signature=specs))
 
 
 class Watcher(v1.train.SessionRunHook, v1.train.CheckpointSaverListener):

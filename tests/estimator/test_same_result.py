@@ -144,7 +144,7 @@ def test_inputs_that_are_not_datasets(pool, input_fn):
 def test_a_size_read_from_params_is_left_as_it_is(pool, policy, action):
     def input_fn(params):
         data = tf.data.Dataset.from_tensor_slices(jobs.samples()).repeat()
-        return data.batch(params["batch_size"], drop_remainder=True).prefetch(1)
+        return jobs.on_demand(data.batch(params["batch_size"], drop_remainder=True))
 
     def model_fn(features, labels, mode, params):
         loss = tf.reduce_sum((jobs.network(features) - labels) ** 2) / params["batch_size"]
@@ -170,7 +170,7 @@ def test_a_canned_estimator_with_sparse_features(pool, policy, action):
         x = rng.normal(size=(4000, 2)).astype("float32")
         features = {"x": x, "words": words, "weight": rng.uniform(size=4000).astype("float32")}
         data = tf.data.Dataset.from_tensor_slices((features, (x[:, 0] > 0).astype("int32")))
-        return data.batch(2000).repeat()
+        return jobs.on_demand(data.batch(2000).repeat())
 
     def make():
         words = columns.categorical_column_with_vocabulary_list("words", ["a", "b", "c"])
@@ -189,7 +189,8 @@ def test_model_to_estimator(pool, policy, action):
     def input_fn():
         features, y = jobs.samples()
         x = features["x"] * features["mask"][..., None]
-        return tf.data.Dataset.from_tensor_slices(({"x": x}, y[..., None])).batch(BATCH).repeat()
+        data = tf.data.Dataset.from_tensor_slices(({"x": x}, y[..., None]))
+        return jobs.on_demand(data.batch(BATCH).repeat())
 
     def make():
         keras.backend.clear_session()
