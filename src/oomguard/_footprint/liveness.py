@@ -60,6 +60,11 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
 
     That takes a tensor too large for any gap, and others that outgrow the gaps while it lives.
     """
+    if program.compiled:
+        # XLA takes one block for all its temporaries, and its results only afterwards.
+        temporaries = (it for it in buffers if it.freed < len(program.nodes))
+        block = allocator_peak(temporaries, program)
+        return allocator_peak(buffers, program) + min(block, _WORTH_KEEPING)
     live = usage(buffers, program)
     highest = [0, *accumulate(live, max)]
     least = highest[-1]

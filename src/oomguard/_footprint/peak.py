@@ -10,12 +10,15 @@ from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
 
+# XLA makes copies that the graph does not show, and estimates for it run up to a fifth low.
+_XLA_MARGIN = 1.25
+
 
 class StepMemory:
     """Sizes a function that was traced once, with unknown dimensions, without running it.
 
     Args:
-        cautious: Whether to expect bad luck in how the CPU's threads overlap, and not the usual.
+        cautious: Whether to expect bad luck with the CPU's threads and XLA's layout.
     """
 
     def __init__(
@@ -26,6 +29,7 @@ class StepMemory:
         cautious: bool = False,
     ) -> None:
         self._cautious = cautious
+        self._margin = _XLA_MARGIN if cautious and jit_compile else 1.0
         self._program = read_function(function.graph, compiled=jit_compile)
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
@@ -43,11 +47,11 @@ class StepMemory:
         Args:
             input_shapes: A full shape for each flat input that is not a capture, in order.
         """
-        return allocator_peak(self._buffers(input_shapes), self._program)
+        return int(allocator_peak(self._buffers(input_shapes), self._program) * self._margin)
 
     def least_pool(self, input_shapes: Sequence[Sequence[int]]) -> int:
         """Returns the free bytes that the largest tensors need, which can be twice their size."""
-        return least_pool(self._buffers(input_shapes), self._program)
+        return int(least_pool(self._buffers(input_shapes), self._program) * self._margin)
 
     def _buffers(self, input_shapes: Sequence[Sequence[int]]) -> list[Buffer]:
         if len(input_shapes) != self._fed:

@@ -38,8 +38,6 @@ class Planner:
 
     def least_pool(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
         """What must be free for the allocator to place that piece's largest tensors."""
-        if self._program.step.jit_compile:  # XLA lays its tensors out itself.
-            return 0
         return self._piece(StepMemory.least_pool, batch, size, accumulated)
 
     def update(self, batch: Batch) -> int:
