@@ -10,6 +10,7 @@ import argparse
 import gc
 import itertools
 import logging
+import math
 import statistics
 import time
 from contextlib import nullcontext
@@ -96,6 +97,14 @@ def table(title, *columns):
     row(*["---"] * len(columns))
 
 
+def room_for(room, case, xla, piece, steps):
+    """Bytes in which a batch of `piece` fits and one of twice that does not: halfway between."""
+    return statistics.mean(
+        room.peak(partial(build, case, xla), partial(on, stock_fit, dataset(case, size, steps)))
+        for size in (piece, 2 * piece)
+    )
+
+
 def fits(room, options):
     table("Everything fits", "Model", "XLA", "Stock step", "Time", "Control", "Peak memory")
     for (name, sizes), xla in itertools.product(KINDS.items(), (False, True)):
@@ -120,7 +129,7 @@ def fits(room, options):
 def too_large(room, options):
     if not hasattr(keras, "ops"):
         return
-    columns = "Model", "XLA", "Too large by", "By hand", "Time", "Control", "Failed allocations"
+    columns = "Model", "XLA", "Too large by", "By hand", "Time", "Control", "Pieces", "Failures"
     table("The batch is too large, against `gradient_accumulation_steps`", *columns)
     setups = list(itertools.product(KINDS, (False, True)))
     grid = (
@@ -130,39 +139,40 @@ def too_large(room, options):
     )
     for (name, xla), factor in itertools.islice(grid, options.skip, None):
         case, piece = KINDS[name][0]
-        piece *= 2
+        piece *= 4
         by_hand = replace(
             case, optimizer=partial(case.optimizer, gradient_accumulation_steps=factor)
         )
         model, trial = build(by_hand, xla), dataset(case, piece, 2 * factor)
-        need = room.peak(partial(build, by_hand, xla), partial(on, stock_fit, trial))
+        budget = room_for(room, by_hand, xla, piece, factor)
         stock_fit(model, trial)
         updates = max(round(options.seconds / seconds(stock_fit, model, trial) * 2), 2)
         del model
         reports = []
 
-        def run(case, fit, data, xla=xla, need=need, reports=reports):
-            # Room for that piece and a half, so that twice the piece is too large. The stock arms
-            # get all there is: a failure under XLA would abort the benchmark.
-            with room.leaving(1.5 * need) if fit is guarded_fit else nullcontext():
+        def run(case, fit, data, xla=xla, budget=budget, reports=reports):
+            # The stock arms get all there is: a failure under XLA would abort the benchmark.
+            with room.leaving(budget) if fit is guarded_fit else nullcontext():
                 start = time.perf_counter()
                 history = fit(build(case, xla), data)
                 elapsed = time.perf_counter() - start
-            reports.append(getattr(history, "report", oomguard.Report()))
+            if fit is guarded_fit:
+                reports.append(history.report)
             return elapsed
 
         stock = partial(run, by_hand, stock_fit, dataset(case, piece, updates * factor))
         guarded = partial(run, case, guarded_fit, dataset(case, piece * factor, updates))
         median, *ratios = interleaved(options.rounds, stock, stock, guarded)
         failed = sum(report.failed_allocations for report in reports)
-        row(name, "on" if xla else "off", f"{factor}×", f"{median:.0f} s", *ratios, failed)
+        pieces = math.ceil(piece * factor / reports[-1].piece_size)
+        row(name, "on" if xla else "off", f"{factor}×", f"{median:.0f} s", *ratios, pieces, failed)
 
 
 def refit(room, options):
     columns = "Too large by", "Method", "Seconds lost", "Failed allocations", "Distance"
     table("The batch is too large, against catching, halving and calling `fit` again", *columns)
-    case, piece = replace(MODELS["convnet"], optimizer=keras.optimizers.SGD), 16
-    need = room.peak(partial(build, case, False), partial(on, stock_fit, dataset(case, piece, 2)))
+    case, piece = replace(MODELS["convnet"], optimizer=keras.optimizers.SGD), 64
+    budget = room_for(room, case, False, piece, 2)
 
     def weights(model):
         return np.concatenate([weight.ravel() for weight in model.get_weights()])
@@ -191,7 +201,7 @@ def refit(room, options):
         initial = weights(reference)
         uncapped = seconds(stock_fit, reference, batched(*data, batch_size))
         for label, method in (("halve and refit", halve_and_refit), ("oomguard", guard)):
-            with room.leaving(1.5 * need):
+            with room.leaving(budget):
                 model, start = build(case, False), time.perf_counter()
                 failures = method(model, *data, batch_size)
                 lost = time.perf_counter() - start - uncapped
