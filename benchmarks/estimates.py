@@ -4,7 +4,7 @@ python -m benchmarks.estimates [--xla] [--held-out] [--growing] [MODEL ...]
 """
 
 import argparse
-import gc
+import multiprocessing
 import os
 import statistics
 from functools import partial
@@ -24,27 +24,35 @@ from benchmarks.models import HELD_OUT, MODELS, keras
 
 MIB = 2**20
 POOL_MIB = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
-STEPS = 4
+STEPS = 8
+CASES = MODELS | HELD_OUT
 
 
-def measured_peak(case, batch_size, xla):
-    """Returns the most bytes in use during `fit`, beyond what was there before the model."""
-    # Freeing an earlier model in the middle of a measurement would lower it.
-    while gc.collect():
-        pass
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+def measured_peak(name, batch_size, xla, growing):
+    """Returns the most bytes in use during `fit`."""
+    if not growing:
+        # One region, as on a GPU by default. The allocator's first 2 MiB are a region already.
+        tf.raw_ops.Empty(shape=[(POOL_MIB - 2) * MIB // 4], dtype=tf.float32)
+    case = CASES[name]
     model = case.build(case.input_shape, xla)
     # Adding zero moves the arrays into the allocator, where a GPU would have its batch.
     x, y = (part if part is None else tf.constant(part) + 0 for part in case.data(batch_size))
     batches = tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
     tf.config.experimental.reset_memory_stats("CPU:0")
     model.fit(batches, verbose=0, shuffle=False)
-    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"]
 
 
-def estimated_peak(case, batch_size, xla):
+def estimated_peak(name, batch_size, xla):
+    case = CASES[name]
     builder = partial(case.build, jit_compile=xla)
     return oomguard.estimate(builder, *case.data(1), batch_size=batch_size).peak
+
+
+def in_new_process(function, *arguments):
+    """What earlier models leave in the pool cuts it into gaps, which pad a later one's peak."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def main():
@@ -55,19 +63,17 @@ def main():
     parser.add_argument("--growing", action="store_true", help="let the pool grow by regions")
     parser.add_argument("--rounds", type=int, default=3, help="measurements for each median")
     arguments = parser.parse_args()
-    if not arguments.growing:
-        # One region, as on a GPU by default. The allocator's first 2 MiB are a region already.
-        tf.raw_ops.Empty(shape=[(POOL_MIB - 2) * MIB // 4], dtype=tf.float32)
-    cases = HELD_OUT if arguments.held_out else MODELS
 
     print(f"TensorFlow {tf.__version__}, {keras.__name__} {keras.__version__}, XLA {arguments.xla}")
     print(f"{'model':<18}{'batch':>6}{'measured':>12}{'estimated':>12}{'error':>9}{'spread':>9}")
     errors = []
-    for name in arguments.names or cases:
-        for size in cases[name].batch_sizes:
-            estimated = estimated_peak(cases[name], size, arguments.xla)
+    for name in arguments.names or (HELD_OUT if arguments.held_out else MODELS):
+        for size in CASES[name].batch_sizes:
+            job = name, size, arguments.xla
+            estimated = in_new_process(estimated_peak, *job)
             peaks = [
-                measured_peak(cases[name], size, arguments.xla) for _ in range(arguments.rounds)
+                in_new_process(measured_peak, *job, arguments.growing)
+                for _ in range(arguments.rounds)
             ]
             measured = statistics.median(peaks)
             errors.append(estimated / measured - 1)

@@ -14,6 +14,8 @@ from oomguard._sizes import MIB
 _WORTH_KEEPING = 128 * MIB
 # On average, that pads each buffer by about this much.
 _PADDING, _MOST_PADDING = 0.06, 8 * MIB
+# Tensors mostly find the gap of one their size. A workspace does not, and takes a larger one.
+_WORKSPACE_PADDING = 0.25
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
 _LARGEST_FOLDED_CONSTANT = 10 * MIB
@@ -36,23 +38,30 @@ class Buffer:
     readers: list[Node] = field(default_factory=list)
 
 
-def usage(buffers: Iterable[Buffer], program: Program, padded: bool = False) -> list[int]:
+def usage(buffers: Iterable[Buffer], program: Program) -> list[int]:
     """Returns the bytes live as each node of `program` starts, and after the last."""
     changes = [0] * (len(program.nodes) + 2)
     for buffer in buffers:
-        size = buffer.size
-        if padded and buffer.reusable:
-            size += int(
-                size * _XLA_GAPS if program.compiled else min(size * _PADDING, _MOST_PADDING)
-            )
-        changes[buffer.born] += size
-        changes[buffer.freed + 1] -= size
+        changes[buffer.born] += buffer.size
+        changes[buffer.freed + 1] -= buffer.size
     return list(accumulate(changes[:-1]))
 
 
-def allocator_peak(buffers: Iterable[Buffer], program: Program) -> int:
-    """Returns the most bytes that the allocator will have handed out at once."""
-    return max(usage(buffers, program, padded=True))
+def allocator_peak(buffers: Sequence[Buffer], program: Program) -> int:
+    """Returns the peak as the allocator counts it, with padding."""
+    largest_gap = max((it.size for it in buffers if it.reusable and not it.workspace), default=0)
+
+    def padding(buffer: Buffer) -> float:
+        if not buffer.reusable:
+            return 0
+        if program.compiled:
+            return buffer.size * _XLA_GAPS
+        usual = min(buffer.size * _PADDING, _MOST_PADDING)
+        if buffer.workspace:
+            return max(usual, min(largest_gap - buffer.size, buffer.size * _WORKSPACE_PADDING))
+        return usual
+
+    return max(usage((replace(it, size=it.size + int(padding(it))) for it in buffers), program))
 
 
 def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
@@ -62,7 +71,7 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
     """
     if program.compiled:
         # XLA takes one block for all its temporaries, and its results only afterwards.
-        temporaries = (it for it in buffers if it.freed < len(program.nodes))
+        temporaries = [it for it in buffers if it.freed < len(program.nodes)]
         block = allocator_peak(temporaries, program)
         return allocator_peak(buffers, program) + min(block, _WORTH_KEEPING)
     live = usage(buffers, program)
@@ -86,13 +95,10 @@ class Timeline:
         fed: How many of the inputs count. The rest belong to someone else.
         shapes_fixed: Whether TensorFlow knows the shapes beforehand, and so can compute whatever
             depends only on them once, and keep it.
-        cautious: Whether to count workspaces that only may overlap in full, and not by half.
     """
 
-    def __init__(
-        self, sized: Sized, fed: int = 0, shapes_fixed: bool = False, cautious: bool = False
-    ) -> None:
-        self.sized, self._cautious = sized, cautious
+    def __init__(self, sized: Sized, fed: int = 0, shapes_fixed: bool = False) -> None:
+        self.sized = sized
         self.buffers: list[Buffer] = []
         program = sized.program
         self._end = len(program.nodes)
@@ -152,9 +158,6 @@ class Timeline:
         buffer = self._allocate(size, node.position, node.outputs[0])
         buffer.freed = node.finish
         buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
-        if buffer.workspace and not self._cautious:
-            buffer.size //= 2
-            self.buffers.append(replace(buffer, freed=buffer.born))
 
     def _store(self, node: Node) -> None:
         """A TF1 loop keeps one copy from each turn until the last reader is done."""

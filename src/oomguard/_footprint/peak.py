@@ -63,7 +63,7 @@ class StepMemory:
                 self._cautious,
             )
             self._inference.unsized.clear()
-        return Timeline(self._size(input_shapes), self._fed, cautious=self._cautious).buffers
+        return Timeline(self._size(input_shapes), self._fed).buffers
 
     def _size(self, shapes: Iterable[Sequence[int]]) -> Sized:
         return self._inference.size(self._program, [Fact(tuple(map(int, it))) for it in shapes])

@@ -41,7 +41,7 @@ def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
 
     def peak_under(schedule: Schedule) -> int:
         adopt(schedule)
-        return Timeline(sized, cautious=cautious).peak
+        return Timeline(sized).peak
 
     successors = successors_of(program.nodes)
     durations = {node: _duration(node, sized) for node in program.nodes}
