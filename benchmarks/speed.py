@@ -235,7 +235,8 @@ def growth(room, options):
     jobs = {
         "10× the steps": ((dataset(case, 4, 200), 200), (dataset(case, 4, 2000), 2000)),
         "10× the samples": ((*arrays(800), 200), (*arrays(8000), 2000)),
-        "200 input shapes, against 2": (lengths(2), lengths(200)),
+        # A shape that comes more than ten times gets a faster trace of its own.
+        "200 input shapes, against 40": (lengths(40), lengths(200)),
     }
     for name, (small, large) in jobs.items():
         model = build(replace(case, network=counted), False)

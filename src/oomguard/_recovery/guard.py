@@ -240,7 +240,7 @@ class GuardedStep:
             self._forget_routes()
             self._routes.pop(key, None)
         elif route.runs == 2 and route.need and memory.peak and memory.in_use is not None:
-            self._router.learn(route, memory.peak - memory.in_use)
+            self._router.learn(route, batch, memory.peak - memory.in_use)
             if is_cut:
                 replanned = self._router.route(route.program, batch, memory.available)
                 if replanned.pieces < route.pieces:

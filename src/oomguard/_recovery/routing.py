@@ -14,6 +14,10 @@ _UPDATE_BOUND = 8
 # A job is refused on an estimate alone only if this share of it does not fit either.
 _BENEFIT_OF_DOUBT = 0.8
 _LITTLE_MORE = 1.05
+# A step that takes less of the free memory says little about one that fills it.
+_TELLING_SHARE = 1 / 16
+
+_Shapes = list[tuple[int, ...]]
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Router:
 
     policy: Policy
     failures: list[ladder.Failure] = field(default_factory=list)
-    _fits_whole: dict[Program, list[tuple[int, ...]]] = field(default_factory=dict)
+    _fits_whole: dict[Program, tuple[_Shapes, int]] = field(default_factory=dict)
 
     def route(self, program: Program, batch: Batch, available: int) -> Route:
         step, policy = program.step, self.policy
@@ -93,24 +97,28 @@ class Router:
     def forget_eased_failures(self, available: int) -> None:
         self.failures = ladder.still_relevant(self.failures, available)
 
-    def learn(self, route: Route, measured: int) -> None:
-        """Corrects later estimates by what a batch on `route` really took."""
+    def learn(self, route: Route, batch: Batch, measured: int) -> None:
+        """Corrects later estimates by what `batch` really took on `route`."""
+        is_telling = max(measured, route.need) >= route.available * _TELLING_SHARE
         # Otherwise the peak was the update's, and says nothing of the pieces.
-        if measured > route.update_need:
-            route.program.planner.learn(route.need, measured)
+        if is_telling and measured > route.update_need:
+            # Not `route.need`, which lacks what other routes have taught since.
+            estimated = self._need(route, batch, ladder.piece_size(batch.size, route.pieces))
+            route.program.planner.learn(estimated, measured)
+            self._fits_whole.pop(route.program, None)
 
     def _plan(self, route: Route, batch: Batch) -> None:
         program, planner = route.program, route.program.planner
         if program.gradient_bytes * _UPDATE_BOUND > route.available and not program.has_peers:
             route.update_need = planner.update(batch)
         shapes = batch.shapes_at(batch.size)
-        if not self.policy.plan_ahead or _is_within(shapes, self._fits_whole.get(program)):
+        if not self.policy.plan_ahead or self._surely_fits(route, shapes):
             return
 
         budget = self._budget(route)
         route.whole_need = self._placed_need(route, batch, batch.size)
         if not route.whole_need or (route.whole_need <= budget and not route.avoids_a_failure):
-            self._fits_whole[program] = shapes
+            self._fits_whole[program] = shapes, route.whole_need
             return
 
         def fewest_within(limit: float) -> int | None:
@@ -128,6 +136,14 @@ class Router:
             floor = self._need(route, batch, ladder.piece_size(batch.size, route.most_pieces))
             fewest = fewest_within(max(floor, min(floor * _LITTLE_MORE, route.available)))
         route.pieces = fewest or 1
+
+    def _surely_fits(self, route: Route, shapes: _Shapes) -> bool:
+        """Whether an earlier estimate settles it, even if the need grows as attention's does."""
+        if route.program not in self._fits_whole:
+            return False
+        earlier, need = self._fits_whole[route.program]
+        growth = max(map(_growth, earlier, shapes), default=1)
+        return growth == 1 or 0 < need * growth**2 <= route.available / 2
 
     def _need(self, route: Route, batch: Batch, size: int) -> int:
         accumulated = size < batch.size and route.accumulate
@@ -151,9 +167,6 @@ def _sample_bytes(batch: Batch) -> float:
     return batch.bytes / max(batch.size, 1)
 
 
-def _is_within(shapes: list[tuple[int, ...]], bounds: list[tuple[int, ...]] | None) -> bool:
-    return bounds is not None and all(
-        size <= bound
-        for shape, largest in zip(shapes, bounds, strict=True)
-        for size, bound in zip(shape, largest, strict=True)
-    )
+def _growth(earlier: tuple[int, ...], shape: tuple[int, ...]) -> float:
+    """How many times larger `shape` is, counting only the dimensions that grew."""
+    return math.prod(max(new / max(old, 1), 1) for old, new in zip(earlier, shape, strict=True))
