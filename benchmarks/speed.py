@@ -179,7 +179,7 @@ def refit(room, options):
 
     def batched(x, y, size):
         """Views, since without a GPU the pipeline's copies would take the room that is left."""
-        starts = tf.data.Dataset.range(0, len(x), size)
+        starts = tf.data.Dataset.range(0, x.shape[0], size)
         return starts.map(lambda start: (x[start : start + size], y[start : start + size]))
 
     def halve_and_refit(model, x, y, batch_size):
@@ -196,7 +196,8 @@ def refit(room, options):
 
     for factor in (2, 4, 16):
         batch_size = piece * factor
-        data = [tf.constant(part) + 0 for part in case.data(batch_size * 4)]
+        # Each iterator would copy a constant, and TensorFlow crashes if that finds no room.
+        data = [tf.Variable(part) for part in case.data(batch_size * 4)]
         reference = build(case, False)
         initial = weights(reference)
         uncapped = seconds(stock_fit, reference, batched(*data, batch_size))
