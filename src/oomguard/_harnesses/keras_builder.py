@@ -25,6 +25,8 @@ from oomguard._sizes import format_size
 
 # What an update takes besides the gradients, in copies of the largest layer's.
 _UPDATE_TEMPORARIES = 3
+# A built model's size is final, so it allows for gaps in the pool that open up in later steps.
+_FRAGMENTATION = 1.3
 _SEARCH_STEPS = 7
 
 _ON_CPU: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -101,7 +103,8 @@ class Building:
         refusal = None
         if may_shrink:
             try:
-                self._adopt(self._largest_scale(activations, budget, memory.available), reason)
+                scale = self._largest_scale(activations * _FRAGMENTATION, budget, memory.available)
+                self._adopt(scale, reason)
                 return
             except CannotDownscaleError as error:
                 refusal = str(error)
@@ -113,7 +116,7 @@ class Building:
         self._on_cpu = True
         record(self._report, "cpu", f"{reason}; training on the CPU, which is much slower")
 
-    def _largest_scale(self, activations: int, budget: float, available: int) -> Scale:
+    def _largest_scale(self, activations: float, budget: float, available: int) -> Scale:
         low, high = self._policy.min_scale, 1.0
         best = self._scale_near(low)
         smallest = self._size(best)
