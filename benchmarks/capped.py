@@ -50,9 +50,10 @@ def main():
             return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
 
         batches = data(size)
+        # A longer run, since threads overlap at their worst only every few steps.
         peak, floor = (
             room.peak(build, lambda m, d=d: m.fit(d, verbose=0, shuffle=False))
-            for d in (batches, data(1))
+            for d in (batches.repeat(3), data(1))
         )
         # No split shrinks the guard's copy of the gradients.
         floor += 2 * sum(weight.numpy().nbytes for weight in build().trainable_weights)
