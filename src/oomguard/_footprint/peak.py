@@ -10,7 +10,7 @@ from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
 
-# XLA makes copies that the graph does not show, and estimates for it run up to a fifth low.
+# XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
 _XLA_MARGIN = 1.25
 
 
