@@ -188,6 +188,26 @@ def test_a_builder_is_called_again_after_a_real_failure(pool):
 
 
 @pytest.mark.slow
+def test_a_builder_is_called_again_when_no_room_is_left_for_the_update(pool):
+    ballast = []
+
+    def squeeze(logs):
+        # Slots take 48 MiB of this, as full-size batches may take a capped CPU's memory.
+        if not ballast:
+            ballast.append(pool.ballast(leaving=80, for_data=2))
+
+    options = {"verbose": 0, "callbacks": [keras.callbacks.LambdaCallback(on_train_begin=squeeze)]}
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        flattened((HEIGHT, WIDTH, 1)).fit(*images(), 1, **options)
+    ballast.clear()
+    history = oomguard.fit(flattened, *images(), 1, policy=SHRINK, **options)
+    ballast.clear()
+
+    assert history.model.input_shape[1] < HEIGHT
+    assert int(history.model.optimizer.iterations.numpy()) == 4
+
+
+@pytest.mark.slow
 def test_huge_images_flattened_into_a_dense_layer(pool):
     x, y = np.random.default_rng(0).random((2, 2700, 2100, 1), "float32"), np.arange(2)
     with pool.leaving(256):

@@ -51,6 +51,8 @@ class Building:
         self._plan()
 
     def model(self) -> Any:
+        if self._scale:
+            gc.collect()  # A larger model that did not fit may still hold its memory.
         with tf.device("CPU") if self._on_cpu else nullcontext():
             model = call_builder(self._build, self._input_shape(self._scale))
         if self._scale:
@@ -65,7 +67,7 @@ class Building:
         return _BuildersGuard(self._policy, self._report, can_rebuild)
 
     def shrink_to(self, factor: float) -> None:
-        """Chooses a smaller size after the activations, not the weights, proved too large."""
+        """Chooses a smaller size after a built model's step proved too large."""
         now = self._scale.factor if self._scale else 1.0
         try:
             scale = self._scale_near(factor)
@@ -75,7 +77,7 @@ class Building:
                 )
         except CannotDownscaleError as refusal:
             raise self._refusal(self._size(self._scale), str(refusal)) from None
-        self._adopt(scale, "the smallest piece does not fit")
+        self._adopt(scale, "the step does not fit")
 
     def _plan(self) -> None:
         gc.collect()  # A discarded model holds its memory until then.

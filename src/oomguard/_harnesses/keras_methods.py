@@ -61,6 +61,14 @@ def _run(
             return _call(name, building.model(), building.arguments, building.guard(), policy)
         except RebuildSmallerError as request:
             building.shrink_to(request.factor)
+            for callback in _callbacks(building.arguments):
+                # Each holds on to the larger model. A subclass's method may not accept None.
+                keras.callbacks.Callback.set_model(callback, None)
+
+
+def _callbacks(arguments: dict[str, Any]) -> list[Any]:
+    callbacks = arguments.get("callbacks") or []
+    return list(tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)))
 
 
 def _by_name(
@@ -77,8 +85,7 @@ def _by_name(
 def _call(
     name: str, model: Any, arguments: dict[str, Any], guard: OOMGuard, policy: Policy | None
 ) -> tuple[Any, OOMGuard]:
-    callbacks = arguments.get("callbacks") or []
-    listed = tf.nest.flatten(getattr(callbacks, "callbacks", callbacks))
+    listed = _callbacks(arguments)
     if has_guard(listed):
         if policy is not None:
             raise ValueError(

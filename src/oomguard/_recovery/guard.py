@@ -173,6 +173,10 @@ class GuardedStep:
             return False
         if route.update_need > route.available:
             del self._routes[next(key for key, known in self._routes.items() if known is route)]
+            if self._scaling:
+                self._scaling.rebuild_if_possible(
+                    self.step.phase, ladder.HALF_THE_AREA, self.narrator.finished
+                )
             raise self.narrator.stop(None, route, batch)
         return route.need > route.available and self._try_downscale(route, data)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # How much more memory there must be before a size that failed is worth another try.
 _RELIEF = 1.25
 _LEAST_SHRINK = 0.97
+HALF_THE_AREA = math.sqrt(0.5)
 
 
 @dataclass(frozen=True)
@@ -100,4 +101,4 @@ def shrink_factor(need: int, fixed: int, budget: float) -> float:
     """
     if fixed < budget < need:
         return min(math.sqrt((budget - fixed) / (need - fixed)), _LEAST_SHRINK)
-    return math.sqrt(0.5)
+    return HALF_THE_AREA

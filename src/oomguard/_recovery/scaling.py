@@ -89,6 +89,12 @@ class Scaling:
         self.announce("the smallest piece does not fit", phase=phase, step=finished)
         return True
 
+    def rebuild_if_possible(self, phase: str, by: float, finished: int) -> None:
+        """Asks for a smaller model, where it is the weights that leave too little room."""
+        is_allowed = self._min_scale < 1 and (self.scale or not self._obstacle)
+        if is_allowed and self._can_rebuild and phase == self._phase and finished == 0:
+            raise RebuildSmallerError(by * (self.scale.factor if self.scale else 1.0))
+
     def announce(self, reason: str, *, phase: str = "setup", step: int = 0) -> None:
         assert self.scale
         self._report.scale, self._report.image_size = self.scale.factor, self.scale.size
