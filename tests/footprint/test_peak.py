@@ -99,6 +99,27 @@ def test_a_loop_keeps_a_tensor_from_each_turn_for_its_gradient():
     assert memory.unsized == []
 
 
+@pytest.mark.parametrize("samples", [8, 256])
+def test_a_loop_under_xla_keeps_a_weight_from_each_turn_and_nothing_for_its_shape(pool, samples):
+    weights = tf.Variable(tf.ones([256, 256]))
+
+    @tf.function(jit_compile=True)
+    def function(x):
+        with tf.GradientTape() as tape:
+            last = tf.foldl(lambda state, step: tf.tanh(state @ weights + step + 1), x, x[0])
+        return tape.gradient(last, weights)
+
+    traced = function.get_concrete_function(tf.TensorSpec([None, None, 256]))
+    shape = (50, samples, 256)
+    with pool.leaving(200):  # In one block, so that no gap pads the measurement.
+        before = pool.in_use()
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        traced(tf.zeros(shape))
+        measured = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+    assert measured <= StepMemory(traced, jit_compile=True).peak([shape]) <= 1.3 * measured
+
+
 def test_a_tensor_that_grows_in_a_loop_counts_at_its_last_size():
     def function(x):
         return tf.while_loop(

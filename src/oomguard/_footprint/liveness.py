@@ -179,6 +179,11 @@ class Timeline:
             return [self._allocate(size, 0, tensor, lasting=True)]
         if op == "TensorListFromTensor":
             return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
+        if op == "TensorListPushBack" and self.sized.program.compiled:
+            items, item = node.inputs
+            # XLA's lists are arrays, so even a weight is copied on every turn.
+            copy = self._held[item] or [self._allocate(self._bytes(item), node.position, item)]
+            return [*self._held[items], *copy]
         if tensor.is_container or op in kernels.SELECTIONS:
             return [buffer for source in node.inputs for buffer in self._held[source]]
         if op in kernels.VIEWS:
@@ -233,7 +238,9 @@ class Timeline:
             # A list that takes a loop variable holds what the turn before computed for it.
             carried = {inner._held[p][0]: held for p, held in zip(body.inputs, kept, strict=True)}
             for index, result in enumerate(body.outputs):
-                if result.is_container:
+                if body.compiled and _is_kept_for_its_shapes(node.outputs[index]):
+                    kept[index] = ()
+                elif result.is_container:
                     kept[index] += tuple(b for held in kept[index] for b in carried.get(held, ()))
         listed = {
             buffer
@@ -259,6 +266,20 @@ class Timeline:
 
 def _readers(tensor: Tensor) -> list[Node]:
     return [node for node in tensor.consumers if node.op not in kernels.INDEPENDENT_OF_VALUES]
+
+
+def _is_kept_for_its_shapes(items: Tensor) -> bool:
+    """Whether a gradient's loop takes a list's items and reads none. XLA drops such a list."""
+    if not items.consumers or any(loop.op not in kernels.LOOPS for loop in items.consumers):
+        return False
+    users = [
+        user
+        for loop in items.consumers
+        for user in loop.bodies[1].inputs[loop.inputs.index(items)].consumers
+    ]
+    return bool(users) and all(
+        user.op == "TensorListPopBack" and not _readers(user.outputs[1]) for user in users
+    )
 
 
 def _is_spare(buffer: Buffer, node: Node) -> bool:
