@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from oomguard._footprint.peak import StepMemory
+from oomguard._recovery.planner import Planner
 from tests.support.jobs import Job, classifier, hidden, layers
 from tests.support.memory import take
 
@@ -37,14 +38,14 @@ def overestimated(inputs):
     return hidden(layers.Lambda(branching, output_shape=lambda shape: shape)(inputs))
 
 
-def job_of(middle, lengths):
+def job_of(middle, lengths, **options):
     def data():
         x = tf.constant(np.random.default_rng(0).normal(size=(SAMPLES, max(lengths), 4)), "float32")
         y = tf.range(SAMPLES) % 3
         batches = tf.data.Dataset.from_tensor_slices(lengths).map(lambda n: (x[:, :n], y))
         return {"x": batches, "epochs": 1, "shuffle": False}
 
-    return Job(lambda: classifier(middle=middle), data)
+    return Job(lambda: classifier(middle=middle, **options), data)
 
 
 @pytest.mark.slow
@@ -67,6 +68,31 @@ def test_a_split_that_proves_needless_is_given_up(pool):
 
     assert [(event.action, event.step) for event in report.events] == [("plan", 0), ("grow", 2)]
     assert "as one piece" in report.events[-1].message
+
+
+@pytest.mark.parametrize(("measured_share", "actions"), [(0.62, ["plan"]), (0.4, ["plan", "grow"])])
+def test_xla_compiles_larger_pieces_only_if_they_are_far_fewer(
+    pool, monkeypatch, measured_share, actions
+):
+    learn = Planner.learn
+    monkeypatch.setattr(Planner, "learn", lambda it, *_: learn(it, 1, measured_share))
+    job = job_of(lambda x: hidden(layers.Dense(1024, "tanh")(x)), [512] * 3, jit_compile=True)
+    with pool.leaving(32, for_data=2):
+        report = job.guarded().report
+
+    assert [event.action for event in report.events] == actions
+
+
+def test_a_batch_is_split_even_if_its_smallest_piece_takes_over_half_of_the_room(pool):
+    def recurrent(inputs):
+        """XLA keeps 25 MiB of its weights at any batch size."""
+        states = layers.SimpleRNN(128, return_sequences=True)(inputs)
+        return hidden(layers.Dense(2048, "tanh")(states))
+
+    with pool.leaving(80, for_data=2):
+        report = job_of(recurrent, [400], jit_compile=True).guarded().report
+
+    assert [event.action for event in report.events] == ["plan"]
 
 
 def test_corrections_from_many_lengths_do_not_multiply(pool):

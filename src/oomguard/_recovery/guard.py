@@ -24,6 +24,8 @@ from oomguard._recovery.update import UpdateCutShortError, cut_short_on_shortage
 
 _MOST_ROUTES = 1024
 _RUNS_WORTH_A_TRACE = 10
+# XLA compiles the step again for each size of piece, which a few pieces less do not repay.
+_SHARE_WORTH_COMPILING = 2 / 3
 
 
 class GuardedStep:
@@ -247,7 +249,8 @@ class GuardedStep:
             self._router.learn(route, batch, memory.peak - memory.in_use)
             if is_cut:
                 replanned = self._router.route(route.program, batch, memory.available)
-                if replanned.pieces < route.pieces:
+                share = _SHARE_WORTH_COMPILING if self.step.jit_compile else 1
+                if replanned.pieces < route.pieces * share:
                     self._routes[key] = replanned
 
     def _forget_routes(self) -> None:

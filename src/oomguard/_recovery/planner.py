@@ -38,7 +38,9 @@ class Planner:
 
     def least_pool(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
         """What must be free for the allocator to place that piece's largest tensors."""
-        return self._piece(StepMemory.least_pool, batch, size, accumulated)
+        pool = self._piece(StepMemory.least_pool, batch, size, accumulated)
+        # XLA's largest tensor is nearly all of the peak, so what corrects one corrects the other.
+        return round(pool * self._correction) if self._program.step.jit_compile else pool
 
     def update(self, batch: Batch) -> int:
         """What the update needs: every gradient, and its temporaries."""

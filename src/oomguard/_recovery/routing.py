@@ -1,6 +1,7 @@
 """Deciding how a batch of some shape is to run, from estimates and from past failures."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from oomguard._policy import Policy
@@ -121,20 +122,24 @@ class Router:
             self._fits_whole[program] = shapes, route.whole_need
             return
 
-        def fewest_within(limit: float) -> int | None:
+        def fewest_within(limit: float, need: Callable[[Route, Batch, int], int]) -> int | None:
             guess = max(math.ceil(route.whole_need / max(limit, 1)), 2)
             return ladder.fewest_pieces(
                 batch.size,
                 route.most_pieces,
-                lambda size: self._placed_need(route, batch, size) <= limit,
+                lambda size: need(route, batch, size) <= limit,
                 guess,
             )
 
-        fewest = fewest_within(budget)
-        if fewest is None and (route.avoids_a_failure or route.whole_need > route.available):
+        fewest = fewest_within(budget, self._placed_need)
+        must_split = (
+            route.avoids_a_failure or self._need(route, batch, batch.size) > route.available
+        )
+        if fewest is None and must_split:
             # No piece leaves the headroom. Take the largest that adds little to the smallest.
             floor = self._need(route, batch, ladder.piece_size(batch.size, route.most_pieces))
-            fewest = fewest_within(max(floor, min(floor * _LITTLE_MORE, route.available)))
+            limit = max(floor, min(floor * _LITTLE_MORE, route.available))
+            fewest = fewest_within(limit, self._need)
         route.pieces = fewest or 1
 
     def _surely_fits(self, route: Route, shapes: _Shapes) -> bool:
@@ -152,12 +157,13 @@ class Router:
     def _placed_need(self, route: Route, batch: Batch, size: int) -> int:
         """The need or, where one tensor would be handed all that is free, what prevents that."""
         need = self._need(route, batch, size)
+        room = route.available if size == batch.size else self._budget(route)
         # No tensor is handed more than twice its size.
-        if not route.available / 2 < need <= self._budget(route):
+        if not room / 2 < need <= self._budget(route):
             return need
         accumulated = size < batch.size and route.accumulate
         pool = route.program.planner.least_pool(batch, size, accumulated=accumulated)
-        return pool if pool > route.available else need
+        return pool if pool > room else need
 
     def _budget(self, route: Route) -> float:
         return route.available * (1 - self.policy.headroom)
