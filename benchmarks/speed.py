@@ -11,6 +11,8 @@ import gc
 import itertools
 import logging
 import math
+import multiprocessing
+import os
 import statistics
 import time
 from contextlib import nullcontext
@@ -27,6 +29,7 @@ import tensorflow as tf
 import oomguard
 from benchmarks.models import MODELS, keras
 
+OUT_OF_MEMORY = 3
 # A model of each kind, as a case and a batch size for long steps and for short ones.
 KINDS = {
     "convnet": ((MODELS["convnet"], 8), (replace(MODELS["convnet"], input_shape=(22, 22, 1)), 1)),
@@ -126,6 +129,33 @@ def fits(room, options):
             row(name, "on" if xla else "off", f"{1000 * median:.1f} ms", *ratios, memory)
 
 
+def accumulating(case, steps):
+    return replace(case, optimizer=partial(case.optimizer, gradient_accumulation_steps=steps))
+
+
+def try_by_hand(kind, xla, batch_size, pieces, budget):
+    case, _ = KINDS[kind][0]
+    with Room().leaving(budget):
+        try:
+            model = build(accumulating(case, pieces), xla)
+            stock_fit(model, dataset(case, batch_size // pieces, pieces))
+        except tf.errors.ResourceExhaustedError:
+            os._exit(OUT_OF_MEMORY)  # Under XLA, freeing the model would abort.
+
+
+def fewest_by_hand(kind, xla, batch_size, pieces, budget):
+    """Doubles `pieces` until stock `fit` runs in `budget`, as a user would: a process a try."""
+    job = kind, xla, batch_size, pieces, budget
+    attempt = multiprocessing.get_context("spawn").Process(target=try_by_hand, args=job)
+    attempt.start()
+    attempt.join()
+    if attempt.exitcode == OUT_OF_MEMORY:
+        return fewest_by_hand(kind, xla, batch_size, 2 * pieces, budget)
+    if attempt.exitcode:
+        raise RuntimeError(f"The trial of {job} ended with status {attempt.exitcode}.")
+    return pieces
+
+
 def too_large(room, options):
     if not hasattr(keras, "ops"):
         return
@@ -139,12 +169,11 @@ def too_large(room, options):
     )
     for (name, xla), factor in itertools.islice(grid, options.skip, None):
         case, piece = KINDS[name][0]
-        piece *= 4
-        by_hand = replace(
-            case, optimizer=partial(case.optimizer, gradient_accumulation_steps=factor)
-        )
-        model, trial = build(by_hand, xla), dataset(case, piece, 2 * factor)
-        budget = room_for(room, by_hand, xla, piece, factor)
+        batch_size = 4 * piece * factor
+        budget = room_for(room, accumulating(case, factor), xla, batch_size // factor, factor)
+        steps = fewest_by_hand(name, xla, batch_size, factor, budget)
+        by_hand, piece = accumulating(case, steps), batch_size // steps
+        model, trial = build(by_hand, xla), dataset(case, piece, 2 * steps)
         stock_fit(model, trial)
         updates = max(round(options.seconds / seconds(stock_fit, model, trial) * 2), 2)
         del model
@@ -160,11 +189,11 @@ def too_large(room, options):
                 reports.append(history.report)
             return elapsed
 
-        stock = partial(run, by_hand, stock_fit, dataset(case, piece, updates * factor))
-        guarded = partial(run, case, guarded_fit, dataset(case, piece * factor, updates))
+        stock = partial(run, by_hand, stock_fit, dataset(case, piece, updates * steps))
+        guarded = partial(run, case, guarded_fit, dataset(case, batch_size, updates))
         median, *ratios = interleaved(options.rounds, stock, stock, guarded)
         failed = sum(report.failed_allocations for report in reports)
-        pieces = math.ceil(piece * factor / reports[-1].piece_size)
+        pieces = f"{math.ceil(batch_size / reports[-1].piece_size)} against {steps}"
         row(name, "on" if xla else "off", f"{factor}×", f"{median:.0f} s", *ratios, pieces, failed)
 
 
