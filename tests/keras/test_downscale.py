@@ -207,6 +207,23 @@ def test_a_builder_is_called_again_when_no_room_is_left_for_the_update(pool):
     assert int(history.model.optimizer.iterations.numpy()) == 4
 
 
+def test_a_builder_is_not_called_again_for_weights_that_no_image_size_changes(pool):
+    def build(shape):
+        inputs = keras.Input(shape)
+        features = layers.Dense(1536)(layers.Dense(4096)(layers.GlobalAveragePooling2D()(inputs)))
+        return compiled(keras.Model(inputs, layers.Dense(2)(features)), keras.optimizers.Adam())
+
+    ballast = []
+    squeeze = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda logs: ballast.append(pool.ballast(leaving=80, for_data=2))
+    )
+    with pytest.raises(oomguard.OutOfMemoryError, match="as many weights") as caught:
+        oomguard.fit(build, *images(), 1, policy=SHRINK, verbose=0, callbacks=[squeeze])
+    ballast.clear()
+
+    assert caught.value.report.scale == 1
+
+
 @pytest.mark.slow
 def test_huge_images_flattened_into_a_dense_layer(pool):
     x, y = np.random.default_rng(0).random((2, 2700, 2100, 1), "float32"), np.arange(2)

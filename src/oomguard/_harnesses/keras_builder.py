@@ -19,7 +19,7 @@ from oomguard._log import logger
 from oomguard._policy import Policy
 from oomguard._recovery.downscale import CannotDownscaleError, Scale, choose_scale
 from oomguard._recovery.final import facts_of, final_error
-from oomguard._recovery.scaling import Scaling
+from oomguard._recovery.scaling import RebuildSmallerError, Scaling
 from oomguard._report import Report, record
 from oomguard._sizes import format_size
 
@@ -66,17 +66,20 @@ class Building:
         can_rebuild = not isinstance(self.arguments["x"], Iterator)
         return _BuildersGuard(self._policy, self._report, can_rebuild)
 
-    def shrink_to(self, factor: float) -> None:
+    def shrink(self, request: RebuildSmallerError) -> None:
         """Chooses a smaller size after a built model's step proved too large."""
         now = self._scale.factor if self._scale else 1.0
+        variables = self._size(self._scale)
         try:
-            scale = self._scale_near(factor)
+            scale = self._scale_near(request.factor)
             if scale.factor >= now:
                 raise CannotDownscaleError(
                     f"min_scale={self._policy.min_scale} allows no smaller size"
                 )
+            if request.for_weights and self._size(scale).total >= variables.total:
+                raise CannotDownscaleError("the model has as many weights for smaller ones")
         except CannotDownscaleError as refusal:
-            raise self._refusal(self._size(self._scale), str(refusal)) from None
+            raise self._refusal(variables, str(refusal)) from None
         self._adopt(scale, "the step does not fit")
 
     def _plan(self) -> None:

@@ -60,10 +60,10 @@ def _run(
         try:
             return _call(name, building.model(), building.arguments, building.guard(), policy)
         except RebuildSmallerError as request:
-            building.shrink_to(request.factor)
+            building.shrink(request)
             for callback in _callbacks(building.arguments):
                 # Each holds on to the larger model. A subclass's method may not accept None.
-                keras.callbacks.Callback.set_model(callback, None)
+                keras_of(callback).callbacks.Callback.set_model(callback, None)
 
 
 def _callbacks(arguments: dict[str, Any]) -> list[Any]:

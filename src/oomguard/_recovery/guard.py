@@ -177,7 +177,7 @@ class GuardedStep:
             del self._routes[next(key for key, known in self._routes.items() if known is route)]
             if self._scaling:
                 self._scaling.rebuild_if_possible(
-                    self.step.phase, ladder.HALF_THE_AREA, self.narrator.finished
+                    self.step.phase, ladder.HALF_THE_AREA, self.narrator.finished, for_weights=True
                 )
             raise self.narrator.stop(None, route, batch)
         return route.need > route.available and self._try_downscale(route, data)

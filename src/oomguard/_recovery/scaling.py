@@ -16,11 +16,15 @@ _NEEDS_A_BUILDER = (
 
 
 class RebuildSmallerError(Exception):
-    """The model takes only one size, but its builder can be called for another."""
+    """The model takes only one size, but its builder can be called for another.
 
-    def __init__(self, factor: float) -> None:
-        super().__init__(factor)
-        self.factor = factor
+    Attributes:
+        for_weights: Whether only fewer weights would help.
+    """
+
+    def __init__(self, factor: float, for_weights: bool) -> None:
+        super().__init__(factor, for_weights)
+        self.factor, self.for_weights = factor, for_weights
 
 
 class Scaling:
@@ -80,20 +84,21 @@ class Scaling:
                 raise CannotDownscaleError(self._obstacle)
             choose_scale(data, now * by, self._min_scale, objection)
         except CannotDownscaleError as refusal:
-            if model_objected and self._can_rebuild and finished == 0:
-                raise RebuildSmallerError(now * by) from None
-            self._refusal = str(refusal)
             if model_objected:
-                self._refusal = _NEEDS_A_BUILDER
+                self.rebuild_if_possible(phase, by, finished)
+            self._refusal = _NEEDS_A_BUILDER if model_objected else str(refusal)
             return False
         self.announce("the smallest piece does not fit", phase=phase, step=finished)
         return True
 
-    def rebuild_if_possible(self, phase: str, by: float, finished: int) -> None:
-        """Asks for a smaller model, where it is the weights that leave too little room."""
+    def rebuild_if_possible(
+        self, phase: str, by: float, finished: int, *, for_weights: bool = False
+    ) -> None:
+        """Asks the builder for a smaller model, if there is one and nothing has been trained."""
         is_allowed = self._min_scale < 1 and (self.scale or not self._obstacle)
         if is_allowed and self._can_rebuild and phase == self._phase and finished == 0:
-            raise RebuildSmallerError(by * (self.scale.factor if self.scale else 1.0))
+            now = self.scale.factor if self.scale else 1.0
+            raise RebuildSmallerError(now * by, for_weights) from None
 
     def announce(self, reason: str, *, phase: str = "setup", step: int = 0) -> None:
         assert self.scale
