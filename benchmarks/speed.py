@@ -27,7 +27,8 @@ import psutil
 import tensorflow as tf
 
 import oomguard
-from benchmarks.models import MODELS, keras
+from benchmarks.models import CLASSES, MODELS, Case, keras
+from oomguard._sizes import format_size
 
 OUT_OF_MEMORY = 3
 # A model of each kind, as a case and a batch size for long steps and for short ones.
@@ -39,6 +40,10 @@ KINDS = {
     ),
     "recurrent": ((MODELS["lstm"], 32), (replace(MODELS["lstm"], input_shape=(2, 4)), 1)),
 }
+# Keras' own work takes most of this one's step, so a cost for each step shows most here.
+SHORTEST = Case(
+    lambda shape: keras.Sequential([keras.Input(shape), keras.layers.Dense(CLASSES)]), (8,), (1, 1)
+)
 
 
 def build(case, xla):
@@ -109,8 +114,10 @@ def room_for(room, case, xla, piece, steps):
 
 
 def fits(room, options):
-    table("Everything fits", "Model", "XLA", "Stock step", "Time", "Control", "Peak memory")
-    for (name, sizes), xla in itertools.product(KINDS.items(), (False, True)):
+    columns = "Model", "XLA", "Stock step", "Time", "Control", "Stock peak", "Peak"
+    table("Everything fits", *columns)
+    kinds = KINDS | {"one layer": [(SHORTEST, 1)]}
+    for (name, sizes), xla in itertools.product(kinds.items(), (False, True)):
         for case, batch_size in sizes:
             arms = [(fit, build(case, xla)) for fit in (stock_fit, stock_fit, guarded_fit)]
             warm_up = dataset(case, batch_size, 12)
@@ -125,8 +132,8 @@ def fits(room, options):
             timed = [partial(step_seconds, fit, model, data) for fit, model in arms]
             median, *ratios = interleaved(10 * options.rounds, *timed)
             gradients = sum(weight.numpy().nbytes for weight in arms[0][1].trainable_weights)
-            memory = f"{peaks[1] / (peaks[0] + gradients):.2f}"
-            row(name, "on" if xla else "off", f"{1000 * median:.1f} ms", *ratios, memory)
+            memory = format_size(peaks[0]), f"{peaks[1] / (peaks[0] + gradients):.2f}"
+            row(name, "on" if xla else "off", f"{1000 * median:.1f} ms", *ratios, *memory)
 
 
 def accumulating(case, steps):
