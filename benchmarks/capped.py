@@ -10,7 +10,7 @@ import argparse
 import logging
 from functools import partial
 
-from benchmarks.room import Room  # Configures TensorFlow, so it goes first.
+from benchmarks.room import Room, finishes_in  # Configures TensorFlow, so it goes first.
 
 # isort: split
 import tensorflow as tf
@@ -19,14 +19,17 @@ import oomguard
 from benchmarks.models import HELD_OUT, MODELS
 
 STEPS = 3
+CASES = MODELS | HELD_OUT
 
 
-def stock_finishes(model, batches):
-    try:
-        model.fit(batches, verbose=0, shuffle=False)
-    except tf.errors.ResourceExhaustedError:
-        return False
-    return True
+def data(case, size):
+    x, y = case.data(size)
+    return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
+
+
+def stock_fit(name, xla):
+    case = CASES[name]
+    case.build(case.input_shape, xla).fit(data(case, case.batch_sizes[1]), verbose=0, shuffle=False)
 
 
 def main():
@@ -35,25 +38,19 @@ def main():
     parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
     options = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.CRITICAL)
-    room, cases = Room(), MODELS | HELD_OUT
+    room = Room()
     print(room, "\n\nPieces, and failed allocations if any:\n")
     print("| Model | Needs 79% of the budget | Half the room | A quarter |\n|---|---|---|---|")
 
     clean, capped, needless = 0, 0, 0
-    for name in options.names or cases:
-        case = cases[name]
+    for name in options.names or CASES:
+        case = CASES[name]
         build = partial(case.build, case.input_shape, options.xla)
-        size = case.batch_sizes[1]
-
-        def data(size, case=case):
-            x, y = case.data(size)
-            return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
-
-        batches = data(size)
+        batches = data(case, case.batch_sizes[1])
         # A longer run, since threads overlap at their worst only every few steps.
         peak, floor = (
             room.peak(build, lambda m, d=d: m.fit(d, verbose=0, shuffle=False))
-            for d in (batches.repeat(3), data(1))
+            for d in (batches.repeat(3), data(case, 1))
         )
         # No split shrinks the guard's copy of the gradients.
         floor += 2 * sum(weight.numpy().nbytes for weight in build().trainable_weights)
@@ -70,8 +67,7 @@ def main():
                 except oomguard.OutOfMemoryError as error:
                     pieces, failed = "stopped", max(error.report.failed_allocations, 1)
             if not cells and pieces != 1:
-                with room.leaving(budget):
-                    is_needless = stock_finishes(build(), batches)
+                is_needless = finishes_in(budget, partial(stock_fit, name, options.xla))
                 needless += is_needless
                 pieces = pieces if is_needless else f"{pieces}; stock fails too"
             capped += bool(cells)

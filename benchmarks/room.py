@@ -1,6 +1,7 @@
 """Measuring what a job takes of the device's memory, and leaving it only so much."""
 
 import gc
+import multiprocessing
 import os
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import oomguard
 
 MIB = 2**20
+_OUT_OF_MEMORY = 3
 oomguard.configure(memory_limit="4GiB", allow_growth=False)
 
 import tensorflow as tf  # noqa: E402
@@ -43,3 +45,21 @@ class Room:
             yield
         finally:
             ballast.clear()
+
+
+def finishes_in(size, job):
+    """Whether `job()` fits, tried in a new process: stock XLA aborts after a failed allocation."""
+    attempt = multiprocessing.get_context("spawn").Process(target=_attempt, args=(size, job))
+    attempt.start()
+    attempt.join()
+    if attempt.exitcode not in (0, _OUT_OF_MEMORY):
+        raise RuntimeError(f"{job} ended with status {attempt.exitcode}.")
+    return attempt.exitcode == 0
+
+
+def _attempt(size, job):
+    with Room().leaving(size):
+        try:
+            job()
+        except tf.errors.ResourceExhaustedError:
+            os._exit(_OUT_OF_MEMORY)

@@ -11,15 +11,13 @@ import gc
 import itertools
 import logging
 import math
-import multiprocessing
-import os
 import statistics
 import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.room import MIB, Room  # Configures TensorFlow, so it goes first.
+from benchmarks.room import MIB, Room, finishes_in  # Configures TensorFlow, so it goes first.
 
 # isort: split
 import numpy as np
@@ -30,7 +28,6 @@ import oomguard
 from benchmarks.models import CLASSES, MODELS, Case, keras
 from oomguard._sizes import format_size
 
-OUT_OF_MEMORY = 3
 # A model of each kind, as a case and a batch size for long steps and for short ones.
 KINDS = {
     "convnet": ((MODELS["convnet"], 8), (replace(MODELS["convnet"], input_shape=(22, 22, 1)), 1)),
@@ -140,27 +137,9 @@ def accumulating(case, steps):
     return replace(case, optimizer=partial(case.optimizer, gradient_accumulation_steps=steps))
 
 
-def try_by_hand(kind, xla, batch_size, pieces, budget):
+def fit_by_hand(kind, xla, batch_size, pieces):
     case, _ = KINDS[kind][0]
-    with Room().leaving(budget):
-        try:
-            model = build(accumulating(case, pieces), xla)
-            stock_fit(model, dataset(case, batch_size // pieces, pieces))
-        except tf.errors.ResourceExhaustedError:
-            os._exit(OUT_OF_MEMORY)  # Under XLA, freeing the model would abort.
-
-
-def fewest_by_hand(kind, xla, batch_size, pieces, budget):
-    """Doubles `pieces` until stock `fit` runs in `budget`, as a user would: a process a try."""
-    job = kind, xla, batch_size, pieces, budget
-    attempt = multiprocessing.get_context("spawn").Process(target=try_by_hand, args=job)
-    attempt.start()
-    attempt.join()
-    if attempt.exitcode == OUT_OF_MEMORY:
-        return fewest_by_hand(kind, xla, batch_size, 2 * pieces, budget)
-    if attempt.exitcode:
-        raise RuntimeError(f"The trial of {job} ended with status {attempt.exitcode}.")
-    return pieces
+    stock_fit(build(accumulating(case, pieces), xla), dataset(case, batch_size // pieces, pieces))
 
 
 def too_large(room, options):
@@ -178,7 +157,9 @@ def too_large(room, options):
         case, piece = KINDS[name][0]
         batch_size = 4 * piece * factor
         budget = room_for(room, accumulating(case, factor), xla, batch_size // factor, factor)
-        steps = fewest_by_hand(name, xla, batch_size, factor, budget)
+        steps = factor
+        while not finishes_in(budget, partial(fit_by_hand, name, xla, batch_size, steps)):
+            steps *= 2
         by_hand, piece = accumulating(case, steps), batch_size // steps
         model, trial = build(by_hand, xla), dataset(case, piece, 2 * steps)
         stock_fit(model, trial)
@@ -296,7 +277,7 @@ SECTIONS = {"fits": fits, "too-large": too_large, "refit": refit, "growth": grow
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=30, help="the length of a too-large job")
     parser.add_argument("--grid", action="store_true", help="every model at every excess")
     parser.add_argument("--skip", type=int, default=0, help="how many too-large rows to leave out")
