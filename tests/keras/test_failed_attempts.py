@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
+from oomguard._recovery.batch import Batch
 from tests.support import isolation, memory
 from tests.support.jobs import (
     BATCH,
@@ -126,6 +127,28 @@ def test_recovers_under_xla(pool):
         run = job.guarded(REACTIVE)
 
     assert run.report.failed_allocations >= 1
+    job.assert_same(run, reference)
+
+
+@pytest.mark.slow
+def test_recovers_under_xla_when_a_later_piece_fails(pool, monkeypatch):
+    """By then the metrics are in buffers that the first piece made, and XLA would free them."""
+    ballast, pieces = [], Batch.pieces
+
+    def squeezed_after_the_first(batch, count):
+        for part in pieces(batch, count):
+            yield part
+            if batch.size == BATCH and not ballast:
+                ballast.append(pool.ballast(leaving=3))
+
+    job = xla_job()
+    reference = job.stock()
+    monkeypatch.setattr(Batch, "pieces", squeezed_after_the_first)
+    with pool.leaving(20):
+        run = job.guarded()
+        ballast.clear()
+
+    assert run.actions()[:2] == ["plan", "split"]
     job.assert_same(run, reference)
 
 

@@ -35,6 +35,7 @@ class Accumulation:
         self.shared_rows: set[int] = set()
         self._adders: dict[Piece, Any] = {}
         self.paced = [variable for variable in piece.written if is_paced(variable)]
+        self._unpaced = [variable for variable in piece.written if not is_paced(variable)]
         dense = [
             (weight, spec.dtype)
             for weight, spec in zip(piece.weights, piece.gradient_specs, strict=True)
@@ -59,11 +60,13 @@ class Accumulation:
             self._begin()
             for part in batch.pieces(count):
                 weights = piece_weights(part.size / batch.size, totals, summed=summed)
+                # The caller's snapshot does not keep XLA from the buffers that earlier pieces made.
+                shared = Snapshot(self._unpaced)
                 slices, output = self.adder(self._piece_for(part))(part.tensors, weights)
                 sparse.append(slices)
                 outputs.append(to_host(output) if predicting else output)
                 sizes.append(part.size)
-                del output
+                del output, shared
             dense = iter(self._finish())
         except BaseException:
             for total in self._sums:
