@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from oomguard._footprint.allocator import Buffer, allocator_peak, usage
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Buffer, Timeline, allocator_peak, usage
+from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.program import Program, Shape
 from oomguard._footprint.result import Footprint, LayerFootprint
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads

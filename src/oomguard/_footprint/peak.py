@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from oomguard._footprint.allocator import Buffer, allocator_peak, least_pool
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Buffer, Timeline, allocator_peak, least_pool
+from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized

@@ -1,0 +1,83 @@
+"""What buffers with known lifetimes take of TensorFlow's allocator."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._sizes import MIB
+
+# The allocator hands out a whole free chunk unless the request would leave half of it, or this.
+_WORTH_KEEPING = 128 * MIB
+# On average, that pads each buffer by about this much.
+_PADDING, _MOST_PADDING = 0.06, 8 * MIB
+# Tensors mostly find the gap of one their size. A workspace does not, and takes a larger one.
+_WORKSPACE_PADDING = 0.25
+# XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
+_XLA_GAPS = 0.2
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Live from node `born` to node `freed`, inclusive. `tensor` is the first that it holds.
+
+    One that is not `reusable` outlasts the step. A `workspace` is the same at any batch size.
+    """
+
+    size: int
+    born: int
+    freed: int
+    tensor: Tensor
+    reusable: bool = True
+    workspace: bool = False
+    readers: list[Node] = field(default_factory=list)
+
+
+def usage(buffers: Iterable[Buffer], program: Program) -> list[int]:
+    """Returns the bytes live as each node of `program` starts, and after the last."""
+    changes = [0] * (len(program.nodes) + 2)
+    for buffer in buffers:
+        changes[buffer.born] += buffer.size
+        changes[buffer.freed + 1] -= buffer.size
+    return list(accumulate(changes[:-1]))
+
+
+def allocator_peak(buffers: Sequence[Buffer], program: Program) -> int:
+    """Returns the peak as the allocator counts it, with padding."""
+    largest_gap = max((it.size for it in buffers if it.reusable and not it.workspace), default=0)
+
+    def padding(buffer: Buffer) -> float:
+        if not buffer.reusable:
+            return 0
+        if program.compiled:
+            return buffer.size * _XLA_GAPS
+        usual = min(buffer.size * _PADDING, _MOST_PADDING)
+        if buffer.workspace:
+            return max(usual, min(largest_gap - buffer.size, buffer.size * _WORKSPACE_PADDING))
+        return usual
+
+    return max(usage((replace(it, size=it.size + int(padding(it))) for it in buffers), program))
+
+
+def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
+    """Returns the free bytes below which one tensor is handed all that is left, and starves others.
+
+    That takes a tensor too large for any gap, and others that outgrow the gaps while it lives.
+    """
+    if program.compiled:
+        # XLA takes one block for all its temporaries, and its results only afterwards.
+        temporaries = [it for it in buffers if it.freed < len(program.nodes)]
+        block = allocator_peak(temporaries, program)
+        return allocator_peak(buffers, program) + min(block, _WORTH_KEEPING)
+    live = usage(buffers, program)
+    highest = [0, *accumulate(live, max)]
+    least = highest[-1]
+    for buffer in buffers:
+        size, born = buffer.size, buffer.born
+        safe = live[born] + min(size, _WORTH_KEEPING)
+        # Others can wait for a temporary, and what a loop keeps is many tensors.
+        if safe > least and buffer.reusable and buffer.readers and not program.nodes[born].bodies:
+            others = max(live[born : buffer.freed + 1]) - size
+            if highest[born] < min(live[born], others):
+                least = safe
+    return least
