@@ -13,23 +13,17 @@ from functools import partial
 from benchmarks.room import Room, finishes_in  # Configures TensorFlow, so it goes first.
 
 # isort: split
-import tensorflow as tf
 
 import oomguard
-from benchmarks.models import HELD_OUT, MODELS
+from benchmarks.models import CASES
+from benchmarks.timing import dataset, on, stock_fit
 
 STEPS = 3
-CASES = MODELS | HELD_OUT
 
 
-def data(case, size):
-    x, y = case.data(size)
-    return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(STEPS)
-
-
-def stock_fit(name, xla):
+def fit_unguarded(name, xla):
     case = CASES[name]
-    case.build(case.input_shape, xla).fit(data(case, case.batch_sizes[1]), verbose=0, shuffle=False)
+    stock_fit(case.build(case.input_shape, xla), dataset(case, case.batch_sizes[1], STEPS))
 
 
 def main():
@@ -46,11 +40,11 @@ def main():
     for name in options.names or CASES:
         case = CASES[name]
         build = partial(case.build, case.input_shape, options.xla)
-        batches = data(case, case.batch_sizes[1])
+        batches = dataset(case, case.batch_sizes[1], STEPS)
         # A longer run, since threads overlap at their worst only every few steps.
         peak, floor = (
-            room.peak(build, lambda m, d=d: m.fit(d, verbose=0, shuffle=False))
-            for d in (batches.repeat(3), data(case, 1))
+            room.peak(build, partial(on, stock_fit, d))
+            for d in (batches.repeat(3), dataset(case, 1, STEPS))
         )
         # No split shrinks the guard's copy of the gradients.
         floor += 2 * sum(weight.numpy().nbytes for weight in build().trainable_weights)
@@ -67,7 +61,7 @@ def main():
                 except oomguard.OutOfMemoryError as error:
                     pieces, failed = "stopped", max(error.report.failed_allocations, 1)
             if not cells and pieces != 1:
-                is_needless = finishes_in(budget, partial(stock_fit, name, options.xla))
+                is_needless = finishes_in(budget, partial(fit_unguarded, name, options.xla))
                 needless += is_needless
                 pieces = pieces if is_needless else f"{pieces}; stock fails too"
             capped += bool(cells)

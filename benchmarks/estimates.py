@@ -20,12 +20,11 @@ os.environ.update(
 import tensorflow as tf
 
 import oomguard
-from benchmarks.models import HELD_OUT, MODELS, keras
+from benchmarks.models import CASES, HELD_OUT, MODELS, keras
 
 MIB = 2**20
 POOL_MIB = int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"])
 STEPS = 8
-CASES = MODELS | HELD_OUT
 
 
 def measured_peak(name, batch_size, xla, growing):

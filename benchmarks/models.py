@@ -279,3 +279,4 @@ HELD_OUT = {
     "attentive_rnn": Case(attentive_rnn, (100, 16), (64, 256), optimizer=keras.optimizers.Adagrad),
     "upsampler": Case(upsampler, (32, 32, 3), (16, 64), optimizer=keras.optimizers.SGD),
 }
+CASES = MODELS | HELD_OUT

@@ -28,7 +28,8 @@ def build(case, xla):
 
 
 def dataset(case, batch_size, steps):
-    return tf.data.Dataset.from_tensors(case.data(batch_size)).repeat(steps)
+    x, y = case.data(batch_size)
+    return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(steps)
 
 
 def stock_fit(model, *data, **options):
