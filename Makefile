@@ -35,7 +35,7 @@ bench: .venv/keras3/ready
 test-horovod: .venv/horovod/ready
 	HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 $(UV) pip install --quiet \
 		--python .venv/horovod --no-build-isolation horovod==0.28.1
-	.venv/horovod/bin/pytest -q tests/distributed/test_horovod.py
+	.venv/horovod/bin/pytest -q tests/execution/replicas/test_horovod.py
 
 clean:
 	rm -rf .venv

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._keras_compat.version import keras
+from oomguard._compat.keras.version import keras
 
 layers = keras.layers
 CLASSES = 10

@@ -12,16 +12,16 @@ if _TYPE_CHECKING:
     from oomguard._errors import OutOfMemoryError as OutOfMemoryError
     from oomguard._footprint.estimate import estimate as estimate
     from oomguard._footprint.result import Footprint as Footprint
-    from oomguard._harnesses.custom_loop import step as step
-    from oomguard._harnesses.estimator import train as train
-    from oomguard._harnesses.keras_callback import OOMGuard as OOMGuard
-    from oomguard._harnesses.keras_methods import evaluate as evaluate
-    from oomguard._harnesses.keras_methods import fit as fit
-    from oomguard._harnesses.keras_methods import predict as predict
-    from oomguard._harnesses.retry import retry as retry
-    from oomguard._harnesses.session import session as session
+    from oomguard._integrations.custom_loop import step as step
+    from oomguard._integrations.explain import explain as explain
+    from oomguard._integrations.keras.callback import OOMGuard as OOMGuard
+    from oomguard._integrations.keras.methods import evaluate as evaluate
+    from oomguard._integrations.keras.methods import fit as fit
+    from oomguard._integrations.keras.methods import predict as predict
+    from oomguard._integrations.retry import retry as retry
+    from oomguard._integrations.tf1.session import session as session
+    from oomguard._integrations.tf1.train import train as train
     from oomguard._policy import Policy as Policy
-    from oomguard._recovery.explain import explain as explain
     from oomguard._report import Event as Event
     from oomguard._report import Report as Report
 
@@ -31,22 +31,22 @@ _HOMES = {
     "Diagnosis": "_diagnosis.result",
     "Event": "_report",
     "Footprint": "_footprint.result",
-    "OOMGuard": "_harnesses.keras_callback",
+    "OOMGuard": "_integrations.keras.callback",
     "OutOfMemoryError": "_errors",
     "Policy": "_policy",
     "Report": "_report",
     "Status": "_devices.status",
     "configure": "_devices.configure",
     "estimate": "_footprint.estimate",
-    "evaluate": "_harnesses.keras_methods",
-    "explain": "_recovery.explain",
-    "fit": "_harnesses.keras_methods",
-    "predict": "_harnesses.keras_methods",
-    "retry": "_harnesses.retry",
-    "session": "_harnesses.session",
+    "evaluate": "_integrations.keras.methods",
+    "explain": "_integrations.explain",
+    "fit": "_integrations.keras.methods",
+    "predict": "_integrations.keras.methods",
+    "retry": "_integrations.retry",
+    "session": "_integrations.tf1.session",
     "status": "_devices.status",
-    "step": "_harnesses.custom_loop",
-    "train": "_harnesses.estimator",
+    "step": "_integrations.custom_loop",
+    "train": "_integrations.tf1.train",
 }
 __all__ = list(_HOMES)
 

@@ -89,7 +89,7 @@ def _find_room(size: Size, *, gpus: int = 1, wait: float = 0) -> str | None:
 def _tensorflow_has_started() -> bool:
     if "tensorflow" not in sys.modules:
         return False
-    from oomguard._tf_private import context
+    from oomguard._compat.tensorflow import context
 
     return context.allocators_exist()
 

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from oomguard._log import logger
+from oomguard._messages import logger
 from oomguard._plot import draw
 from oomguard._sizes import format_size
 

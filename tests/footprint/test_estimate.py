@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import oomguard
 from benchmarks.models import MODELS
-from oomguard._keras_compat.version import keras
+from oomguard._compat.keras.version import keras
 
 pytestmark = pytest.mark.slow
 

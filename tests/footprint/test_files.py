@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import oomguard
 from oomguard._cli.main import main
-from oomguard._keras_compat.version import keras
+from oomguard._compat.keras.version import keras
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from oomguard._compat.keras.version import keras
 from oomguard._footprint.variables import size_builder, size_model
-from oomguard._keras_compat.version import keras
 
 pytestmark = pytest.mark.smoke
 

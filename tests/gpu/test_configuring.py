@@ -24,8 +24,8 @@ def wait_then_allocate():
 
     import tensorflow as tf
 
+    from oomguard._compat.tensorflow import context
     from oomguard._devices.memory import measure
-    from oomguard._tf_private import context
 
     seen["initialised"] = context.allocators_exist()
     with tf.device("GPU:0"):
@@ -66,7 +66,7 @@ def train_a_wide_layer(configured):
 
     import numpy as np
 
-    from oomguard._keras_compat.version import keras
+    from oomguard._compat.keras.version import keras
 
     def train():
         layer = keras.layers.Dense(4096, kernel_initializer="zeros")

@@ -29,8 +29,8 @@ def configure_again_and_again():
     seen = {"first": oomguard.configure(memory_limit="25%")}
     import tensorflow as tf
 
+    from oomguard._compat.tensorflow import context
     from oomguard._devices.memory import measure
-    from oomguard._tf_private import context
 
     waits = [context.effective_config().gpu_options.experimental]
     seen["second"] = oomguard.configure(gpus=1)

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._keras_compat.version import keras
+from oomguard._compat.keras.version import keras
 
 layers = keras.layers
 KERAS3 = hasattr(keras, "ops")

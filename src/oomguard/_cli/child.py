@@ -17,8 +17,8 @@ from oomguard._devices.ranks import local_rank
 from oomguard._devices.visibility import visible_gpus
 from oomguard._devices.waiting import wait_for_room
 from oomguard._diagnosis.classify import diagnosis_of
-from oomguard._harnesses.everything import guard_everything
-from oomguard._harnesses.on_import import on_import
+from oomguard._integrations.everything import guard_everything
+from oomguard._integrations.on_import import on_import
 from oomguard._policy import Policy
 
 

@@ -8,7 +8,7 @@ from oomguard._devices.choice import Gpus, Request
 from oomguard._devices.configuration import Configuration as Configuration
 from oomguard._devices.nvml import read_gpus
 from oomguard._devices.visibility import visible_gpus
-from oomguard._log import logger
+from oomguard._messages import logger
 from oomguard._sizes import Size
 
 _request: Request | None = None
@@ -70,8 +70,8 @@ def ensure_configured(config: Any = None) -> None:
     sizes the allocators for good, so its cards and memory fraction are adopted as the user's own.
     """
     global _request
+    from oomguard._compat.tensorflow import context
     from oomguard._devices import settings
-    from oomguard._tf_private import context
 
     if context.allocators_exist():
         return

@@ -31,7 +31,7 @@ def import_without_onednn() -> None:
 def cap_cpu(memory_limit: Size, notes: list[str]) -> None:
     """Sets the cap, or adds to `notes` why another one stays in force."""
     global _set_here
-    from oomguard._tf_private import context, first_use
+    from oomguard._compat.tensorflow import context, first_use
 
     host = host_memory()
     cap = max(MIB, parse_size(memory_limit, total=host.total) // MIB * MIB)
@@ -76,7 +76,7 @@ def _claim_as_one_region() -> None:
 
 
 def _turn_onednn_off() -> None:
-    from oomguard._tf_private import context
+    from oomguard._compat.tensorflow import context
 
     own_setting = os.environ.get(_ONEDNN)
     os.environ.setdefault(_ONEDNN, "0")

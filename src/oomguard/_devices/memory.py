@@ -9,12 +9,12 @@ from functools import cache
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow import context
 from oomguard._devices import choice, settings
 from oomguard._devices.cpu_cap import cpu_cap
 from oomguard._devices.host import host_memory
 from oomguard._devices.nvml import Gpu, read_gpus, read_usage
 from oomguard._devices.taking import earlier_holders
-from oomguard._tf_private import context
 
 _highest_ever: defaultdict[str, int] = defaultdict(int)
 _highest_since_mark: defaultdict[str, int] = defaultdict(int)

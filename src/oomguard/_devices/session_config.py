@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow import context
 from oomguard._devices import settings
-from oomguard._tf_private import context
 
 
 def session_config(config: Any = None) -> Any:

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow import context
 from oomguard._devices.nvml import Gpu
 from oomguard._devices.visibility import visible_gpus
 from oomguard._sizes import MIB
-from oomguard._tf_private import context
 
 PhysicalDevice = Any
 

@@ -12,7 +12,7 @@ from oomguard._devices.choice import Candidates, Request
 from oomguard._devices.configuration import Card, Configuration
 from oomguard._devices.nvml import Gpu, read_gpus
 from oomguard._devices.visibility import VARIABLE, visible_gpus
-from oomguard._log import logger
+from oomguard._messages import logger
 from oomguard._sizes import format_size
 
 Cards = dict[Any, Gpu | None]  # by TensorFlow's physical device
@@ -31,8 +31,8 @@ def carry_out(request: Request, previous: Request | None) -> Configuration:
     if request.memory_limit is not None and not expected:
         cpu_cap.import_without_onednn()
 
+    from oomguard._compat.tensorflow import context
     from oomguard._devices import settings
-    from oomguard._tf_private import context
 
     notes = []
     cards = settings.match_cards(gpus)
@@ -77,7 +77,7 @@ def describe_unseen(gpus: list[Gpu]) -> str:
 def order_is_open() -> bool:
     """Whether CUDA has yet to read CUDA_VISIBLE_DEVICES."""
     if "tensorflow" in sys.modules:
-        from oomguard._tf_private import context
+        from oomguard._compat.tensorflow import context
 
         if context.devices_listed() or context.allocators_exist():
             return False

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from oomguard._devices.choice import Candidates, Request, choose, describe_holders, has_room
 from oomguard._devices.nvml import Gpu, read_gpus
-from oomguard._log import logger
+from oomguard._messages import logger
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_LINES = 30

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from oomguard._compat.keras.sizing import is_keras_object
+from oomguard._compat.tensorflow import pipelines
 from oomguard._footprint.dry_run import state_kept
-from oomguard._keras_compat.sizing import is_keras_object
-from oomguard._tf_private import pipelines
 
 
-class Batch(NamedTuple):
+class BatchSpecs(NamedTuple):
     """`specs` is `(x,)`, `(x, y)` or `(x, y, weights)`, or empty if the data does not tell.
 
     `size` is the batch size of data that comes in batches.
@@ -21,20 +21,20 @@ class Batch(NamedTuple):
     size: int | None = None
 
 
-def describe(x: Any, y: Any, batch_size: int | None) -> Batch:
+def describe(x: Any, y: Any, batch_size: int | None) -> BatchSpecs:
     if isinstance(x, tf.data.Dataset):
         return _describe_dataset(x, batch_size)
     if is_keras_object(x) and hasattr(x, "__getitem__"):  # A `Sequence` or a `PyDataset`
         with state_kept(x):
             return _describe_batch(x[0])
     if isinstance(x, tf.data.Iterator):
-        return Batch(_as_tuple(x.element_spec))
+        return BatchSpecs(_as_tuple(x.element_spec))
     if x is None or isinstance(x, Iterator):  # Looking into a generator would use up a batch.
-        return Batch(())
-    return Batch((_specs(x),) if y is None else (_specs(x), _specs(y)))
+        return BatchSpecs(())
+    return BatchSpecs((_specs(x),) if y is None else (_specs(x), _specs(y)))
 
 
-def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch:
+def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> BatchSpecs:
     specs = _as_tuple(dataset.element_spec)
     shapes = [spec.shape for spec in tf.nest.flatten(specs) if spec is not None]
     if any(shape.rank == 0 for shape in shapes):
@@ -42,7 +42,7 @@ def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch
     if all(shape.rank and shape[1:].is_fully_defined() for shape in shapes):
         size = batch_size or shapes[0][0] or pipelines.batch_size_of(dataset)
         if size:
-            return Batch(specs, size)
+            return BatchSpecs(specs, size)
     try:
         copy = pipelines.independent_copy(dataset)
     except tf.errors.OpError as error:
@@ -56,9 +56,9 @@ def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch
     return _describe_batch(first)
 
 
-def _describe_batch(batch: Any) -> Batch:
+def _describe_batch(batch: Any) -> BatchSpecs:
     specs = tuple(_specs(part) for part in _as_tuple(batch))
-    return Batch(specs, tf.nest.flatten(specs)[0].shape[0])
+    return BatchSpecs(specs, tf.nest.flatten(specs)[0].shape[0])
 
 
 def _as_tuple(element: Any) -> tuple[Any, ...]:

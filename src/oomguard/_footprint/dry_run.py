@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._footprint.snapshot import Snapshot
-from oomguard._keras_compat import sizing
-from oomguard._keras_compat.optimizers import raw
+from oomguard._compat.keras import sizing
+from oomguard._compat.keras.object_state import ObjectState
+from oomguard._compat.keras.optimizers import raw
+from oomguard._compat.tensorflow import graphs
 from oomguard._patching import patched
 from oomguard._sizes import KIB
-from oomguard._tf_private import graphs
 
 _SMALL = 64 * KIB
 _VARIABLE_OPTIONS = ("name", "trainable", "constraint", "synchronization", "aggregation")
@@ -69,7 +69,7 @@ def state_kept(*subjects: object) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(Snapshot([*subjects, *values]).restore)
+        stack.callback(ObjectState([*subjects, *values]).restore)
         for (owner, name), value in zip(attributes, values, strict=True):
             stack.callback(setattr, owner, name, value)
         yield

@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from oomguard._footprint.batches import Batch, describe
+from oomguard._compat.keras.sizing import declared_inputs, is_keras_object, is_model
+from oomguard._footprint.batches import BatchSpecs, describe
 from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import build_hollow
-from oomguard._keras_compat.sizing import declared_inputs, is_keras_object, is_model
 
 _LARGEST_BATCH = 2**30
 
@@ -73,7 +73,7 @@ def estimate_file(
     return estimate(path, tf.nest.pack_sequence_as(declared, specs), batch_size=batch_size)
 
 
-def _input_shape(batch: Batch) -> Any:
+def _input_shape(batch: BatchSpecs) -> Any:
     if not batch.specs:
         raise ValueError(
             "A builder needs `x` for its input shape: arrays, a dataset or `tf.TensorSpec`s. "

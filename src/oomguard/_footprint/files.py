@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 
-from oomguard._keras_compat import sizing
+from oomguard._compat.keras import sizing
 from oomguard._sizes import MIB, format_size
 
 _LARGEST_CONFIGURATION = 256 * MIB

@@ -7,16 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.keras import sizing
+from oomguard._compat.keras.models import optimizers_of, uses_autograph
+from oomguard._compat.keras.optimizers import raw
+from oomguard._compat.keras.version import keras_of
 from oomguard._footprint import variables
-from oomguard._footprint.batches import Batch
+from oomguard._footprint.batches import BatchSpecs
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.program import read_function, shape_of
 from oomguard._footprint.result import Footprint
-from oomguard._keras_compat import sizing
-from oomguard._keras_compat.models import optimizers_of, uses_autograph
-from oomguard._keras_compat.optimizers import raw
-from oomguard._keras_compat.version import keras_of
 from oomguard._patching import intercepted
 
 Source = Callable[[DryRun], Any]
@@ -24,7 +24,7 @@ Source = Callable[[DryRun], Any]
 _LAYER_MARK = re.compile(r"oomguard_layer(\d+)")
 
 
-def estimate_model(source: Source, owner: object, batch: Batch, size: int | None) -> Footprint:
+def estimate_model(source: Source, owner: object, batch: BatchSpecs, size: int | None) -> Footprint:
     """Sizes the model that `source` returns in a dry run, and leaves `owner` as it was."""
     try:
         return _estimate(source, owner, batch, size, fix_batch=False)
@@ -42,7 +42,7 @@ class _TracingError(Exception):
 
 
 def _estimate(
-    source: Source, owner: object, batch: Batch, size: int | None, fix_batch: bool
+    source: Source, owner: object, batch: BatchSpecs, size: int | None, fix_batch: bool
 ) -> Footprint:
     with dry_run(owner) as run:
         model = source(run)

@@ -4,7 +4,7 @@ import os
 
 import tensorflow as tf
 
-from oomguard._tf_private.context import eager_started
+from oomguard._compat.tensorflow.context import eager_started
 
 
 def runs_on_cpu() -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.graphs import called_graph
 from oomguard._footprint import kernels
-from oomguard._tf_private.graphs import called_graph
 
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""

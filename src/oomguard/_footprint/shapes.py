@@ -93,7 +93,7 @@ class ShapeInference:
         return self._ask_tensorflow(node, given)
 
     def _is_first_unknown(self, node: Node, given: list[Fact], result: Tensor) -> bool:
-        # Batch normalisation's last result is a few private bytes, of no declared shape.
+        # BatchSpecs normalisation's last result is a few private bytes, of no declared shape.
         private = node.op == "FusedBatchNormV3" and result is node.outputs[-1]
         if private or node.bodies or not result.consumers or not result.element_bytes:
             return False

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from oomguard._compat.keras import optimizers, sizing
+from oomguard._compat.keras.models import layers_of, optimizers_of
 from oomguard._footprint.dry_run import DryRun, dry_run
-from oomguard._keras_compat import optimizers, sizing
-from oomguard._keras_compat.models import layers_of, optimizers_of
 
 
 class Weight(NamedTuple):

@@ -1,0 +1,1 @@
+"""Every private TensorFlow or Keras call. `tests/compat/` fails when one changes."""

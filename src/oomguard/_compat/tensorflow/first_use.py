@@ -1,0 +1,56 @@
+"""The moments just before and just after TensorFlow takes its devices."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from tensorflow.python.client import device_lib, session
+from tensorflow.python.eager import context
+
+from oomguard._compat.tensorflow.context import allocators_exist
+from oomguard._patching import patched
+
+# Every way of listing or creating devices passes through one of these.
+_DOORS = (
+    (context.Context, "_initialize_physical_devices"),
+    (context.Context, "ensure_initialized"),
+    (session.BaseSession, "__init__"),
+    (device_lib, "list_local_devices"),
+)
+
+
+def before_devices_are_used(action: Callable[[], object]) -> None:
+    """Calls `action` once, just before TensorFlow first looks at its devices."""
+    patches = ExitStack()
+    pending = [action]
+
+    def watching(owner: Any, name: str) -> Callable[..., Any]:
+        door = getattr(owner, name)
+
+        @functools.wraps(door)
+        def enter(*args: Any, **kwargs: Any) -> Any:
+            if not pending:  # a script may have imported the patched name and kept it
+                return door(*args, **kwargs)
+            patches.close()
+            pending.pop()()
+            return getattr(owner, name)(*args, **kwargs)  # with what the action has put there
+
+        return enter
+
+    for owner, name in _DOORS:
+        patches.enter_context(patched(owner, name, watching(owner, name)))
+
+
+def when_eager_starts(action: Callable[[], object]) -> None:
+    """Calls `action` ahead of the first eager tensor, unless a session has allocated before it."""
+    patch = ExitStack()
+
+    def start(eager: Any) -> None:
+        patch.close()
+        is_first = not allocators_exist()
+        eager.ensure_initialized()
+        if is_first:
+            action()
+
+    patch.enter_context(patched(context.Context, "ensure_initialized", start))

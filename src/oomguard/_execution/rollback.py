@@ -1,0 +1,76 @@
+"""Undoing what a failed attempt wrote.
+
+A snapshot shares each variable's buffer instead of copying it. That costs nothing until the
+variable is written, and it stops XLA from taking the buffer for its output, which XLA would free,
+variable and all, on running out of memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._compat.keras.optimizers import before_fused_updates
+from oomguard._compat.tensorflow.variables import before_each_write, restore_value, shared_value
+
+
+class Snapshot:
+    """The values that some variables had when they were added."""
+
+    def __init__(self, variables: Sequence[tf.Variable] = ()) -> None:
+        self._saved: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
+        for variable in variables:
+            self.add(variable)
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [variable for variable, _ in self._saved.values()]
+
+    def add(self, variable: tf.Variable) -> None:
+        if tf.executing_eagerly() and id(variable.handle) not in self._saved:
+            self._saved[id(variable.handle)] = variable, shared_value(variable)
+
+    def restore(self) -> None:
+        for variable, value in self._saved.values():
+            restore_value(variable, value)
+
+    @contextmanager
+    def growing(self, optimizers: Sequence[Any]) -> Iterator[None]:
+        """Adds each variable that eager code in the block is about to write."""
+        with before_each_write(self.add), before_fused_updates(optimizers, self.add):
+            yield
+
+    @contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.restore()
+            raise
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restore()
+
+
+def is_tally(variable: tf.Variable) -> bool:
+    """Whether replicas would add up their changes, as metrics do. Pieces then do the same."""
+    return bool(variable.aggregation == tf.VariableAggregation.SUM)
+
+
+def is_random_state(variable: tf.Variable) -> bool:
+    return variable.dtype.is_integer and variable.shape.rank == 1 and not is_tally(variable)
+
+
+def is_paced(variable: tf.Variable) -> bool:
+    """Whether it should move once a batch, as moving statistics and step counters do."""
+    is_number = variable.dtype.is_floating or variable.dtype.is_integer
+    return is_number and not is_tally(variable) and not is_random_state(variable)
+
+
+def size_of(tensors: Sequence[tf.Variable | tf.Tensor]) -> int:
+    return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)

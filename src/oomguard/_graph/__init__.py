@@ -1,0 +1,1 @@
+"""Walking, slicing and replaying TensorFlow graphs."""

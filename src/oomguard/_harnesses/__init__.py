@@ -1,1 +1,0 @@
-"""Thin adapters: the only code that knows Keras' `fit`, Estimators, sessions or custom loops."""

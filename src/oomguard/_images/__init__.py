@@ -1,0 +1,1 @@
+"""Downscaling images, for steps that do not fit even one sample at a time."""

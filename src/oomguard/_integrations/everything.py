@@ -1,0 +1,79 @@
+"""Guarding a script that knows nothing of oomguard, for the rest of the process.
+
+Nothing is imported or configured until the script gets there itself, so the environment variables
+and options that it sets first mean what they always did.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import MethodType, ModuleType
+from typing import Any
+
+from oomguard._integrations.on_import import on_import
+from oomguard._patching import patched
+from oomguard._policy import Policy
+
+Method = Callable[..., Any]
+
+
+def guard_everything(configure_devices: Callable[[], object], policy: Policy) -> None:
+    """Guards every Keras `fit`, `evaluate` and `predict`, and every Estimator `train`."""
+
+    def watch_devices(_tensorflow: ModuleType) -> None:
+        from oomguard._compat.tensorflow.first_use import before_devices_are_used
+
+        before_devices_are_used(configure_devices)
+
+    def guard_keras(keras: ModuleType) -> None:
+        if keras.backend.backend() == "tensorflow":
+            for name in ("fit", "evaluate", "predict"):
+                setattr(keras.Model, name, _guarded_keras_method(keras.Model, name, policy))
+
+    def guard_estimator(module: ModuleType) -> None:
+        module.Estimator.train = _guarded_train(module.Estimator.train, policy)
+
+    on_import("tensorflow", watch_devices)
+    on_import("keras", guard_keras)
+    on_import("tf_keras", guard_keras)
+    on_import("tensorflow_estimator.python.estimator.estimator", guard_estimator)
+
+
+def _guarded_keras_method(model_class: type, name: str, policy: Policy) -> Method:
+    stock = getattr(model_class, name)
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
+        from oomguard._integrations.keras import methods
+        from oomguard._integrations.keras.callback import has_guard
+
+        if has_guard(signature.bind_partial(model, *args, **kwargs).arguments.get("callbacks")):
+            return stock(model, *args, **kwargs)
+        overridden = getattr(getattr(model, name), "__func__", None) is not guarded
+        with _past_overrides(model, name, stock) if overridden else nullcontext():
+            return getattr(methods, name)(model, *args, policy=policy, **kwargs)
+
+    return guarded
+
+
+def _guarded_train(stock: Method, policy: Policy) -> Method:
+    @functools.wraps(stock)
+    def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
+        from oomguard._integrations.tf1.attempt import Attempt
+        from oomguard._integrations.tf1.train import train
+
+        # The script has called `oomguard.train` itself.
+        if any(isinstance(hook, Attempt) for hook in kwargs.get("hooks") or ()):
+            return stock(estimator, *args, **kwargs)
+        with _past_overrides(estimator, "train", stock):
+            train(estimator, *args, policy=policy, **kwargs)
+        return estimator
+
+    return guarded
+
+
+def _past_overrides(instance: object, name: str, stock: Method) -> AbstractContextManager[None]:
+    """A subclass's own method has run by now, so the harness's call goes to the stock one."""
+    return patched(instance, name, MethodType(stock, instance))

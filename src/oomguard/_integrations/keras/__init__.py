@@ -1,0 +1,1 @@
+"""`oomguard.fit`, `evaluate`, `predict` and the `OOMGuard` callback."""

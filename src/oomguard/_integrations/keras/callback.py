@@ -1,0 +1,176 @@
+"""`OOMGuard`: recovery for `model.fit`, `evaluate` and `predict`, from inside their loops."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._compat.keras import models
+from oomguard._devices.configure import advise_if_unconfigured
+from oomguard._execution.monitor import Monitor
+from oomguard._images.scale import Scale
+from oomguard._images.scaling import Scaling
+from oomguard._integrations.keras.steps import PHASES, GuardedFunction, why_unguardable
+from oomguard._policy import Policy, policy_or_default
+from oomguard._report import Report, record
+
+SCALES: "weakref.WeakKeyDictionary[Any, Scale]" = weakref.WeakKeyDictionary()
+"""The size that each downscaled model was trained at, kept off the model's own state."""
+
+_Logs = dict[str, Any] | None
+
+
+class OOMGuard(tf.keras.callbacks.Callback):
+    """Splits each batch that does not fit in memory, and adds its pieces into one update.
+
+    Put it first among the callbacks, so that the others see `peak_memory_mib` and `pieces` in
+    each epoch's logs.
+
+    Args:
+        policy: What it may do. By default, only what keeps the result.
+
+    Attributes:
+        report: What it did in its latest `fit`, `evaluate` or `predict`.
+    """
+
+    def __init__(self, policy: Policy | None = None) -> None:
+        super().__init__()
+        self.policy = policy_or_default(policy)
+        self.report = Report()
+        # Keras 2 would otherwise copy every step's logs to the host for this callback.
+        self._supports_tf_logs = True
+        self._outermost: str | None = None
+        self._can_rebuild = False
+        self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Keras calls this once a run, and not for validation, however the last run ended."""
+        super().set_params(params)
+        self._outermost = None
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._begin("train")
+
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        models.look_up_test_function_at_each_step(self.model)
+        if self._outermost != "train":
+            self._begin("test")
+
+    def on_predict_begin(self, logs: _Logs = None) -> None:
+        self._begin("predict")
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._monitor.begin_epoch()
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("train")
+
+    def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("test")
+
+    def on_predict_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._stand_in("predict")
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        _, function = self._functions.get("train", (None, None))
+        entries = self._monitor.end_epoch(function.narrator.finished if function else 0)
+        if logs is not None:
+            logs.update(entries)
+
+    def on_train_end(self, logs: _Logs = None) -> None:
+        self._end()
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        if self._outermost == "test":
+            self._end()
+
+    def on_predict_end(self, logs: _Logs = None) -> None:
+        self._end()
+
+    def _begin(self, mode: str) -> None:
+        self._outermost, self._functions = mode, {}
+        self.report = self._new_report()
+        self._monitor = Monitor(self.report)
+        self._scaling = self._new_scaling(PHASES[mode])
+        if advice := advise_if_unconfigured():
+            record(self.report, "advice", advice, level=logging.INFO)
+
+    def _new_report(self) -> Report:
+        return Report()
+
+    def _new_scaling(self, phase: str) -> Scaling:
+        obstacle = None if models.has_image_layers(self.model) else "no layer works on 2D images"
+        scale = SCALES.get(self.model)
+        return Scaling(
+            self.report,
+            self.policy.min_scale,
+            phase,
+            scale,
+            obstacle=obstacle,
+            can_rebuild=self._can_rebuild,
+        )
+
+    def _end(self) -> None:
+        self._monitor.read_all()
+        for _, guarded in self._functions.values():
+            if guarded:
+                guarded.release()
+        self._outermost, self._functions = None, {}
+
+    def _stand_in(self, mode: str) -> None:
+        """Replaces `model.{mode}_function` for one call, so that nothing is ever left behind."""
+        model, name = self.model, f"{mode}_function"
+        stock = getattr(model, name)
+        known, guarded = self._functions.get(mode, (None, None))
+        # Another function means that a callback has compiled the model again.
+        if stock is not known:
+            guarded = self._guard(mode)
+            self._functions[mode] = stock, guarded
+        if guarded:
+            _replace_once(model, name, lambda source: self._call(guarded, source))
+
+    def _guard(self, mode: str) -> GuardedFunction | None:
+        if reason := why_unguardable(self.model, mode):
+            record(self.report, "stock", f"recovery is off: {reason}", phase=PHASES[mode])
+            return None
+        is_validation = mode != self._outermost
+        return GuardedFunction(
+            self.model, mode, self.policy, self._monitor, self._scaling, is_validation=is_validation
+        )
+
+    def _call(self, guarded: GuardedFunction, source: Any) -> Any:
+        try:
+            return guarded(source)
+        finally:
+            if self._scaling.scale and self._outermost == "train":
+                SCALES[self.model] = self._scaling.scale
+
+
+def has_guard(callbacks: Any) -> bool:
+    """Whether there is an `OOMGuard` in a `callbacks=` argument."""
+    listed = getattr(callbacks, "callbacks", callbacks)
+    return any(isinstance(callback, OOMGuard) for callback in tf.nest.flatten(listed))
+
+
+def _replace_once(model: Any, name: str, replacement: Callable[[Any], Any]) -> None:
+    # Through the instance's dictionary: Keras tracks what is assigned to a model, slowly.
+    attributes, maker = vars(model), f"make_{name}"
+    stock = attributes[name]
+
+    def step_aside() -> None:
+        del attributes[maker]
+        if attributes[name] is call:
+            attributes[name] = stock
+
+    def call(source: Any) -> Any:
+        step_aside()
+        return replacement(source)
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        """Every later run starts here, should this one be interrupted before its call."""
+        step_aside()
+        return getattr(model, maker)(*args, **kwargs)
+
+    attributes.update({name: call, maker: make})

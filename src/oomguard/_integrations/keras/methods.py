@@ -1,0 +1,99 @@
+"""`oomguard.fit`, `evaluate` and `predict`: Keras' methods, guarded, with data kept on the host."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._compat.keras.data import arrays_on_host, predictions_on_host
+from oomguard._compat.keras.version import keras, keras_of
+from oomguard._images.scaling import RebuildSmallerError
+from oomguard._integrations.keras.builder import Building, placed
+from oomguard._integrations.keras.callback import OOMGuard, has_guard
+from oomguard._policy import Policy, policy_or_default
+
+
+def fit(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+    """Trains like `model.fit(*args, **kwargs)`, on the memory that there is.
+
+    Args:
+        model: A compiled Keras model, or a builder: `build(input_shape)` returning one.
+        policy: What may be done about a shortage. By default, only what keeps the result.
+
+    Returns:
+        Keras' `History`, with the trained model as `.model` and a `Report` as `.report`.
+
+    Raises:
+        OutOfMemoryError: No allowed remedy was enough.
+    """
+    history, guard = _run("fit", model, args, kwargs, policy)
+    history.report = guard.report
+    return history
+
+
+def evaluate(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+    """Returns what `model.evaluate(*args, **kwargs)` would with plenty of memory."""
+    return _run("evaluate", model, args, kwargs, policy)[0]
+
+
+def predict(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+    """Returns what `model.predict(*args, **kwargs)` would, gathering the outputs on the host."""
+    return _run("predict", model, args, kwargs, policy)[0]
+
+
+def _run(
+    name: str, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
+) -> tuple[Any, OOMGuard]:
+    if isinstance(model, keras_of(model).Model):
+        arguments = _by_name(getattr(keras_of(model).Model, name), args, kwargs)
+        return _call(name, model, arguments, OOMGuard(policy), policy)
+    if not callable(model) or isinstance(model, keras_of(model).layers.Layer):
+        raise TypeError(
+            "`model` should be a Keras model, or a function `build(input_shape)` that returns a "
+            f"compiled one. Received: {model!r}"
+        )
+    building = Building(
+        model, _by_name(getattr(keras.Model, name), args, kwargs), policy_or_default(policy)
+    )
+    while True:
+        try:
+            return _call(name, building.model(), building.arguments, building.guard(), policy)
+        except RebuildSmallerError as request:
+            building.shrink(request)
+            for callback in _callbacks(building.arguments):
+                # Each holds on to the larger model. A subclass's method may not accept None.
+                keras_of(callback).callbacks.Callback.set_model(callback, None)
+
+
+def _callbacks(arguments: dict[str, Any]) -> list[Any]:
+    callbacks = arguments.get("callbacks") or []
+    return list(tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)))
+
+
+def _by_name(
+    method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Names positional arguments as Keras does. A subclass's own keywords pass through."""
+    arguments = dict(inspect.signature(method).bind_partial(None, *args).arguments)
+    del arguments["self"]
+    if twice := arguments.keys() & kwargs.keys():
+        raise TypeError(f"{method.__name__}() got multiple values for argument {twice.pop()!r}")
+    return arguments | kwargs
+
+
+def _call(
+    name: str, model: Any, arguments: dict[str, Any], guard: OOMGuard, policy: Policy | None
+) -> tuple[Any, OOMGuard]:
+    listed = _callbacks(arguments)
+    if has_guard(listed):
+        if policy is not None:
+            raise ValueError(
+                "Expected `policy=` or an `OOMGuard` callback. Received both; keep one."
+            )
+        guard = next(callback for callback in listed if isinstance(callback, OOMGuard))
+    # The guard goes first, so that the others see what it adds to the logs.
+    callbacks = [guard, *(callback for callback in listed if callback is not guard)]
+    package = keras_of(model)
+    with placed(model), arrays_on_host(package), predictions_on_host(package):
+        return getattr(model, name)(**{**arguments, "callbacks": callbacks}), guard

@@ -1,0 +1,1 @@
+"""Estimators and sessions, and all the graph rewriting that they need."""

@@ -1,0 +1,228 @@
+"""One call of `Estimator.train`, with each batch whole or in pieces."""
+
+import hashlib
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._compat.tensorflow import estimator as private
+from oomguard._execution.monitor import Monitor
+from oomguard._integrations.tf1.accumulation import Bounds, GraphAccumulation, Run
+from oomguard._integrations.tf1.batch import Feeds, GraphBatch, Window
+from oomguard._integrations.tf1.gradients import GradientSums
+from oomguard._integrations.tf1.progress import (
+    CannotAccumulateError,
+    CannotSplitError,
+    Plan,
+    Progress,
+)
+from oomguard._patching import intercepted
+from oomguard._planning import sizes as ladder
+from oomguard._report import record, record_caveat
+
+_TRAIN_OP = tf.compat.v1.GraphKeys.TRAIN_OP
+
+
+class Attempt(tf.compat.v1.train.SessionRunHook):
+    """Builds the model on a window of the batch, and runs the pieces ahead of each training step.
+
+    Hooks see one run for each update, as they would with no pieces.
+
+    Args:
+        inspect: Is called once the model is built, before any session opens, and again once
+            the first batch has shown its size. It may raise.
+
+    Attributes:
+        stage: "setup", "model" while `model_fn` runs, "step" during a step, "hooks" between steps.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        plan: Plan,
+        progress: Progress,
+        monitor: Monitor,
+        device: str,
+        inspect: Callable[["Attempt"], None],
+    ) -> None:
+        self.plan, self.stage = plan, "setup"
+        self.graph: tf.Graph | None = None
+        self._estimator, self._progress, self._inspect = estimator, progress, inspect
+        self._monitor, self._device = monitor, device
+        self._window: Window | None = None
+        self._accumulation: GraphAccumulation | None = None
+        self._caveats: list[str] = []
+        self._waiting: list[Feeds] = []
+        self._patches = ExitStack()
+
+    def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
+        with self._patches, private.model_calls_through(self._estimator, self._call_model):
+            self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self.stage == "setup":
+            self._start_from(int(session.run(self._global_step)))
+        self.stage = "hooks"
+        # `before_run` would not see what other hooks feed, which every piece needs too.
+        self._patches.enter_context(intercepted(session, "run", self._run))
+
+    def _start_from(self, step: int) -> None:
+        report, reached = self._monitor.report, self._progress.reached
+        if self._progress.runs:
+            report.repeated_steps += reached - step
+            message = f"resuming from step {step}; steps to repeat: {reached - step}"
+            record(report, "resume", message, phase="train", step=reached)
+        self._progress.resume_at(step)
+
+    def _call_model(self, call: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
+        plan, data = self.plan, (features, labels)
+        if mode != tf.estimator.ModeKeys.TRAIN or self.graph:  # a hook or listener is evaluating
+            return call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
+        self.graph = tf.compat.v1.get_default_graph()
+        self.batch = GraphBatch(data)
+        self._held, sums = self.batch.held, None
+        if plan.pieces > 1:
+            self._window = Window(self.batch, plan.fixed_size)
+            data = self._window.data
+            if plan.accumulate and not plan.obstacle:
+                sums = GradientSums(self._window.inputs, plan.fixed_size)
+
+        self.stage = "model"
+        with sums.installed() if sums else nullcontext(), self._params():
+            spec = call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
+        self.stage = "setup"
+        self._train_op, self._global_step = spec.train_op, tf.compat.v1.train.get_global_step()
+        # The estimate starts from this collection, which only optimizers add to.
+        if not any(op is spec.train_op for op in self.graph.get_collection(_TRAIN_OP)):
+            self.graph.add_to_collection(_TRAIN_OP, spec.train_op)
+        if sums and self._window:
+            if obstacle := sums.obstacle(spec.train_op):
+                raise CannotAccumulateError(obstacle)
+            self._caveats += sums.caveats(spec.train_op)
+            self._accumulation = GraphAccumulation(sums, self._window)
+        elif self._window:
+            why = f", since {plan.obstacle}" if plan.obstacle else ""
+            self._caveats.append(f"halving plainly, with an update for each piece{why}")
+        self._inspect(self)
+        return spec
+
+    def _params(self) -> Any:
+        size = self.plan.fixed_size
+        if not size:
+            return nullcontext()
+        params = self._estimator.params
+        if isinstance(params, dict) and params.get("batch_size") == self._progress.batch_size:
+            self._caveats.append(f'`model_fn` needs a fixed size: params["batch_size"] is {size}')
+            return private.with_params(self._estimator, {**params, "batch_size": size})
+        self._caveats.append(f"`model_fn` needs a fixed size, and is built for batches of {size}")
+        return nullcontext()
+
+    def _run(self, run: Any, fetches: Any, feed_dict: Any = None, **options: Any) -> Any:
+        asked = fetches.get("caller") if isinstance(fetches, dict) else None
+        if not any(fetch is self._train_op for fetch in tf.nest.flatten(asked)):
+            return run(fetches, feed_dict, **options)
+
+        progress, feeds = self._progress, dict(feed_dict or {})
+        self.stage = "step"
+        if progress.runs == 0:
+            feeds |= self._next_batch(run, feeds, skipping=progress.batch)
+        elif self._waiting:
+            feeds |= self._waiting.pop(0)
+        elif self._window:
+            feeds |= self._next_batch(run, feeds)
+        results = run(fetches, feeds, **options)
+        self.stage = "hooks"
+
+        progress.runs += 1
+        if progress.runs == 1:
+            progress.stride = int(run(self._global_step)) - progress.step
+            # Not earlier: an attempt that makes no update leaves no mark on the result.
+            for caveat in self._caveats:
+                self._say(caveat)
+        if progress.runs == 1 or self._monitor.is_due():
+            self._monitor.read(self._device)
+        return results
+
+    def _next_batch(self, run: Run, feeds: Feeds, skipping: int = 0) -> Feeds:
+        """Takes a batch from the input, and returns the feeds for its first or only update."""
+        is_first = self._progress.runs == 0
+        if is_first and self._input_resumes_itself():
+            is_first, skipping = False, 0
+        for index in range(skipping + 1):
+            values, sizes = run((self._held, self.batch.lengths), feeds)
+            if is_first and index == 0:
+                self._compare_with_first_attempt(values)
+        batch = dict(zip(self._held, values, strict=True))
+        size = int(max(sizes, default=0))
+        is_largest = size >= (self._progress.batch_size or 0)
+        if is_largest:
+            self._progress.batch_size = self._monitor.report.piece_size = size
+        if self._progress.runs == 0:
+            self._inspect(self)
+        if not self._window or size == 0:
+            return batch
+
+        if len(set(sizes)) > 1:
+            firsts = sorted(set(map(int, sizes)))
+            raise CannotSplitError(f"its tensors have different first dimensions, {firsts}")
+        bounds = self._bounds(size)
+        if is_largest:
+            self._monitor.report.piece_size = bounds[0][1]
+        if not self._accumulation:
+            self._progress.runs_per_batch = max(self._progress.runs_per_batch, len(bounds))
+            first, *self._waiting = (batch | self._window.at(piece) for piece in bounds)
+            return first
+        if self._progress.runs == 0:
+            self._audit(self._accumulation, run, feeds | batch, bounds[0][1])
+        return batch | self._accumulation(run, feeds | batch, bounds)
+
+    def _bounds(self, size: int) -> Bounds:
+        if fixed := self.plan.fixed_size:
+            if size % fixed:
+                raise CannotSplitError(f"{size} samples do not make pieces of exactly {fixed}")
+            return ladder.even_bounds(size, size // fixed)
+        most = ladder.most_pieces(size, self.plan.min_batch_size)
+        return ladder.even_bounds(size, min(self.plan.pieces, most))
+
+    def _audit(
+        self, accumulation: GraphAccumulation, run: Run, feeds: Feeds, piece_size: int
+    ) -> None:
+        if not self._caveats and piece_size == 1:
+            self._caveats.append("single samples cannot show whether the model mixes any")
+        elif not self._caveats and not accumulation.halves_agree(run, feeds, piece_size):
+            self._caveats.append(
+                "a trial piece differed from its two halves: the model mixes samples"
+            )
+
+    def _compare_with_first_attempt(self, batch: list[Any]) -> None:
+        digest = hashlib.blake2b()
+        for value in batch:
+            is_text = getattr(value, "dtype", object) == object  # noqa: E721
+            digest.update(pickle.dumps(value) if is_text else value.tobytes())
+        if self._progress.fingerprint not in (None, digest.digest()):
+            self._say("the input gave other batches when it was started again")
+        self._progress.fingerprint = digest.digest()
+
+    def _input_resumes_itself(self) -> bool:
+        assert self.graph
+        return any(op.type == "DeserializeIterator" for op in self.graph.get_operations())
+
+    def _say(self, caveat: str) -> None:
+        record_caveat(self._monitor.report, caveat, phase="train", step=self._progress.reached)
+
+
+class Onlooker(Attempt):
+    """Inspects a distributed Estimator's graph, and leaves its model and its steps as they are."""
+
+    def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
+        self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
+
+    def begin(self) -> None:
+        self.graph, self.batch = tf.compat.v1.get_default_graph(), GraphBatch(())
+        self._inspect(self)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self.stage = "step"

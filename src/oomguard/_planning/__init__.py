@@ -1,0 +1,1 @@
+"""Choosing how a batch runs. Pure functions, which import no TensorFlow."""

@@ -1,1 +1,0 @@
-"""Every use of a private TensorFlow interface. `tests/tf_private/` fails when one changes."""

@@ -1,0 +1,116 @@
+"""Plans for batches of many lengths, from estimates that are wrong."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from oomguard._execution.costs import Planner
+from oomguard._footprint.peak import StepMemory
+from tests.support.jobs import Job, classifier, hidden, layers
+from tests.support.memory import take
+
+SAMPLES = 16
+ROOM_MIB = 64
+
+
+def underestimated(inputs):
+    """Takes 128 KiB for each position of a batch, several times what the graph shows."""
+
+    def use_memory(x):
+        take(x.shape.num_elements() * 2048)
+        return 1.0
+
+    def opaque(x):
+        return x * tf.reshape(tf.py_function(use_memory, [x], x.dtype), [])
+
+    return hidden(layers.Lambda(opaque, output_shape=lambda shape: shape)(inputs))
+
+
+def overestimated(inputs):
+    """Has a branch that would take 256 KiB for each position of a batch, and never runs."""
+
+    def branching(x):
+        def wasteful():
+            return tf.reduce_max(tf.tile(x[None], [1024, 1, 1, 1]), axis=0)
+
+        return tf.cond(tf.reduce_max(x) > 100, wasteful, lambda: x)
+
+    return hidden(layers.Lambda(branching, output_shape=lambda shape: shape)(inputs))
+
+
+def job_of(middle, lengths, **options):
+    def data():
+        x = tf.constant(np.random.default_rng(0).normal(size=(SAMPLES, max(lengths), 4)), "float32")
+        y = tf.range(SAMPLES) % 3
+        batches = tf.data.Dataset.from_tensor_slices(lengths).map(lambda n: (x[:, :n], y))
+        return {"x": batches, "epochs": 1, "shuffle": False}
+
+    return Job(lambda: classifier(middle=middle, **options), data)
+
+
+@pytest.mark.slow
+def test_what_short_batches_took_saves_a_long_one_from_failing(pool):
+    job = job_of(underestimated, [120, 128, 128, 640])
+    reference = job.stock()
+    with pool.leaving(ROOM_MIB, for_data=2):
+        with pytest.raises(tf.errors.OpError, match="OOM when allocating"):
+            job.stock()
+        run = job.guarded()
+
+    assert run.report.failed_allocations == 0
+    assert [(event.action, event.step) for event in run.report.events] == [("plan", 3)]
+    job.assert_same(run, reference)
+
+
+def test_a_split_that_proves_needless_is_given_up(pool):
+    with pool.leaving(ROOM_MIB, for_data=2):
+        report = job_of(overestimated, [400] * 4).guarded().report
+
+    assert [(event.action, event.step) for event in report.events] == [("plan", 0), ("grow", 2)]
+    assert "as one piece" in report.events[-1].message
+
+
+@pytest.mark.parametrize(("measured_share", "actions"), [(0.62, ["plan"]), (0.4, ["plan", "grow"])])
+def test_xla_compiles_larger_pieces_only_if_they_are_far_fewer(
+    pool, monkeypatch, measured_share, actions
+):
+    learn = Planner.learn
+    monkeypatch.setattr(Planner, "learn", lambda it, *_: learn(it, 1, measured_share))
+    job = job_of(lambda x: hidden(layers.Dense(1024, "tanh")(x)), [512] * 3, jit_compile=True)
+    with pool.leaving(32, for_data=2):
+        report = job.guarded().report
+
+    assert [event.action for event in report.events] == actions
+
+
+def test_a_batch_is_split_even_if_its_smallest_piece_takes_over_half_of_the_room(pool):
+    def recurrent(inputs):
+        """XLA keeps 25 MiB of its weights at any batch size."""
+        states = layers.SimpleRNN(128, return_sequences=True)(inputs)
+        return hidden(layers.Dense(2048, "tanh")(states))
+
+    with pool.leaving(80, for_data=2):
+        report = job_of(recurrent, [400], jit_compile=True).guarded().report
+
+    assert [event.action for event in report.events] == ["plan"]
+
+
+def test_corrections_from_many_lengths_do_not_multiply(pool):
+    lengths = list(range(100, 260, 16))
+    with pool.leaving(ROOM_MIB, for_data=2):
+        report = job_of(underestimated, [*lengths, *lengths, 280]).guarded().report
+
+    assert report.events == []
+
+
+def test_lengths_far_from_the_limit_are_not_sized_one_by_one(pool, monkeypatch):
+    sized, peak = [], StepMemory.peak
+
+    def counted(memory, shapes):
+        sized.append(shapes)
+        return peak(memory, shapes)
+
+    monkeypatch.setattr(StepMemory, "peak", counted)
+    job_of(hidden, list(range(1, 101))).guarded()
+
+    assert 1 <= len(sized) <= 10
