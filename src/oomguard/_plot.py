@@ -1,17 +1,20 @@
-"""The picture behind `Report.plot`."""
+"""Draws the chart of memory over time that `Report.plot` returns."""
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oomguard._sizes import MIB
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_LABELS = 8
 
 
 def draw(
     readings: Sequence[tuple[float, int, int, int]], decisions: Sequence[tuple[float, str, str]]
-) -> Any:
+) -> "Figure":
     """Draws (seconds, in use, peak, budget) readings and (seconds, action, message) decisions."""
     try:
         from matplotlib.figure import Figure
@@ -36,7 +39,7 @@ def draw(
         f"{number}  {textwrap.shorten(message, 115)}"
         for number, (_, _, message) in enumerate(labelled, 1)
     ]
-    # Messages hold users' layer names, which must not be read as formulas.
+    # Messages hold users' layer names, in which Matplotlib must not read "$" as math.
     figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=8, parse_math=False)
     axes.set(xlabel="seconds", ylabel="MiB", xlim=(0, None), ylim=(0, 1.3 * max(budget, default=1)))
     axes.spines[["top", "right"]].set_visible(False)

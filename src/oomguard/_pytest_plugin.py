@@ -1,7 +1,7 @@
 """Markers for test suites that run on GPUs.
 
-pytest loads this module in every project that has oomguard installed, so it imports nothing of
-weight and changes nothing until a test is marked.
+pytest loads this module in every project that has oomguard installed, so it imports nothing slow
+and changes nothing until a test is marked.
 """
 
 import os
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Growth is decided once a process, by whichever test runs first, so it is set for all."""
+    """Turns memory growth on for all tests: the first to start TensorFlow fixes it for the rest."""
     marks = (item.get_closest_marker(n) for item in session.items for n in (_REQUIRES, _BUDGET))
     if any(marks) and "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ:
         environment = pytest.MonkeyPatch()
@@ -46,7 +46,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marker = item.get_closest_marker(_REQUIRES)
-    if marker and (reason := _find_room(*marker.args, **marker.kwargs)):
+    if marker and (reason := _wait_for_gpus(*marker.args, **marker.kwargs)):
         if item.config.getoption(_STRICT):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
@@ -65,8 +65,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
             outcome.force_exception(error)
 
 
-def _find_room(size: Size, *, gpus: int = 1, wait: float = 0) -> str | None:
-    """Returns why the test cannot have its memory, or None once it can."""
+def _wait_for_gpus(size: Size, *, gpus: int = 1, wait: float = 0) -> str | None:
+    """Returns None once enough GPUs have `size` free, or else the reason to skip the test."""
     from oomguard._devices import choice, taking, waiting
     from oomguard._devices.visibility import VARIABLE, visible_gpus
 
@@ -75,12 +75,12 @@ def _find_room(size: Size, *, gpus: int = 1, wait: float = 0) -> str | None:
     need = f"Needs {gpus} GPU{'s' * (gpus != 1)} with {size} free"
     if len(visible) < gpus:
         return f"{need}; {len(visible)} found."
-    # Once CUDA has numbered the cards, the test will run on the first ones, free or not.
+    # Once CUDA has numbered the GPUs, the test will run on the first ones, free or not.
     can_reorder = taking.order_is_open()
     among = choice.Candidates(visible if can_reorder else visible[:gpus], gpus)
-    chosen, among = waiting.wait_for_room(request, among, waiting.read_counting_own_as_free)
+    chosen, among = waiting.wait_for_memory(request, among, waiting.read_counting_own_as_free)
     if chosen is None:
-        return f"{need}. {'. '.join(map(choice.describe_holders, among.gpus))}."
+        return f"{need}. {'. '.join(map(choice.describe_usage, among.gpus))}."
     if can_reorder and len(visible) > 1:
         os.environ[VARIABLE] = ",".join(dict.fromkeys(str(gpu.uuid) for gpu in chosen + visible))
     return None

@@ -9,7 +9,7 @@ KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 Size = int | float | str
 
-# Memory is sold and reported in powers of two whatever the spelling: a "16 GB" card has 16 GiB.
+# Memory is sold and reported in powers of two whatever the spelling: a "16 GB" GPU has 16 GiB.
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SIZE = re.compile(
     r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?)\s*((?P<percent>%)|((?P<unit>[kmgt])i?)?(b|bytes?)?)"

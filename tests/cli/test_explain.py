@@ -31,7 +31,7 @@ def test_json_has_the_result_fields_in_any_encoding(encoding, tmp_path, capsys):
 def test_standard_input_is_explained_without_tensorflow():
     done = python("-X", "importtime", "-m", "oomguard", "explain", "-", input=LOG)
     assert done.returncode == 0
-    assert done.stdout.startswith("Out of memory: other processes hold the card (gpu-busy).")
+    assert done.stdout.startswith("Out of memory: other processes are using the GPU (gpu-busy).")
     assert "tensorflow" not in done.stderr
 
 

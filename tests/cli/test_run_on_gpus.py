@@ -1,4 +1,4 @@
-"""`oomguard run` and the live diagnosis, on simulated cards."""
+"""`oomguard run` and the live diagnosis, on simulated GPUs."""
 
 import pytest
 
@@ -11,8 +11,8 @@ HOG = """
 import os
 os.environ["CUDA_VISIBLE_DEVICES"] = "1"
 import tensorflow as tf
-for card in tf.config.list_physical_devices("GPU"):
-    tf.config.experimental.set_memory_growth(card, True)
+for GPU in tf.config.list_physical_devices("GPU"):
+    tf.config.experimental.set_memory_growth(GPU, True)
 tf.fill([400, 2**18], 1.0)
 """
 
@@ -30,7 +30,7 @@ def test_the_scripts_own_choices_stand_and_a_low_limit_is_named(tmp_path):
     assert "The limit that was set is 300 MiB" in done.stderr
 
 
-def test_a_neighbour_who_filled_the_card_is_named(tmp_path):
+def test_a_neighbour_who_filled_the_gpu_is_named(tmp_path):
     machine = SimulatedMachine(tmp_path, 2048, 2048)
     with machine.neighbour(1, leaving_mib=600) as neighbour:
         done = run(machine, tmp_path, HOG)
@@ -38,7 +38,7 @@ def test_a_neighbour_who_filled_the_card_is_named(tmp_path):
     assert f"pid {neighbour.pid}" in done.stderr
 
 
-def test_the_script_does_not_start_without_the_card_it_asked_for(tmp_path):
+def test_the_script_does_not_start_without_the_gpu_it_asked_for(tmp_path):
     machine = SimulatedMachine(tmp_path, 2048)
     with machine.neighbour(0, leaving_mib=600):
         done = run(machine, tmp_path, "print('started')", "--min-free", "1GiB")

@@ -101,8 +101,8 @@ def test_the_script_does_not_outlive_a_killed_parent(script):
 
 @pytest.mark.parametrize(
     ("last_words", "verdict"),
-    [(BY_CAUSE["gpu-busy"], "(gpu-busy)"), (BY_CAUSE["not-oom"], "no shortage")],
-    ids=["shortage", "other"],
+    [(BY_CAUSE["gpu-busy"], "(gpu-busy)"), (BY_CAUSE["not-oom"], "no out-of-memory error")],
+    ids=["oom", "other"],
 )
 def test_an_abort_is_explained_from_the_last_words(script, last_words, verdict):
     source = f"""
@@ -123,7 +123,7 @@ def test_a_kill_is_not_blamed_on_memory_without_evidence(script):
     assert "Nothing shows that it was for memory" in done.stderr
 
 
-def test_an_uncaught_shortage_gets_its_diagnosis_after_the_traceback(script):
+def test_an_uncaught_oom_gets_its_diagnosis_after_the_traceback(script):
     done = python(*RUN, script("bytearray(2**62)"))
     assert done.returncode == 1
     assert "MemoryError\n\noomguard: Out of memory: the machine's own" in done.stderr

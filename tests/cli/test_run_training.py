@@ -1,4 +1,4 @@
-"""Stock scripts that die under a cap, and finish under `oomguard run`."""
+"""Plain Keras and Estimator scripts that die under a cap, and finish under `oomguard run`."""
 
 import importlib.util
 import json
@@ -31,7 +31,7 @@ history = model.fit(x, y, 128, verbose=0)
 print(json.dumps({
     "calls": calls,
     "updates": int(model.optimizer.iterations.numpy()),
-    "piece": history.report.piece_size,
+    "micro_batch_size": history.report.piece_size,
     "loss": model.evaluate(x[:128], y[:128], batch_size=128, verbose=0),
     "predicted": model.predict(x[:128], batch_size=128, verbose=0).shape,
 }))
@@ -59,8 +59,8 @@ def finishes_only_when_guarded(source, folder):
     script = folder / "train.py"
     script.write_text(source)
     cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(CAP_MIB)}
-    stock = python(script, folder / "stock", env=cap)
-    assert "OOM when allocating" in stock.stderr and stock.returncode == 1
+    unguarded = python(script, folder / "unguarded", env=cap)
+    assert "OOM when allocating" in unguarded.stderr and unguarded.returncode == 1
     run = ["-m", "oomguard", "run", "--memory-limit", f"{CAP_MIB}MiB"]
     guarded = python(*run, script, folder / "guarded", env={"CUDA_VISIBLE_DEVICES": ""})
     assert guarded.returncode == 0, guarded.stderr[-4000:]
@@ -71,7 +71,7 @@ def finishes_only_when_guarded(source, folder):
 def test_keras_fit_evaluate_and_predict(tmp_path):
     result = finishes_only_when_guarded(KERAS_SCRIPT, tmp_path)
     assert result["calls"] == ["fit"]
-    assert result["updates"] == 2 and result["piece"] < 128
+    assert result["updates"] == 2 and result["micro_batch_size"] < 128
     assert result["loss"] > 0 and result["predicted"] == [128, 256]
 
 

@@ -13,7 +13,7 @@ MIB, GIB = 2**20, 2**30
 free_lists = st.lists(st.integers(0, 12288), min_size=1, max_size=8)
 
 
-def cards(*free_mib, **fields):
+def gpus_with(*free_mib, **fields):
     return [
         Gpu(index=index, uuid=f"GPU-a{index}b", total=12 * GIB, free=free * MIB, **fields)
         for index, free in enumerate(free_mib)
@@ -41,20 +41,20 @@ def taken(visible, rank=None, **arguments):
         ({"min_free": "11.9GiB"}, None),
     ],
 )
-def test_which_cards_are_taken(arguments, expected):
-    assert taken(cards(534, 3000, 12000, 8000), **arguments) == expected
+def test_which_gpus_are_taken(arguments, expected):
+    assert taken(gpus_with(534, 3000, 12000, 8000), **arguments) == expected
 
 
 def test_indices_are_nvmls_whatever_is_visible():
-    visible = cards(9000, 9000, 9000)[:0:-1]
+    visible = gpus_with(9000, 9000, 9000)[:0:-1]
     assert taken(visible, gpus=[1]) == [1]
     with pytest.raises(ValueError, match=r"0 in `gpus` is not one.*CUDA_VISIBLE_DEVICES"):
         taken(visible, gpus=[0])
 
 
-def test_an_occupied_exclusive_card_is_left_out_however_free():
-    assert taken(cards(12000, compute_mode="exclusive", processes=[Process(7, MIB)])) is None
-    assert taken(cards(12000, compute_mode="exclusive")) == [0]
+def test_an_occupied_exclusive_gpu_is_left_out_however_free():
+    assert taken(gpus_with(12000, compute_mode="exclusive", processes=[Process(7, MIB)])) is None
+    assert taken(gpus_with(12000, compute_mode="exclusive")) == [0]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_an_occupied_exclusive_card_is_left_out_however_free():
         ({"gpus": True}, TypeError, "count"),
         ({"gpus": 1.5}, TypeError, "count"),
         ({"gpus": -1}, ValueError, "pass 0"),
-        ({"gpus": 3}, ValueError, "more cards"),
-        ({"gpus": [0, "GPU-a0"]}, ValueError, "each card once"),
+        ({"gpus": 3}, ValueError, "more GPUs"),
+        ({"gpus": [0, "GPU-a0"]}, ValueError, "each GPU once"),
         ({"gpus": ["GPU-a"]}, ValueError, "matches several"),
         ({"memory_limit": 4096}, ValueError, "bare number is bytes"),
         ({"memory_limit": 0.5}, ValueError, "no unit"),
@@ -77,38 +77,38 @@ def test_an_occupied_exclusive_card_is_left_out_however_free():
 )
 def test_bad_arguments_are_explained(arguments, error, words):
     with pytest.raises(error, match=words):
-        taken(cards(9000, 9000), **arguments)
+        taken(gpus_with(9000, 9000), **arguments)
 
 
 @given(free_lists)
-def test_chosen_cards_have_room_and_the_freest_is_first(free):
-    visible = cards(*free)
+def test_chosen_gpus_have_free_memory_and_the_freest_is_first(free):
+    visible = gpus_with(*free)
     chosen = [visible[index] for index in taken(visible) or []]
     assert [gpu.free for gpu in chosen] == sorted((f * MIB for f in free), reverse=True)[
         : len(chosen)
     ]
-    assert all(256 * MIB <= choice.room_on(gpu) <= gpu.free - 500 * MIB for gpu in chosen)
+    assert all(256 * MIB <= choice.largest_limit(gpu) <= gpu.free - 500 * MIB for gpu in chosen)
     assert bool(chosen) == (max(free) >= 781)
 
 
 @given(st.integers(0, 12288), st.integers(0, 12288), st.integers(3, 12))
 def test_more_free_memory_never_gives_a_lower_limit(one, other, generation):
-    less, more = cards(*sorted([one, other]), compute_capability=(generation, 0))
-    assert choice.room_on(less) <= choice.room_on(more)
+    less, more = gpus_with(*sorted([one, other]), compute_capability=(generation, 0))
+    assert choice.largest_limit(less) <= choice.largest_limit(more)
 
 
 @given(st.lists(free_lists.map(lambda free: (free * 4)[:4]), min_size=4, max_size=4))
-def test_ranks_never_share_a_card_whatever_each_one_reads(readings):
-    shares = [taken(cards(*free), rank) for rank, free in enumerate(readings)]
+def test_ranks_never_share_a_gpu_whatever_each_one_reads(readings):
+    shares = [taken(gpus_with(*free), rank) for rank, free in enumerate(readings)]
     assert all(share in (None, [rank]) for rank, share in enumerate(shares))
 
 
-def test_ranks_with_counts_lists_and_a_card_from_the_launcher():
-    four = cards(9000, 9000, 9000, 12000)
+def test_ranks_with_counts_lists_and_a_gpu_from_the_launcher():
+    four = gpus_with(9000, 9000, 9000, 12000)
     assert taken(four, rank=1, gpus=2) == [2, 3]
     assert taken(four, rank=1, gpus=[3, 0]) == [0]
     assert taken(four[2:3], rank=3) == [2]
-    with pytest.raises(ValueError, match="Local rank 4 has no card"):
+    with pytest.raises(ValueError, match="Local rank 4 has no GPU"):
         taken(four, rank=4)
 
 
@@ -154,13 +154,13 @@ def test_launchers(environ, rank, distributed):
     ],
 )
 def test_forms_of_cuda_visible_devices(value, expected):
-    assert [gpu.index for gpu in parse_visible_devices(value, cards(0, 0, 0))] == expected
+    assert [gpu.index for gpu in parse_visible_devices(value, gpus_with(0, 0, 0))] == expected
 
 
-def test_the_diagnosis_names_cards_and_holders_and_keeps_commands_as_text():
-    holders = [Process(41, 11 * GIB, "ana", "python \x1b[2Jtrain.py"), Process(42, None)]
+def test_the_diagnosis_names_gpus_and_processes_and_keeps_commands_as_text():
+    processes = [Process(41, 11 * GIB, "ana", "python \x1b[2Jtrain.py"), Process(42, None)]
     request = Request(min_free="4GiB")
-    among = choice.candidates(request, cards(412, processes=holders, name="K40c"))
+    among = choice.candidates(request, gpus_with(412, processes=processes, name="K40c"))
     assert choice.busy_diagnosis(request, among).evidence == [
         "GPU 0 (K40c): 412 MiB free of 12 GiB; pid 41 (ana, python  [2Jtrain.py) holds 11 GiB; "
         "pid 42 (not visible from here) holds an unknown amount. It needs 4 GiB free."

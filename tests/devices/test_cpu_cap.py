@@ -23,7 +23,7 @@ def allocate_under_a_cap():
     from oomguard._devices.memory import measure
 
     seen["before start"] = measure()
-    # Left to double, the allocator would cut these into regions that leave no 150 MiB in one.
+    # If the allocator grew by doubling its regions, none would have 150 MiB left after these.
     for mib in (3, 9, 20, 40):
         tf.ones([mib * MIB // 4])
     seen["large"] = error_of(lambda: tf.ones([150 * MIB // 4]))
@@ -35,7 +35,7 @@ def test_the_cap_gives_an_error_and_behaves_like_one_block():
     seen = isolated(allocate_under_a_cap, env=NO_GPU)
 
     assert seen["first"].cpu_limit == 1024 * MIB
-    assert seen["no GPU"].startswith("ValueError: `gpus=1` asks for more cards")
+    assert seen["no GPU"].startswith("ValueError: `gpus=1` asks for more GPUs")
     assert str(seen["second"]) == "Using the CPU, capped at 200 MiB."
     assert seen["before start"].available == 200 * MIB
     assert seen["large"] is None

@@ -29,7 +29,7 @@ def test_unused_it_changes_and_imports_nothing(tmp_path):
     assert outcomes(tmp_path, machine, source)[0] == {"plain": "PASSED"}
 
 
-def test_tests_skip_or_fail_without_their_memory_and_get_the_freer_card(tmp_path):
+def test_tests_skip_or_fail_without_their_memory_and_get_the_freer_gpu(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 2048, plugin=False)
     source = f"""
         @pytest.mark.requires_gpu_memory("3GiB")

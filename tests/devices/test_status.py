@@ -9,7 +9,7 @@ import pytest
 
 from oomguard._devices import processes
 from tests.support import isolation
-from tests.support.simulated_gpu import Card, SimulatedMachine
+from tests.support.simulated_gpu import SimulatedGpu, SimulatedMachine
 
 MIB = 2**20
 
@@ -28,7 +28,7 @@ def test_a_driver_that_does_not_start(tmp_path, code, words):
     assert words in status["notes"][0]
 
 
-def test_an_old_driver_still_gives_memory_and_holders(tmp_path):
+def test_an_old_driver_still_gives_memory_and_processes(tmp_path):
     machine = SimulatedMachine(tmp_path, 1024, plugin=False, old_driver=True)
     with machine.neighbour(0, leaving_mib=24) as neighbour:
         [gpu] = status_of(machine)["gpus"]
@@ -36,9 +36,11 @@ def test_an_old_driver_still_gives_memory_and_holders(tmp_path):
     assert [(p["pid"], p["used"]) for p in gpu["processes"]] == [(neighbour.pid, 1000 * MIB)]
 
 
-def test_each_awkward_card_gives_a_partial_answer(tmp_path):
+def test_each_awkward_gpu_gives_a_partial_answer(tmp_path):
     quirks = ["unknown-usage", "foreign-pids", "no-process-list", "no-permission", "unified", "mig"]
-    machine = SimulatedMachine(tmp_path, *(Card(1024, quirks=q) for q in quirks), plugin=False)
+    machine = SimulatedMachine(
+        tmp_path, *(SimulatedGpu(1024, quirks=q) for q in quirks), plugin=False
+    )
     with machine.neighbour(0, 24), machine.neighbour(1, 24), machine.neighbour(2, 24):
         status = status_of(machine)
         text = isolation.python("-m", "oomguard", "status", env=machine.env).stdout
@@ -79,7 +81,9 @@ def allowed_indices(values):
     return answers
 
 
-def test_on_mixed_cards_cudas_numbers_are_not_nvmls(tmp_path):
-    machine = SimulatedMachine(tmp_path, Card(1024, "Slow"), Card(1024, "Fast", 2), plugin=False)
+def test_on_mixed_gpus_cudas_numbers_are_not_nvmls(tmp_path):
+    machine = SimulatedMachine(
+        tmp_path, SimulatedGpu(1024, "Slow"), SimulatedGpu(1024, "Fast", 2), plugin=False
+    )
     values = [("FASTEST_FIRST", "0"), ("FASTEST_FIRST", "1,0"), ("PCI_BUS_ID", "0")]
     assert machine.run(allowed_indices, values) == [[1], [0, 1], [0]]

@@ -12,10 +12,10 @@ def human(size):
 
 
 def found(total, free, index=0):
-    """How 1.x lists a card."""
+    """How 1.x lists a GPU."""
     return (
         f"{STAMP} I gpu_device.cc:1] Found device {index} with properties:\n"
-        "name: Some Card major: 6 minor: 1\n"
+        "name: Some GPU major: 6 minor: 1\n"
         f"totalMemory: {human(total)} freeMemory: {human(free)}\n"
     )
 

@@ -49,7 +49,7 @@ def test_the_text_decides_and_not_the_class(kind, message, out_of_memory, recove
     assert oomguard.explain(error).is_oom == out_of_memory
 
 
-def test_another_exception_that_quotes_the_words_is_not_a_shortage():
+def test_another_exception_that_quotes_the_words_is_not_an_oom():
     assert not is_out_of_memory(ValueError(OOM))
     assert oomguard.explain(ValueError(OOM)).cause == "not-oom"
 
@@ -66,7 +66,7 @@ def test_the_final_error_is_final_and_keeps_its_diagnosis():
     assert oomguard.explain(error) is error.diagnosis
 
 
-def test_a_full_disk_is_not_a_shortage():
+def test_a_full_disk_is_not_an_oom():
     with pytest.raises(errors.ResourceExhaustedError) as raised:
         tf.io.write_file("/dev/full", "x" * 100_000)
     assert not is_out_of_memory(raised.value)

@@ -31,13 +31,13 @@ def test_the_numbers_decide_and_not_the_tensor(start, limit, cause):
     assert oomguard.explain(start + logs.activation(limit, limit - MIB)).cause == cause
 
 
-def test_the_card_that_failed_is_the_one_judged():
-    cards = logs.found(12 * GIB, 11 * GIB) + logs.found(12 * GIB, GIB, index=1)
+def test_the_gpu_that_failed_is_the_one_judged():
+    listing = logs.found(12 * GIB, 11 * GIB) + logs.found(12 * GIB, GIB, index=1)
     failed = logs.activation(700 * MIB, 600 * MIB, allocator="GPU_1_bfc")
-    assert oomguard.explain(cards + failed).cause == "gpu-busy"
+    assert oomguard.explain(listing + failed).cause == "gpu-busy"
 
 
-def test_a_tensor_larger_than_the_whole_card_is_not_blamed_on_others():
+def test_a_tensor_larger_than_the_whole_gpu_is_not_blamed_on_others():
     huge = logs.failure([8000000, 512], "fc/kernel/Initializer/zeros", 3 * GIB, MIB)
     assert oomguard.explain(logs.found(12 * GIB, 3 * GIB) + huge).cause == "model-too-large"
 
@@ -73,7 +73,7 @@ def test_the_request_is_the_first_fatal_one():
         ("ResourceExhaustedError: Graph execution error:\n\nDetected at node", None),
     ],
 )
-def test_wordings_of_a_shortage(text, requested):
+def test_wordings_of_an_oom(text, requested):
     diagnosis = oomguard.explain(text)
     assert diagnosis.is_oom
     assert diagnosis.requested_bytes == requested
@@ -106,7 +106,7 @@ def test_look_alikes_and_harmless_warnings(text):
     ("cause", "words"),
     [
         ("gpu-busy", ["900 MiB", "16 GiB", "CUDA_VISIBLE_DEVICES"]),
-        ("limit-too-low", ["10% of the card", "raise it to 6.3 GiB", "batch will not help"]),
+        ("limit-too-low", ["10% of the GPU", "raise it to 6.3 GiB", "batch will not help"]),
         ("model-too-large", ["Shrink dense", "4,000,000 inputs", "batch will not help"]),
         ("dataset-on-device", ["12 GiB", 'tf.device("CPU")', "batch will not help"]),
         ("placement", ["/job:ps/task:0", "CPU:0, GPU:0 of /job:localhost", "server.target"]),

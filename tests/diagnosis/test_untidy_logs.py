@@ -1,4 +1,4 @@
-"""A log as people really have it gives the same answer as a clean one."""
+"""A log with colours, prefixes or lost line breaks gives the same answer as a clean one."""
 
 import re
 

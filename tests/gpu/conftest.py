@@ -1,4 +1,4 @@
-"""Physical cards for these tests. `tests/simulated` runs the same bodies on simulated ones."""
+"""Physical GPUs for these tests. `tests/simulated` runs the same bodies on simulated ones."""
 
 import fcntl
 import os
@@ -24,8 +24,8 @@ def unavailable(request):
 
 
 @pytest.fixture
-def idle_cards(unavailable):
-    """The tests fill whole cards, so they take turns and leave others' cards alone."""
+def idle_gpus(unavailable):
+    """The tests fill whole GPUs, so they take turns and leave others' GPUs alone."""
     found = oomguard.status()
     if not found.gpus:
         unavailable(f"Needs a GPU. {' '.join(found.notes)}")
@@ -33,14 +33,14 @@ def idle_cards(unavailable):
         fcntl.flock(lock, fcntl.LOCK_EX)
         found = oomguard.status()
         idle = [gpu.uuid for gpu in found.gpus if gpu.total and gpu.free > 0.9 * gpu.total]
-        cards = [uuid for uuid in isolated(visible_uuids, env=PATHS) if uuid in idle]
-        if not cards:
+        uuids = [uuid for uuid in isolated(visible_uuids, env=PATHS) if uuid in idle]
+        if not uuids:
             unavailable(f"Needs an idle GPU within CUDA_VISIBLE_DEVICES.\n{found}")
-        yield cards
+        yield uuids
 
 
 @pytest.fixture
-def tensorflow_with_cuda(idle_cards, unavailable):
+def tensorflow_with_cuda(idle_gpus, unavailable):
     if not any(metadata.distributions(name="tensorflow")):
         unavailable("Needs `tensorflow[and-cuda]`")
 
@@ -50,21 +50,21 @@ def machine_with(uuids):
 
 
 @pytest.fixture
-def driver(idle_cards):
-    """One card, for tests that need no TensorFlow."""
-    return machine_with(idle_cards[:1])
+def driver(idle_gpus):
+    """One GPU, for tests that need no TensorFlow."""
+    return machine_with(idle_gpus[:1])
 
 
 @pytest.fixture
-def one_card(idle_cards, tensorflow_with_cuda):
-    return machine_with(idle_cards[:1])
+def one_card(idle_gpus, tensorflow_with_cuda):
+    return machine_with(idle_gpus[:1])
 
 
 @pytest.fixture
-def two_cards(idle_cards, tensorflow_with_cuda):
-    if len(idle_cards) < 2:
+def two_cards(idle_gpus, tensorflow_with_cuda):
+    if len(idle_gpus) < 2:
         pytest.skip("Needs two idle GPUs")
-    return machine_with(idle_cards[:2])
+    return machine_with(idle_gpus[:2])
 
 
 @pytest.fixture

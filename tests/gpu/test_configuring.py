@@ -1,4 +1,4 @@
-"""What `configure` promises on a card. The jobs import TensorFlow only after calling it."""
+"""What `configure` promises on a GPU. The jobs import TensorFlow only after calling it."""
 
 import logging
 
@@ -58,7 +58,7 @@ def test_after_a_wait_growth_the_limit_and_soft_placement_are_in_force(one_card)
 
 
 def train_a_wide_layer(configured):
-    """Returns the cards chosen and the losses, or the error's text."""
+    """Returns the GPUs chosen and the losses, or the error's text."""
     try:
         chosen = oomguard.configure() if configured else None
     except oomguard.OutOfMemoryError as error:
@@ -80,7 +80,7 @@ def train_a_wide_layer(configured):
 
 
 @slow
-def test_training_moves_to_the_freer_card(two_cards):
+def test_training_moves_to_the_freer_gpu(two_cards):
     with two_cards.neighbour(0, leaving_mib=300) as neighbour:
         chosen, losses, taken = two_cards.run(train_a_wide_layer, True)
         assert neighbour.alive
@@ -91,7 +91,7 @@ def test_training_moves_to_the_freer_card(two_cards):
 
 
 @slow
-def test_unconfigured_the_same_job_dies_on_the_busy_card(two_cards):
+def test_unconfigured_the_same_job_dies_on_the_busy_gpu(two_cards):
     with two_cards.neighbour(0, leaving_mib=300):
         error = two_cards.run(train_a_wide_layer, False)
 
@@ -99,7 +99,7 @@ def test_unconfigured_the_same_job_dies_on_the_busy_card(two_cards):
 
 
 @slow
-def test_two_full_cards_end_in_a_message_that_names_their_holders(two_cards):
+def test_two_full_gpus_end_in_a_message_that_names_their_processes(two_cards):
     with two_cards.neighbour(0, 412) as first, two_cards.neighbour(1, 534) as second:
         cause, message = two_cards.run(train_a_wide_layer, True)
         assert first.alive and second.alive

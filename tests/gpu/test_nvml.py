@@ -19,7 +19,7 @@ def look():
     return oomguard.status(), "tensorflow" in sys.modules
 
 
-def card(status, uuid):
+def gpu_in(status, uuid):
     return next(gpu for gpu in status.gpus if gpu.uuid == uuid)
 
 
@@ -28,18 +28,18 @@ def test_status_shows_a_neighbour_come_and_go(driver):
         during, imported_tensorflow = driver.run(look)
     after, _ = driver.run(look)
 
-    busy, idle = card(during, driver.uuids[0]), card(after, driver.uuids[0])
+    busy, idle = gpu_in(during, driver.uuids[0]), gpu_in(after, driver.uuids[0])
     assert not imported_tensorflow
     assert busy.free == pytest.approx(500 * MIB, abs=64 * MIB)
     assert idle.free >= busy.free + neighbour.holds
-    holder = busy.processes[0]
-    assert neighbour.holds <= holder.used <= busy.total
-    if holder.pid == neighbour.pid:
-        assert holder.user == getpass.getuser()
-        assert "neighbour.py" in holder.command or holder.command.endswith("...")
+    process = busy.processes[0]
+    assert neighbour.holds <= process.used <= busy.total
+    if process.pid == neighbour.pid:
+        assert process.user == getpass.getuser()
+        assert "neighbour.py" in process.command or process.command.endswith("...")
     else:  # in a container that does not share the host's process ids
-        assert (holder.user, holder.command) == (None, None)
-    assert holder.pid not in [process.pid for process in idle.processes]
+        assert (process.user, process.command) == (None, None)
+    assert process.pid not in [process.pid for process in idle.processes]
 
 
 def test_the_command_prints_the_same_as_json(driver):
@@ -67,17 +67,17 @@ def wait_out_a_neighbour():
             lines.append((line, neighbour.alive))
             neighbour.leave()
 
-        chosen, _ = waiting.wait_for_room(request, among, report=leave_once_noticed)
+        chosen, _ = waiting.wait_for_memory(request, among, report=leave_once_noticed)
     return among.gpus[0].processes[0].pid, diagnosis, lines, chosen
 
 
-def test_a_wait_names_the_holder_and_ends_when_it_exits(driver):
-    holder, diagnosis, lines, chosen = driver.run(wait_out_a_neighbour)
+def test_a_wait_names_the_process_and_ends_when_it_exits(driver):
+    process, diagnosis, lines, chosen = driver.run(wait_out_a_neighbour)
 
     assert diagnosis.cause == "gpu-busy"
-    assert f"pid {holder} " in diagnosis.evidence[0]
+    assert f"pid {process} " in diagnosis.evidence[0]
     progress, neighbour_was_alive = lines[0]
-    assert f"pid {holder} " in progress and neighbour_was_alive
+    assert f"pid {process} " in progress and neighbour_was_alive
     assert [gpu.uuid for gpu in chosen] == driver.uuids
 
 
@@ -87,8 +87,8 @@ def read_each_way(values):
     for value in values:
         os.environ["CUDA_VISIBLE_DEVICES"] = value
         ours = [gpu.uuid[4:] for gpu in visibility.visible_gpus(gpus)]
-        answers[value] = ours, cuda.cards_in_a_child()
-    return answers, cuda.cards_in_this_process()
+        answers[value] = ours, cuda.gpus_in_a_child()
+    return answers, cuda.gpus_in_this_process()
 
 
 def test_visible_devices_are_read_as_cuda_reads_them(driver):

@@ -1,4 +1,4 @@
-"""Training through real shortages on a card. Each run is compared with one on the CPU."""
+"""Training through real out-of-memory errors on a GPU. Each run is compared with one on the CPU."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tests.support.machine import Machine, error_of
 
 slow = pytest.mark.slow
 
-# How a copy to a full card fails: for an eager operation, and inside a graph.
+# How a copy to a full GPU fails: for an eager operation, and inside a graph.
 FAILED_COPY = {True: "Dst tensor is not initialized", False: "unable to allocate output tensor"}
 FEATURES = 2**14
 SAMPLES_PER_MIB = 16
@@ -60,22 +60,24 @@ def train_on_more_than_the_limit(scale, as_arrays, eagerly=False):
 
 @slow
 @pytest.mark.parametrize("eagerly", [True, False], ids=["dst-tensor", "in-a-graph"])
-def test_a_batch_that_cannot_be_copied_to_the_card_is_split(one_card, eagerly):
-    stock_error, report, distance = one_card.run(
+def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_card, eagerly):
+    unguarded_error, report, distance = one_card.run(
         train_on_more_than_the_limit, one_card.scale, False, eagerly
     )
 
-    assert FAILED_COPY[eagerly] in stock_error
+    assert FAILED_COPY[eagerly] in unguarded_error
     assert report.failed_allocations >= 1
     assert "split" in [event.action for event in report.events]
     assert distance < 1e-3
 
 
 @slow
-def test_arrays_larger_than_the_card_train_at_the_same_batch_size(one_card):
-    stock_error, report, distance = one_card.run(train_on_more_than_the_limit, one_card.scale, True)
+def test_arrays_larger_than_the_gpu_train_at_the_same_batch_size(one_card):
+    unguarded_error, report, distance = one_card.run(
+        train_on_more_than_the_limit, one_card.scale, True
+    )
 
-    assert "Dst tensor is not initialized" in stock_error
+    assert "Dst tensor is not initialized" in unguarded_error
     assert report.failed_allocations == 0
     assert not {"plan", "split"} & {event.action for event in report.events}
     assert distance < 1e-3
@@ -93,19 +95,19 @@ def train_while_a_neighbour_comes_and_goes(scale):
     def arrive():
         neighbours.append(Machine().neighbour(0, leaving_mib=64 * scale))
 
-    stock_error = error_of(lambda: job.stock(callbacks=[on_batch(1, arrive)]))
+    unguarded_error = error_of(lambda: job.stock(callbacks=[on_batch(1, arrive)]))
     neighbours.pop().leave()
     run = job.guarded(callbacks=[on_batch(1, arrive), on_batch(4, lambda: neighbours[0].leave())])
-    return stock_error, run.report, job.distance(run, reference)
+    return unguarded_error, run.report, job.distance(run, reference)
 
 
 @slow
-def test_pieces_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_card):
-    stock_error, report, distance = one_card.run(
+def test_micro_batches_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_card):
+    unguarded_error, report, distance = one_card.run(
         train_while_a_neighbour_comes_and_goes, one_card.scale
     )
 
-    assert FAILED_COPY[False] in stock_error
+    assert FAILED_COPY[False] in unguarded_error
     actions = [e.action for e in report.events if e.action in ("plan", "split", "grow")]
     assert actions[0] != "grow" and actions[-1] == "grow"
     assert distance < 1e-3
@@ -130,7 +132,7 @@ def train_a_convnet(scale, jit_compile):
         return jobs.compiled(jobs.keras.Model(inputs, outputs), jit_compile=jit_compile)
 
     job = jobs.Job(build, lambda: {"x": x, "y": y, "batch_size": count, "shuffle": False})
-    # Two ways of cutting the batch must agree, since the whole of it fits nowhere in this process.
+    # The whole batch does not fit, so two micro-batch sizes are compared with each other.
     planned, recovered = job.guarded(oomguard.Policy(headroom=0.8)), job.guarded(jobs.REACTIVE)
     return planned.report, recovered.report, job.distance(recovered, planned)
 

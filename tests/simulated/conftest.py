@@ -1,4 +1,4 @@
-"""Simulated cards under the names that `tests/gpu` gives physical ones."""
+"""Simulated GPUs under the names that `tests/gpu` gives physical ones."""
 
 import pytest
 
@@ -23,5 +23,5 @@ def two_cards(tmp_path):
 
 @pytest.fixture
 def convolution_device():
-    """The simulated card has no XLA and no cuDNN, so those bodies run on the capped CPU."""
+    """The simulated GPU has no XLA and no cuDNN, so those bodies run on the capped CPU."""
     return Machine({"CUDA_VISIBLE_DEVICES": "-1"})

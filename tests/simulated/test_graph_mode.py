@@ -1,4 +1,4 @@
-"""Sessions and Estimators on simulated cards that are busy, limited or too small."""
+"""Sessions and Estimators on simulated GPUs that are busy, limited or too small."""
 
 import importlib.util
 import tempfile
@@ -40,7 +40,7 @@ def outcome_of(action):
         return error.diagnosis, error.__cause__
 
 
-def initialise_guarded_then_stock(mib, fraction=0):
+def initialise_guarded_then_unguarded(mib, fraction=0):
     import tensorflow as tf
 
     tf.compat.v1.disable_eager_execution()
@@ -48,18 +48,18 @@ def initialise_guarded_then_stock(mib, fraction=0):
     diagnosis, cause = outcome_of(lambda: oomguard.session(config=config))
     taken = taken_from(uuid_of(0))
     config.allow_soft_placement = True
-    stock = error_of(lambda: tf.compat.v1.Session(config=config).run(weights.initializer))
-    return diagnosis, cause, taken, stock
+    unguarded = error_of(lambda: tf.compat.v1.Session(config=config).run(weights.initializer))
+    return diagnosis, cause, taken, unguarded
 
 
-@pytest.mark.parametrize("free", [300, 1000], ids=["full", "room for a smaller model"])
-def test_a_busy_card_stops_a_session_and_its_holder_is_named(tmp_path, free):
+@pytest.mark.parametrize("free", [300, 1000], ids=["full", "enough for a smaller model"])
+def test_a_busy_gpu_stops_a_session_and_its_process_is_named(tmp_path, free):
     machine = SimulatedMachine(tmp_path, 4096, fails_fast=True)
     with machine.neighbour(0, leaving_mib=free) as neighbour:
-        diagnosis, cause, taken, stock = machine.run(initialise_guarded_then_stock, 1200)
+        diagnosis, cause, taken, unguarded = machine.run(initialise_guarded_then_unguarded, 1200)
 
     assert diagnosis.cause == "gpu-busy" and f"pid {neighbour.pid} " in str(diagnosis)
-    assert cause is None and taken == neighbour.holds and "OOM when allocating" in stock
+    assert cause is None and taken == neighbour.holds and "OOM when allocating" in unguarded
 
 
 def initialise(mib, fraction=0):
@@ -72,7 +72,7 @@ def initialise(mib, fraction=0):
         return [(gpu.total - gpu.free) // MIB for gpu in oomguard.status().gpus]
 
 
-def test_a_session_takes_the_free_card_and_only_as_much_as_it_needs(tmp_path):
+def test_a_session_takes_the_free_gpu_and_only_as_much_as_it_needs(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 4096)
     with machine.neighbour(0, leaving_mib=300) as neighbour:
         busy, free = machine.run(initialise, 100)
@@ -81,22 +81,22 @@ def test_a_session_takes_the_free_card_and_only_as_much_as_it_needs(tmp_path):
 
 def test_a_fraction_that_is_too_low_is_blamed_and_the_limit_offered_works(tmp_path):
     machine = SimulatedMachine(tmp_path, 2048)
-    diagnosis, cause, taken, stock = machine.run(initialise_guarded_then_stock, 450, 0.2)
+    diagnosis, cause, taken, unguarded = machine.run(initialise_guarded_then_unguarded, 450, 0.2)
 
     assert diagnosis.cause == "limit-too-low" and "The limit that was set is 410" in str(diagnosis)
     assert "variables alone exceed the limit" in str(diagnosis)
-    assert cause is None and taken == 0 and "OOM when allocating" in stock
+    assert cause is None and taken == 0 and "OOM when allocating" in unguarded
     assert 'memory_limit="500MiB"' in str(diagnosis)
     assert 450 <= machine.run(initialise, 450, 500 / 2048)[0] <= 500
 
 
-def test_a_model_too_large_for_the_card_is_not_blamed_on_a_fraction_or_a_neighbour(tmp_path):
+def test_a_model_too_large_for_the_gpu_is_not_blamed_on_a_fraction_or_a_neighbour(tmp_path):
     machine = SimulatedMachine(tmp_path, 1024, fails_fast=True)
     with machine.neighbour(0, leaving_mib=800):
-        diagnosis, cause, _, stock = machine.run(initialise_guarded_then_stock, 1024, 0.5)
+        diagnosis, cause, _, unguarded = machine.run(initialise_guarded_then_unguarded, 1024, 0.5)
 
     assert diagnosis.cause == "model-too-large" and "dense (1 GiB)" in str(diagnosis)
-    assert cause is None and "OOM when allocating" in stock
+    assert cause is None and "OOM when allocating" in unguarded
 
 
 def estimator_with(mib, config=None):
@@ -119,7 +119,7 @@ def one_number():
 
 
 def train_and_probe(guarded, memory_limit, fraction):
-    """Returns what the card has given during training, and how asking for 600 MiB then ends."""
+    """Returns what the GPU has given during training, and how asking for 600 MiB then ends."""
     if memory_limit:
         oomguard.configure(memory_limit=memory_limit)
     import tensorflow as tf
@@ -150,7 +150,7 @@ def test_the_limit_and_growth_are_in_force_under_an_estimator(tmp_path, limit, f
 
 
 @needs_estimator
-def test_a_stock_estimator_loses_its_fraction(tmp_path):
+def test_an_unguarded_estimator_loses_its_fraction(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096)
     taken, error = machine.run(train_and_probe, False, None, 0.125, TMPDIR=str(tmp_path))
     assert taken > 3000 and error is None

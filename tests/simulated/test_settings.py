@@ -6,14 +6,14 @@ import pytest
 
 import oomguard
 from tests.support.machine import Machine, error_of, taken_from
-from tests.support.simulated_gpu import Card, SimulatedMachine
+from tests.support.simulated_gpu import SimulatedGpu, SimulatedMachine
 
 pytestmark = pytest.mark.slow
 
 MIB = 2**20
 
 
-def cards_holding_tensors():
+def gpus_holding_tensors():
     import tensorflow as tf
 
     with tf.device("GPU:0"):
@@ -37,17 +37,21 @@ def configure_again_and_again():
     waits.append(context.effective_config().gpu_options.experimental)
     for gpu in tf.config.list_physical_devices("GPU"):  # as many scripts do
         tf.config.experimental.set_memory_growth(gpu, True)
-    seen["holding"], seen["limit"] = cards_holding_tensors(), measure().limit
+    seen["holding"], seen["limit"] = gpus_holding_tensors(), measure().limit
     seen["same"] = oomguard.configure(gpus=1)
     seen["late"] = oomguard.configure(gpus=2, memory_limit="2GiB", soft_placement=False)
     seen["soft"] = tf.config.get_soft_device_placement()
     return seen | {"fails fast": [w.disallow_retry_on_allocation_failure for w in waits]}
 
 
-def test_mixed_cards_a_second_call_and_a_late_one(tmp_path):
-    cards = Card(4096, "Slow"), Card(4096, "Fast", speed=3), Card(2048, "Middle", speed=2)
+def test_mixed_gpus_a_second_call_and_a_late_one(tmp_path):
+    simulated = (
+        SimulatedGpu(4096, "Slow"),
+        SimulatedGpu(4096, "Fast", speed=3),
+        SimulatedGpu(2048, "Middle", speed=2),
+    )
     # CUDA numbers them Fast, Middle, Slow, so this hides Fast.
-    seen = SimulatedMachine(tmp_path, *cards).run(
+    seen = SimulatedMachine(tmp_path, *simulated).run(
         configure_again_and_again, CUDA_VISIBLE_DEVICES="1,2"
     )
 
@@ -70,7 +74,7 @@ def configure_after_own_settings():
     tf.config.set_logical_device_configuration(second, [tf.config.LogicalDeviceConfiguration(300)])
     tf.config.set_soft_device_placement(False)
     chosen = oomguard.configure(gpus=[0], memory_limit="1GiB")
-    return chosen, cards_holding_tensors(), taken_from(chosen.gpus[0].uuid)
+    return chosen, gpus_holding_tensors(), taken_from(chosen.gpus[0].uuid)
 
 
 def test_the_users_own_settings_win_and_each_conflict_is_named(tmp_path):
@@ -95,15 +99,15 @@ def configure_after_listing():
 
     tf.config.list_physical_devices("GPU")
     impossible = error_of(lambda: oomguard.configure(min_free="1TiB", wait=600))
-    return impossible, oomguard.configure(memory_limit="3GiB"), cards_holding_tensors()
+    return impossible, oomguard.configure(memory_limit="3GiB"), gpus_holding_tensors()
 
 
-def test_once_the_gpus_are_listed_a_busy_card_is_still_hidden(tmp_path):
+def test_once_the_gpus_are_listed_a_busy_gpu_is_still_hidden(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 2048, 4096)
     with machine.neighbour(0, leaving_mib=100):
         impossible, chosen, holding = machine.run(configure_after_listing)
 
-    assert impossible.startswith("ValueError: `min_free` should fit on an empty card")
+    assert impossible.startswith("ValueError: `min_free` should fit on an empty GPU")
     assert [(gpu.index, gpu.limit // MIB) for gpu in chosen.gpus] == [(1, 1523), (2, 3072)]
     assert holding == [1]
     assert "GPU 2 (Simulated) cannot be put first" in chosen.notes[0]
@@ -116,10 +120,10 @@ def configure_a_rank():
 
     # Horovod's recipe, which must go on working.
     tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[1], "GPU")
-    return chosen, cards_holding_tensors()
+    return chosen, gpus_holding_tensors()
 
 
-def test_a_rank_takes_its_own_card_and_not_the_freest(tmp_path):
+def test_a_rank_takes_its_own_gpu_and_not_the_freest(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 2048, 4096)
     chosen, holding = machine.run(configure_a_rank, OMPI_COMM_WORLD_LOCAL_RANK="1")
     assert [gpu.index for gpu in chosen.gpus] == holding == [1]
@@ -141,7 +145,7 @@ def start_unconfigured():
     from oomguard._devices.configure import advise_if_unconfigured, ensure_configured
     from oomguard._devices.memory import measure
 
-    cards_holding_tensors()
+    gpus_holding_tensors()
     ensure_configured()
     return advise_if_unconfigured(), advise_if_unconfigured(), measure()
 
@@ -172,7 +176,7 @@ def measure_around_a_neighbour():
 
 
 def test_capacity_follows_a_neighbour_in_a_container_with_foreign_pids(tmp_path):
-    machine = SimulatedMachine(tmp_path, Card(4096, quirks="foreign-pids"))
+    machine = SimulatedMachine(tmp_path, SimulatedGpu(4096, quirks="foreign-pids"))
     limit, before, during, after = machine.run(measure_around_a_neighbour)
 
     assert before.capacity == after.capacity == during.limit == limit
@@ -190,8 +194,8 @@ def open_a_session():
     merged = {
         "none": session_config(),
         "plain": session_config(v1.ConfigProto(inter_op_parallelism_threads=3)),
-        "one card": session_config(v1.ConfigProto(device_count={"GPU": 1})),
-        "no card": session_config(v1.ConfigProto(device_count={"GPU": 0})),
+        "one GPU": session_config(v1.ConfigProto(device_count={"GPU": 1})),
+        "no GPU": session_config(v1.ConfigProto(device_count={"GPU": 0})),
     }
     options = v1.GPUOptions(visible_device_list="1", per_process_gpu_memory_fraction=0.25)
     own = v1.ConfigProto(gpu_options=options)
@@ -205,7 +209,7 @@ def open_a_session():
     def limits_in(options):
         if fraction := options.per_process_gpu_memory_fraction:  # the rig's form on 2.15
             return [round(4096 * fraction) for _ in options.visible_device_list.split(",")]
-        return [card.memory_limit_mb[0] for card in options.experimental.virtual_devices]
+        return [gpu.memory_limit_mb[0] for gpu in options.experimental.virtual_devices]
 
     summary = {
         name: (
@@ -216,7 +220,7 @@ def open_a_session():
         )
         for name, config in merged.items()
     }
-    return summary, limits, own.allow_soft_placement, cards_holding_tensors()
+    return summary, limits, own.allow_soft_placement, gpus_holding_tensors()
 
 
 def test_a_session_gets_the_choice_and_keeps_its_own_settings(tmp_path):
@@ -225,8 +229,8 @@ def test_a_session_gets_the_choice_and_keeps_its_own_settings(tmp_path):
     assert merged == {
         "none": ([500, 500], True, True, 0),
         "plain": ([500, 500], True, True, 3),
-        "one card": ([500], True, True, 0),
-        "no card": ([], False, True, 0),
+        "one GPU": ([500], True, True, 0),
+        "no GPU": ([], False, True, 0),
     }
     assert (limits, holding) == ([1024 * MIB], [1])
     assert not changed

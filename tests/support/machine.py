@@ -1,4 +1,4 @@
-"""A machine with GPUs, physical or simulated, as the tests that both share see it."""
+"""A machine with GPUs, physical or simulated, for the tests that run on both kinds."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from tests.support.neighbour import Neighbour
 class Machine:
     """`env` puts a child process on the machine. With no arguments, it is the one we are on.
 
-    `uuids` are the cards that tests may use, and `scale` multiplies the sizes that they try.
+    `uuids` are the GPUs that tests may use, and `scale` multiplies the sizes that they try.
     """
 
     def __init__(self, env=None, uuids=None, scale=1):
@@ -23,9 +23,9 @@ class Machine:
         """Returns `function(*arguments)`, called in a fresh process on the machine."""
         return isolation.isolated(function, *arguments, env={**self.env, **env})
 
-    def neighbour(self, card, leaving_mib):
-        """Starts a process that holds all of `self.uuids[card]` but `leaving_mib`."""
-        return Neighbour(self.uuids[card], leaving_mib, {**os.environ, **self.env})
+    def neighbour(self, index, leaving_mib):
+        """Starts a process that holds all of `self.uuids[index]` but `leaving_mib`."""
+        return Neighbour(self.uuids[index], leaving_mib, {**os.environ, **self.env})
 
 
 def visible_uuids():

@@ -8,7 +8,7 @@ MIB = 2**20
 
 
 class Neighbour:
-    """Takes all of a card but `leaving_mib`, until `leave()` or the end of a `with` block."""
+    """Takes all of a GPU but `leaving_mib`, until `leave()` or the end of a `with` block."""
 
     def __init__(self, uuid, leaving_mib, env):
         self._process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""The child of `oomguard run`: it sets the guards, then becomes `python SCRIPT ARGUMENT...`."""
+"""The child of `oomguard run`: it installs the guards, then runs the script as `python` would."""
 
 import builtins
 import json
@@ -15,7 +15,7 @@ from oomguard._devices.choice import Request, candidates
 from oomguard._devices.nvml import read_gpus
 from oomguard._devices.ranks import local_rank
 from oomguard._devices.visibility import visible_gpus
-from oomguard._devices.waiting import wait_for_room
+from oomguard._devices.waiting import wait_for_memory
 from oomguard._diagnosis.classify import diagnosis_of
 from oomguard._integrations.everything import guard_everything
 from oomguard._integrations.on_import import on_import
@@ -25,38 +25,38 @@ from oomguard._policy import Policy
 def main(options: str, script: str, *arguments: str) -> None:
     devices, policy = json.loads(options)
     if "memory_limit" in devices:
-        # The limit may fall on the CPU, where oneDNN crashes at the cap. This is read at import.
+        # With no GPU the limit caps the CPU, where oneDNN would crash. TensorFlow reads this once.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     if devices.keys() & {"gpus", "min_free", "wait"}:
-        with _exit_on_refusal():
-            _wait_for_cards(devices)
+        with _exit_if_configure_fails():
+            _wait_for_gpus(devices)
 
     pending = [devices]
 
     def configure_once(*_: object) -> None:
         if pending:
             options = pending.pop()
-            with _exit_on_refusal():
+            with _exit_if_configure_fails():
                 oomguard.configure(**options)
 
-    if devices:  # the flags come before any defaults that a harness would configure
+    if devices:  # apply the flags before `fit` or the like can configure the defaults
         on_import("oomguard._devices.configure", configure_once)
     guard_everything(configure_once, Policy(**policy))
     _run_as_main(script, arguments)
 
 
-def _wait_for_cards(devices: dict[str, Any]) -> None:
-    """A script that was told to wait for a card should not start until there is one."""
+def _wait_for_gpus(devices: dict[str, Any]) -> None:
+    """Holds the script back until the requested GPUs have enough free memory."""
     request, visible = Request(**devices), visible_gpus(read_gpus())
     if visible:
-        chosen, _ = wait_for_room(request, candidates(request, visible, local_rank(os.environ)))
+        chosen, _ = wait_for_memory(request, candidates(request, visible, local_rank(os.environ)))
         if chosen is None:
-            oomguard.configure(**{**devices, "wait": 0})  # raises, and names the holders
+            oomguard.configure(**{**devices, "wait": 0})  # raises, naming the processes
 
 
 @contextmanager
-def _exit_on_refusal() -> Iterator[None]:
-    """Exits, because a script's own `except Exception` must not let it run unconfigured."""
+def _exit_if_configure_fails() -> Iterator[None]:
+    """Exits if `configure` fails, so the script cannot catch the error and run unconfigured."""
     try:
         yield
     except Exception as error:

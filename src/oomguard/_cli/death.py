@@ -1,4 +1,4 @@
-"""Why a child died of a signal. Anyone can send SIGKILL, so that alone proves nothing."""
+"""Explains why the script died of a signal. SIGKILL alone does not prove that memory ran out."""
 
 import re
 import signal
@@ -16,18 +16,18 @@ from oomguard._sizes import format_size
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _COUNTER_FILES = {"cgroup2": "memory.events", "cgroup": "memory.oom_control"}
 _SECONDS_BETWEEN_LOOKS = 1
-# The kernel counts a kill before the process has finished dying, which takes a large one a while.
+# The kernel counts an OOM kill at once, but a large process can take this long to exit.
 _SECONDS_TO_DIE = 20
 _NEARLY_ALL = 0.9
 
 
 class KillWatch:
-    """Follows the kernel's count of kills for memory, and the child's size. `root` holds `proc`."""
+    """Polls the kernel's count of OOM kills and the child's RAM use. `root` contains `proc`."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         groups = (folder / _COUNTER_FILES[kind] for kind, folder in memory_cgroups(root))
-        # The narrowest counter there is: the machine's also counts other people's processes.
+        # Prefer the innermost cgroup: the machine's counter also counts other people's processes.
         files = (*groups, root / "proc/vmstat")
         self._counter = next((file for file in files if _kills(file) is not None), None)
         self._count = _kills(self._counter)
@@ -42,12 +42,12 @@ class KillWatch:
                 self._resident = psutil.Process(pid).memory_info().rss or self._resident
 
     def evidence(self) -> list[str]:
-        """Returns what shows that a kill just now was for memory, or nothing."""
+        """Returns the evidence, if any, that the kernel's OOM killer has just ended the child."""
         self._read_counter()
         total = host_memory(self._root).total
         size = f"The script last held {format_size(self._resident)} of {format_size(total)} of RAM."
         if time.monotonic() - self._rose_at < _SECONDS_TO_DIE:
-            return [f"The kernel counted a kill for memory as it died ({self._counter}).", size]
+            return [f"The kernel counted an OOM kill as it died ({self._counter}).", size]
         return [size] if self._resident > _NEARLY_ALL * total else []
 
     def _read_counter(self) -> None:
@@ -56,14 +56,14 @@ class KillWatch:
             self._count, self._rose_at = count, time.monotonic()
 
 
-def explain_death(number: int, last_words: str, kills: KillWatch) -> str | None:
-    """Returns what to tell the user, or None for a signal that someone meant, such as Ctrl-C."""
+def explain_death(number: int, recent_output: str, kills: KillWatch) -> str | None:
+    """Returns what to tell the user, or None for a deliberate signal, such as Ctrl-C."""
     if number == signal.SIGKILL:
         evidence = kills.evidence()
         if not evidence:
             return "The script was killed (SIGKILL). Nothing shows that it was for memory."
-        diagnosis = diagnose(f"{last_words}\nKilled")
-        if diagnosis.cause != "host-memory":  # its last words were about something it survived
+        diagnosis = diagnose(f"{recent_output}\nKilled")
+        if diagnosis.cause != "host-memory":  # the output was about an error that it survived
             diagnosis = diagnose("Killed")
         remedies = [remedy for remedy in diagnosis.remedies if "(not-oom)" not in remedy]
         proven = replace(diagnosis, evidence=evidence, other_causes=[], remedies=remedies)
@@ -71,9 +71,9 @@ def explain_death(number: int, last_words: str, kills: KillWatch) -> str | None:
     if number not in _CRASHES:
         return None
     died = f"The script died of {signal.Signals(number).name}."
-    diagnosis = diagnose(last_words)
+    diagnosis = diagnose(recent_output)
     if not diagnosis.is_oom:
-        return f"{died} Its last output shows no shortage of memory."
+        return f"{died} Its last output shows no out-of-memory error."
     return f"{died}\n{diagnosis}"
 
 

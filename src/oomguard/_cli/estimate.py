@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from oomguard._sizes import format_size, parse_size
 
+HELP = "show the memory that one training step of a saved model needs"
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "show the memory that one training step of a saved model needs"
-    parser = subparsers.add_parser("estimate", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .keras or .h5 file")
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     parser.add_argument(
@@ -19,11 +19,10 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         type=_shape,
         action="append",
         metavar="SHAPE",
-        help="one sample, such as 224x224x3, where the model leaves it open; once for each input",
+        help="one sample's shape, such as 224x224x3, if the model does not fix it; one per input",
     )
     parser.add_argument("--budget", metavar="SIZE", help="also show the largest batch that fits")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
-    parser.set_defaults(run=_run)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -33,7 +32,7 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     budget = None if arguments.budget is None else parse_size(arguments.budget, name="--budget")
     with open(arguments.model, "rb"):  # A mistyped path need not wait for TensorFlow's import.
         pass

@@ -9,24 +9,22 @@ from typing import BinaryIO
 
 from oomguard._sizes import MIB, format_size
 
+HELP = "say whether a log shows an out-of-memory error, why it happened, and what to do"
 LARGEST_LOG = 512 * MIB
 _SAMPLE = 2**16
 _TERMINAL_CONTROLS = "\b\x1b"
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "say whether a log shows an out-of-memory failure, why, and what to do"
-    parser = subparsers.add_parser("explain", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "log",
         metavar="LOG",
         help=f"a file of up to {format_size(LARGEST_LOG)}, or - for standard input",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
-    parser.set_defaults(run=_run)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     from oomguard._diagnosis.explain import diagnose
 
     if arguments.log == "-":

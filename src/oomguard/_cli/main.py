@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from oomguard._cli import estimate, explain, run, status
+from oomguard._diagnosis.result import printable
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
-_READER_GONE = 141
+_BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,17 +20,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("oomguard"))
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (status, estimate, explain, run):
-        command.add_parser(subparsers)
+    commands = {"status": status, "estimate": estimate, "explain": explain, "run": run}
+    for name, command in commands.items():
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.HELP, description=command.HELP)
+        )
     arguments = parser.parse_args(argv)
     try:
-        exit_status = arguments.run(arguments)
+        exit_status = commands[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python complains at exit
-        return _READER_GONE
+        # Python flushes standard output at exit, which would raise this error again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
     except (OSError, ValueError, TypeError) as error:
         print(f"oomguard {arguments.command}: error: {_one_line(error)}", file=sys.stderr)
         return _BAD_INPUT
@@ -41,5 +44,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"cannot read {str(error.filename)!r}: {error.strerror}."
-    words = " ".join(str(error).split())
-    return "".join(char if char.isprintable() else "?" for char in words)
+    return printable(" ".join(str(error).split()))

@@ -1,4 +1,4 @@
-"""Passing a child's standard error on unchanged, while keeping its last words."""
+"""Forwards the child's standard error unchanged, and keeps the end of it for a diagnosis."""
 
 import fcntl
 import os
@@ -12,23 +12,23 @@ from contextlib import suppress
 _STDOUT, _STDERR = 1, 2
 _CHUNK = 2**16
 _KEPT_BYTES = 2**23
-# A shortage that was survived earlier says nothing about a death now.
+# Older output is dropped: an OOM that the script survived does not explain a later crash.
 _RECENT_SECONDS = 30
 
 
 class Relay:
-    """A pipe to standard error, or a terminal if that is one.
+    """A pipe from the child to standard error, or a pseudo-terminal if that is a terminal.
 
     Attributes:
         stderr: The descriptor for the child's standard error.
-        stdout: The same, where both streams go to one place and so must stay in order; else None.
+        stdout: The same descriptor if both streams go to one file, to keep their order; else None.
     """
 
     def __init__(self) -> None:
         self._source: int | None
         self._source, self.stderr = os.openpty() if os.isatty(_STDERR) else os.pipe()
         if os.isatty(self.stderr):
-            tty.setraw(self.stderr)  # the real terminal does the translating
+            tty.setraw(self.stderr)  # the real terminal translates line endings
             self.copy_window_size()
         self.stdout = self.stderr if os.path.sameopenfile(_STDOUT, _STDERR) else None
         self._kept: deque[tuple[float, bytes]] = deque()
@@ -48,19 +48,19 @@ class Relay:
         with suppress(OSError):  # a terminal signals its end with an error
             chunk = os.read(sources[0], _CHUNK)
         if not (chunk and _write(chunk)):
-            # If it is our reader that has gone, the child now finds its own gone too.
+            # If standard error was closed, closing the pipe passes that on to the child.
             self._source = None
             os.close(sources[0])
         self._keep(chunk)
         return bool(chunk)
 
     def drain(self) -> None:
-        """Copies what the child left. A process that it started may go on writing for ever."""
+        """Copies the remaining output, up to a bound: a grandchild may never stop writing."""
         for _ in range(256):
             if not self.pass_on(timeout=0):
                 break
 
-    def last_words(self) -> str:
+    def recent_output(self) -> str:
         since = time.monotonic() - _RECENT_SECONDS
         return b"".join(chunk for at, chunk in self._kept if at >= since).decode(errors="replace")
 

@@ -5,43 +5,37 @@ import json
 import os
 import sys
 from dataclasses import fields
-from typing import Any
 
 from oomguard._policy import Policy
 
+HELP = "run a script with its devices configured and its training guarded"
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "run a script with its devices configured and its training guarded"
-    parser = subparsers.add_parser(
-        "run",
-        help=summary,
-        description=summary,
-        usage="%(prog)s [options] SCRIPT [ARGUMENT ...]",
-        argument_default=argparse.SUPPRESS,
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [ARGUMENT ...]"
+    parser.argument_default = argparse.SUPPRESS
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument_group("devices, as in oomguard.configure").add_argument
     add("--gpus", type=_gpus, help='how many ("2"), or which ("0,1", "1," or UUIDs)')
-    add("--memory-limit", metavar="SIZE", help='the most to use on each, as in "6GiB" or "80%%"')
-    add("--min-free", metavar="SIZE", help="take only cards with this much free")
-    add("--wait", metavar="SECONDS", type=float, help="how long to wait for such cards")
+    add("--memory-limit", metavar="SIZE", help='limit per GPU, as in "6GiB" or "80%%"')
+    add("--min-free", metavar="SIZE", help="use only GPUs with this much free memory")
+    add("--wait", metavar="SECONDS", type=float, help="how long to wait for such GPUs")
     add("--allow-growth", action=switch, help="take memory as it is needed (on)")
     add("--soft-placement", action=switch, help="move operations that a device cannot run (on)")
     add = parser.add_argument_group("remedies, as in oomguard.Policy").add_argument
     add("--plan-ahead", action=switch, help="split a batch that will not fit before trying it (on)")
-    add("--headroom", metavar="SHARE", type=float, help="what a plan leaves unused (0.1)")
-    add("--accumulate", action=switch, help="add a batch's pieces into one update (on)")
-    add("--min-batch-size", metavar="N", type=int, help="the smallest piece to try (1)")
+    add("--headroom", metavar="SHARE", type=float, help="share of memory to keep free (0.1)")
+    add("--accumulate", action=switch, help="accumulate the gradients of micro-batches (on)")
+    add("--min-batch-size", metavar="N", type=int, help="the smallest micro-batch to try (1)")
     add("--min-scale", metavar="SHARE", type=float, help="how far images may shrink (1)")
     add("--cpu-fallback", action=switch, help="train on the CPU as a last resort (off)")
-    # One catch-all, because argparse would take a `--` that follows the script for its own.
+    # One argument takes the script and the rest, or argparse would swallow a `--` after the script.
     parser.add_argument(
         "script",
         metavar="SCRIPT",
         nargs=argparse.REMAINDER,
         help="a Python file, and its arguments",
     )
-    parser.set_defaults(run=_run)
 
 
 def _gpus(text: str) -> int | list[int | str]:
@@ -51,7 +45,7 @@ def _gpus(text: str) -> int | list[int | str]:
     return [int(name) if name.isdecimal() else name for name in names]
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     from oomguard._devices.choice import Request
 
     if os.name != "posix":
@@ -70,8 +64,8 @@ def _run(arguments: argparse.Namespace) -> int:
     return supervise([sys.executable, "-m", "oomguard._cli.child", options, *script])
 
 
-def _checked(kind: type, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Returns the flags that are fields of `kind`, once it has accepted them."""
+def _checked(kind: type, arguments: argparse.Namespace) -> dict[str, object]:
+    """Returns the flags that are fields of the dataclass `kind`, which validates them."""
     names = (field.name for field in fields(kind))
     given = {name: getattr(arguments, name) for name in names if name in arguments}
     kind(**given)

@@ -1,4 +1,4 @@
-"""The parent of `oomguard run`: it stands in for the child, and outlives it to say why it died."""
+"""The parent of `oomguard run`: it forwards signals to the child, and explains why it died."""
 
 import ctypes
 import os
@@ -51,7 +51,7 @@ def supervise(command: list[str]) -> int:
     if child.returncode >= 0:
         return child.returncode
 
-    if verdict := explain_death(-child.returncode, relay.last_words(), kills):
+    if verdict := explain_death(-child.returncode, relay.recent_output(), kills):
         with suppress(OSError):
             print(f"\noomguard: {verdict}", file=sys.stderr, flush=True)
     return _die_by(-child.returncode)
@@ -87,13 +87,13 @@ class _Witness:
 
 
 def _die_with_us() -> None:
-    """SIGKILL cannot be forwarded, and a child left behind would hold its card."""
+    """Has Linux kill the child if the parent is killed, or the child would keep its GPU memory."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _die_by(number: int) -> int:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core worth keeping is the child's
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # do not overwrite the child's core dump
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)

@@ -1,1 +1,1 @@
-"""Looking at GPUs and host memory, choosing cards, and applying the choice."""
+"""Reads GPU and host memory, chooses GPUs, and applies the choice to TensorFlow."""

@@ -1,8 +1,8 @@
-"""Which cards to take and how much of each: pure functions of a request and a reading."""
+"""Chooses GPUs and their memory limits, as pure functions of a request and NVML's figures."""
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oomguard._devices.nvml import Gpu
 from oomguard._devices.visibility import VARIABLE, with_uuid
@@ -12,8 +12,8 @@ from oomguard._sizes import GIB, MIB, Size, format_size, parse_size
 Gpus = int | Sequence[int | str]
 
 _LEAST_USEFUL_LIMIT = 256 * MIB
-# What TensorFlow itself keeps back for cuDNN and cuBLAS: by compute capability, and on a card
-# with under 2 GiB free.
+# The memory that TensorFlow itself leaves for cuDNN and cuBLAS, by compute capability. On a GPU
+# with under 2 GiB free it leaves the smaller amount.
 _LIBRARIES = {6: 500 * MIB, 7: 1050 * MIB, 8: 1536 * MIB, 9: 1800 * MIB}
 _LIBRARIES_WHEN_TIGHT = 225 * MIB
 
@@ -50,15 +50,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The cards to choose from, and how many to take. None takes every one that has room."""
+    """The GPUs to choose from, and how many to take. A `count` of None takes all usable ones."""
 
     gpus: list[Gpu]
     count: int | None
     freest_first: bool = True
 
+    def refreshed(self, reading: list[Gpu]) -> "Candidates":
+        """The same GPUs, with their figures from a newer reading."""
+        latest = {gpu.uuid: gpu for gpu in reading}
+        return replace(self, gpus=[latest.get(gpu.uuid, gpu) for gpu in self.gpus])
+
 
 def candidates(request: Request, visible: list[Gpu], rank: int | None = None) -> Candidates:
-    """Narrows the visible cards to those that `request.gpus` and the local rank allow."""
+    """Narrows the visible GPUs to those that `request.gpus` and the local rank allow."""
     wanted = request.gpus
     if wanted is None or isinstance(wanted, int):
         pool, count = visible, wanted
@@ -66,30 +71,30 @@ def candidates(request: Request, visible: list[Gpu], rank: int | None = None) ->
         pool = [_find(name, visible) for name in wanted]
         count = len(pool) if rank is None else min(1, len(pool))
         if len({gpu.uuid for gpu in pool}) < len(pool):
-            raise ValueError(f"`gpus` should name each card once. Received: {wanted!r}")
+            raise ValueError(f"`gpus` should name each GPU once. Received: {wanted!r}")
     if count is not None and count > len(pool):
         raise ValueError(
-            f"`gpus={wanted}` asks for more cards than this process may use: {_list(visible)}. "
+            f"`gpus={wanted}` asks for more GPUs than this process may use: {_list(visible)}. "
             f"Check `oomguard status` and {VARIABLE}, or leave `gpus` out to use what there is."
         )
     if rank is None or not pool or count == 0:
         return Candidates(pool, count, freest_first=not isinstance(wanted, Sequence))
 
-    # Ranks start together and cannot confer, so each one's share must not depend on free memory.
+    # Ranks start together and cannot coordinate, so their GPUs must not depend on free memory.
     count = count or 1
     already_assigned = len(pool) == count
     share = pool if already_assigned else pool[rank * count : (rank + 1) * count]
     if len(share) < count:
         raise ValueError(
-            f"Local rank {rank} has no card of its own: ranks take {count} each from "
+            f"Local rank {rank} has no GPU of its own: ranks take {count} each from "
             f"{_list(pool)}. Start fewer processes on this machine, or set {VARIABLE} for each."
         )
     return Candidates(share, count, freest_first=False)
 
 
 def choose(request: Request, among: Candidates) -> list[Gpu] | None:
-    """Returns the cards to take, or None while too few of them have room."""
-    usable = [gpu for gpu in among.gpus if has_room(request, gpu)]
+    """Returns the GPUs to take, or None if too few of them are usable."""
+    usable = [gpu for gpu in among.gpus if is_usable(request, gpu)]
     if among.freest_first:
         usable.sort(key=lambda gpu: -(gpu.free or 0))
     if usable and usable[0].is_mig and among.count is None:
@@ -99,13 +104,13 @@ def choose(request: Request, among: Candidates) -> list[Gpu] | None:
 
 
 def is_met_by(wanted: Gpus | None, gpus: list[Gpu]) -> bool:
-    """Whether these cards, which someone else chose, are what `gpus=` asks for."""
+    """Whether the GPUs that are already in use are what `gpus=` asks for."""
     if wanted is None or isinstance(wanted, int):
         return wanted in (None, len(gpus))
     return len(wanted) == len(gpus) and all(_named(name, gpus) for name in wanted)
 
 
-def has_room(request: Request, gpu: Gpu) -> bool:
+def is_usable(request: Request, gpu: Gpu) -> bool:
     taken = gpu.compute_mode == "exclusive" and bool(gpu.processes)
     if taken or gpu.compute_mode == "prohibited":
         return False
@@ -113,7 +118,7 @@ def has_room(request: Request, gpu: Gpu) -> bool:
 
 
 def needed_free(request: Request, gpu: Gpu) -> int:
-    """How much must be free on a card for it to be worth taking."""
+    """The free memory below which a GPU is not used."""
     total = gpu.total or 0
     overhead = reserve(gpu, free=0)
     if request.min_free is not None:
@@ -123,15 +128,15 @@ def needed_free(request: Request, gpu: Gpu) -> int:
 
 
 def reserve(gpu: Gpu, free: int) -> int:
-    """What to leave outside TensorFlow's pool, for the CUDA context and the libraries."""
+    """The bytes to leave outside TensorFlow's pool, for the CUDA context and the libraries."""
     generation = min(max(gpu.compute_capability[0], 6), 9) if gpu.compute_capability else 7
     context = 600 * MIB if generation == 9 else 300 * MIB
-    # TensorFlow's figure jumps at 2 GiB. Rising gradually means more free never gives less.
+    # TensorFlow's reserve jumps at 2 GiB. A ramp keeps the limit rising with free memory.
     gradual = _LIBRARIES_WHEN_TIGHT + max(0, free - context - 2 * GIB)
     return min(context + min(gradual, _LIBRARIES[generation]), (gpu.total or 0) // 2)
 
 
-def room_on(gpu: Gpu) -> int | None:
+def largest_limit(gpu: Gpu) -> int | None:
     """The largest safe limit, in whole MiB as TensorFlow takes it."""
     if gpu.free is None:
         return None
@@ -146,10 +151,10 @@ def asked_limit(request: Request, gpu: Gpu | None) -> int | None:
 
 
 def busy_diagnosis(request: Request, among: Candidates) -> Diagnosis:
-    """Names each card that has no room, what is free on it and who holds the rest."""
-    full = [gpu for gpu in among.gpus if not has_room(request, gpu)]
+    """Names each GPU that is too full, its free memory and the processes using it."""
+    full = [gpu for gpu in among.gpus if not is_usable(request, gpu)]
     evidence = [
-        f"{describe_holders(gpu)}. It needs {format_size(needed_free(request, gpu))} free."
+        f"{describe_usage(gpu)}. It needs {format_size(needed_free(request, gpu))} free."
         for gpu in full
     ]
     if request.wait:
@@ -162,23 +167,23 @@ def busy_diagnosis(request: Request, among: Candidates) -> Diagnosis:
     if request.min_free is not None:
         remedies.append("Lower `min_free`.")
     if len(full) < len(among.gpus):
-        remedies.append("Ask for fewer cards with `gpus=`.")
+        remedies.append("Ask for fewer GPUs with `gpus=`.")
     remedies.append("Train on the CPU with `oomguard.configure(gpus=0)`.")
     return Diagnosis(cause="gpu-busy", evidence=evidence, remedies=remedies)
 
 
-def describe_holders(gpu: Gpu, most: int = 3) -> str:
-    holders = [str(process) for process in gpu.processes[:most]]
+def describe_usage(gpu: Gpu, most: int = 3) -> str:
+    users = [str(process) for process in gpu.processes[:most]]
     if len(gpu.processes) > most:
-        holders.append(f"{len(gpu.processes) - most} more hold the rest")
-    return "; ".join([str(gpu), *(holders or ["no process that holds it is visible from here"])])
+        users.append(f"{len(gpu.processes) - most} more hold the rest")
+    return "; ".join([str(gpu), *(users or ["no process using it is visible from here"])])
 
 
 def _check_gpus(gpus: object) -> None:
     expected = "`gpus` should be a count, or a list of indices or UUIDs from `oomguard status`"
     names = gpus if isinstance(gpus, list | tuple | range) else [gpus or 0]
     if isinstance(gpus, str | bool) or not all(type(name) in (int, str) for name in names):
-        hint = " Write [0, 1] for those two cards, or 2 for any two."
+        hint = " Write [0, 1] for those two GPUs, or 2 for any two."
         raise TypeError(f"{expected}. Received: {gpus!r}.{hint}")
     if any(isinstance(name, int) and name < 0 for name in names):
         raise ValueError(f"{expected}. Received: {gpus!r}. For no GPU, pass 0.")
@@ -196,7 +201,7 @@ def _find(name: int | str, visible: list[Gpu]) -> Gpu:
     if len(matches) != 1:
         problem = "matches several" if matches else "is not one"
         raise ValueError(
-            f"{name!r} in `gpus` {problem} of the cards that this process may use: "
+            f"{name!r} in `gpus` {problem} of the GPUs that this process may use: "
             f"{_list(visible)}. Name one of those, or change {VARIABLE}."
         )
     return matches[0]

@@ -6,8 +6,8 @@ from oomguard._sizes import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
-    """A GPU that TensorFlow will use. What NVML does not tell is None.
+class ConfiguredGpu:
+    """A GPU that TensorFlow will use. A field that NVML does not report is None.
 
     Attributes:
         index: NVML's number, as `status` and nvidia-smi show it.
@@ -20,10 +20,10 @@ class Card:
     limit: int | None = None
 
     def __str__(self) -> str:
-        card = "a GPU that NVML does not know" if self.index is None else f"GPU {self.index}"
+        gpu = "a GPU that NVML does not know" if self.index is None else f"GPU {self.index}"
         name = f" ({self.name})" if self.name else ""
         limit = f" up to {format_size(self.limit)}" if self.limit else ""
-        return f"{card}{name}{limit}"
+        return f"{gpu}{name}{limit}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +31,12 @@ class Configuration:
     """The settings in force after `configure`.
 
     Attributes:
-        gpus: The cards in TensorFlow's order, so the first is its "GPU:0".
+        gpus: The GPUs in TensorFlow's order, so the first is its "GPU:0".
         cpu_limit: The cap on TensorFlow's CPU allocator, in bytes.
         notes: Each thing that was asked for and not done, with the reason.
     """
 
-    gpus: list[Card] = field(default_factory=list)
+    gpus: list[ConfiguredGpu] = field(default_factory=list)
     cpu_limit: int | None = None
     allow_growth: bool = True
     soft_placement: bool = True
@@ -48,8 +48,8 @@ class Configuration:
             cap = f", capped at {format_size(self.cpu_limit)}" if self.cpu_limit else ""
             return f"Using the CPU{cap}."
         growth, soft = ("on" if on else "off" for on in (self.allow_growth, self.soft_placement))
-        cards = ", ".join(map(str, self.gpus))
-        return f"Using {cards}; memory growth {growth}, soft placement {soft}."
+        gpus = ", ".join(map(str, self.gpus))
+        return f"Using {gpus}; memory growth {growth}, soft placement {soft}."
 
     def __str__(self) -> str:
         return "\n".join([self.summary, *self.notes])

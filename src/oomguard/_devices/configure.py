@@ -1,15 +1,18 @@
-"""`oomguard.configure`, and its quiet forms for the harnesses."""
+"""`oomguard.configure`, and the defaults that apply when the user has not called it."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oomguard._devices import choice, taking
 from oomguard._devices.choice import Gpus, Request
-from oomguard._devices.configuration import Configuration as Configuration
+from oomguard._devices.configuration import Configuration
 from oomguard._devices.nvml import read_gpus
 from oomguard._devices.visibility import visible_gpus
 from oomguard._messages import logger
 from oomguard._sizes import Size
+
+if TYPE_CHECKING:  # `_types` imports NumPy, which should not load ahead of the user's script.
+    from oomguard._types import ConfigProto
 
 _request: Request | None = None
 _advised = False
@@ -24,23 +27,23 @@ def configure(
     allow_growth: bool = True,
     soft_placement: bool = True,
 ) -> Configuration:
-    """Chooses GPUs that have room and sets their memory options. Call it before building anything.
+    """Chooses GPUs with free memory and sets their memory options. Call it before any model.
 
     It does not initialise TensorFlow, so a strategy can follow it. Your own TensorFlow settings
     win. A second call keeps the first one's `gpus` and `memory_limit` unless it gives new ones.
 
     Args:
-        gpus: How many cards to take, freest first, or a list of UUIDs or of the indices that
-            `status` shows. By default every card with room, or one for each launched rank.
-        memory_limit: The most that TensorFlow may allocate on each card, such as "6GiB" or "80%".
-            By default what is free, less room for CUDA. With no GPU it caps the CPU allocator.
-        min_free: How much must be free on a card for it to be taken.
-        wait: How many seconds to wait for cards with room.
+        gpus: How many GPUs to take, freest first, or a list of UUIDs or of the indices that
+            `status` shows. By default every usable GPU, or one for each launched rank.
+        memory_limit: The most that TensorFlow may allocate on each GPU, such as "6GiB" or "80%".
+            By default the free memory, less a reserve for CUDA. With no GPU it caps the CPU.
+        min_free: The free memory that a GPU must have to be used.
+        wait: How many seconds to wait for GPUs with enough free memory.
         allow_growth: Whether memory is taken as it is needed, rather than all at the start.
         soft_placement: Whether an operation may run on another device than the one it asks for.
 
     Raises:
-        OutOfMemoryError: Too few cards have room. It names the processes that hold them.
+        OutOfMemoryError: Too few GPUs have free memory. It names the processes using them.
     """
     global _request
     request = Request(
@@ -63,11 +66,11 @@ def configure(
     return configuration
 
 
-def ensure_configured(config: Any = None) -> None:
+def ensure_configured(config: "ConfigProto | None" = None) -> None:
     """Configures with the defaults, unless `configure` has run or TensorFlow has started.
 
     `config` is the `ConfigProto` of a session that is about to open. The first context or session
-    sizes the allocators for good, so its cards and memory fraction are adopted as the user's own.
+    fixes the allocators' sizes, so the GPUs and memory fraction in `config` are applied first.
     """
     global _request
     from oomguard._compat.tensorflow import context
@@ -87,7 +90,7 @@ def ensure_configured(config: Any = None) -> None:
 
 
 def advise_if_unconfigured() -> str | None:
-    """For a TensorFlow that started with no `configure`: one line on what it would have done.
+    """Returns one line on what `configure` would have improved, if TensorFlow started without it.
 
     Returns None on every call but the first, and when there is nothing to gain.
     """
@@ -101,11 +104,11 @@ def advise_if_unconfigured() -> str | None:
 
     from oomguard._devices import memory, settings
 
-    cards = settings.match_cards(gpus)
-    if not cards:
+    matched = settings.match_gpus(gpus)
+    if not matched:
         return taking.describe_unseen(visible)
     devices = settings.visible_devices()
-    if not devices or not (first := cards[devices[0]]):
+    if not devices or not (first := matched[devices[0]]):
         return None
     advice = "Call oomguard.configure() before building the model"
     own = memory.own_pid(first.uuid, [process.pid for process in first.processes])
@@ -113,15 +116,15 @@ def advise_if_unconfigured() -> str | None:
     if first.processes:
         freest = max(visible, key=lambda gpu: gpu.free or 0)
         if (freest.free or 0) > 2 * (first.free or 0):
-            return f"Training on {choice.describe_holders(first)}. {advice} to take {freest}."
+            return f"Training on {choice.describe_usage(first)}. {advice} to take {freest}."
         if 2 * (first.free or 0) < (first.total or 0):
             return (
-                f"Training on {choice.describe_holders(first)}. {advice}, with min_free= and "
+                f"Training on {choice.describe_usage(first)}. {advice}, with min_free= and "
                 "wait= to wait for memory."
             )
     if not settings.growth() and not settings.own_limit(devices[0]):
         return (
             f"TensorFlow took nearly all that was free on {first.label}. {advice} to take memory "
-            "only as it is needed, from the freest card."
+            "only as it is needed, from the freest GPU."
         )
     return None

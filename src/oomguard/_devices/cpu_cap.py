@@ -1,4 +1,4 @@
-"""A cap on TensorFlow's CPU allocator, which turns a kernel kill into an error."""
+"""A cap on TensorFlow's CPU allocator, so that it raises before Linux's OOM killer strikes."""
 
 import os
 import sys
@@ -15,14 +15,14 @@ _set_here: int | None = None
 
 
 def cpu_cap() -> int | None:
-    """The cap that the environment gives, whoever set it."""
+    """The cap in bytes that the environment variables set, whether oomguard or the user did."""
     megabytes = os.environ.get(_LIMIT, "").strip()
     enabled = os.environ.get(_USE_BFC, "").lower() in ("1", "true")
     return int(megabytes) * MIB if enabled and megabytes.isdecimal() else None
 
 
 def import_without_onednn() -> None:
-    """oneDNN crashes the process when an allocation fails, and is switched at import."""
+    """oneDNN crashes when an allocation fails, and can be turned off only before the import."""
     if "tensorflow" not in sys.modules:
         os.environ.setdefault(_ONEDNN, "0")
     import tensorflow  # noqa: F401
@@ -62,9 +62,10 @@ def cap_cpu(memory_limit: Size, notes: list[str]) -> None:
 
 
 def _claim_as_one_region() -> None:
-    """Has the allocator take its cap at once, like a preallocated card. No page is touched.
+    """Makes the allocator reserve its whole cap at once, as on a GPU. No RAM is touched.
 
-    A tensor cannot span regions, so a cap that is reached by doubling holds far less than its size.
+    Otherwise it reserves regions of doubling size. A tensor cannot span regions, so large tensors
+    would fail well below the cap.
     """
     import tensorflow as tf
 

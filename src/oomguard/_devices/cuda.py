@@ -1,4 +1,4 @@
-"""Asking CUDA's driver which cards it sees, in its order. Also runs as a script, for a child."""
+"""Asks CUDA's driver which GPUs it sees, in its order. A child process runs this as a script."""
 
 import ctypes
 import subprocess
@@ -9,16 +9,16 @@ _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _CHILD_TIMEOUT = 60
 
 
-def cards_in_this_process() -> list[str] | None:
-    """The UUIDs of CUDA's cards, or None while CUDA has not started here. Does not start it."""
+def gpus_in_this_process() -> list[str] | None:
+    """The UUIDs of CUDA's GPUs, or None while CUDA has not started here. Does not start it."""
     try:
         return _uuids(ctypes.CDLL(_LIBRARY))
     except OSError:
         return None
 
 
-def cards_in_a_child() -> list[str] | None:
-    """The UUIDs that CUDA would see. Starting it here would fix the list for good."""
+def gpus_in_a_child() -> list[str] | None:
+    """The UUIDs that CUDA would see. Starting CUDA in this process would freeze the list."""
     command = [sys.executable, "-I", __file__]
     try:
         return subprocess.check_output(

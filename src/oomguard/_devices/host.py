@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-# By file system type: the limit, the usage, and the cache that the kernel drops before it kills.
+# By file system type: the limit's file, the usage's file, and the key for reclaimable cache.
 _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", "inactive_file"),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -23,7 +23,7 @@ class HostMemory:
 
 
 def host_memory(root: Path = Path("/")) -> HostMemory:
-    """Returns the machine's memory, or a container's share of it. `root` holds `proc` and `sys`."""
+    """Returns the machine's memory, or a container's share. `root` contains `proc` and `sys`."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for kind, folder in memory_cgroups(root):

@@ -14,7 +14,7 @@ from oomguard._devices import choice, settings
 from oomguard._devices.cpu_cap import cpu_cap
 from oomguard._devices.host import host_memory
 from oomguard._devices.nvml import Gpu, read_gpus, read_usage
-from oomguard._devices.taking import earlier_holders
+from oomguard._devices.taking import earlier_pids
 
 _highest_ever: defaultdict[str, int] = defaultdict(int)
 _highest_since_mark: defaultdict[str, int] = defaultdict(int)
@@ -27,8 +27,8 @@ class Memory:
 
     Attributes:
         capacity: The most that the allocator can hold right now, what is in use included. On a
-            GPU with growth it falls when a neighbour takes memory, and rises when one leaves.
-        in_use: What live tensors take. None where the allocator keeps no count.
+            GPU with growth it falls when another process takes memory, and rises when it exits.
+        in_use: What live tensors take. None if the allocator has no statistics.
         peak: The highest `in_use` since `reset_peak`.
         limit: The allocator's own limit, configured or TensorFlow's default.
     """
@@ -66,7 +66,7 @@ def reset_peak(device: str | None = None) -> None:
 
 
 def mark() -> dict[str, int]:
-    """Starts a stretch for `highest_since_mark`, and returns what is in use on each device."""
+    """Restarts `highest_since_mark`, and returns the bytes in use on each device."""
     for name in _device_names():
         reset_peak(name)
     _highest_since_mark.clear()
@@ -74,14 +74,14 @@ def mark() -> dict[str, int]:
 
 
 def highest_since_mark() -> dict[str, int]:
-    """The peak on each device that trains and keeps a count, across any `reset_peak`."""
+    """The peak since `mark` on each device that has statistics, whatever `reset_peak` did."""
     counted = [name for name in _device_names() if measure(name).peak is not None]
     return {name: _highest_since_mark[name] for name in counted}
 
 
 def own_pid(uuid: str | None, pids: Collection[int]) -> int:
-    """This process's id among a card's `pids`, which in a container may be the host's ids."""
-    newcomers = set(pids) - earlier_holders.get(uuid, set())
+    """This process's id among a GPU's `pids`, which in a container may be the host's ids."""
+    newcomers = set(pids) - earlier_pids.get(uuid, set())
     if os.getpid() not in pids and len(newcomers) == 1 and context.allocators_exist():
         _own_pids.setdefault(uuid, *newcomers)
     return os.getpid() if os.getpid() in pids else _own_pids.get(uuid, os.getpid())
@@ -121,7 +121,7 @@ def _measure_cpu(name: str) -> Memory:
 
 def _measure_gpu(name: str) -> Memory:
     device, limit = settings.logical_devices()[int(name.removeprefix("GPU:"))]
-    gpu = _cards()[device]
+    gpu = _matched_gpus()[device]
     started = context.allocators_exist()
     limit = (_allocator_limits().get(name) if started else None) or limit
     limit = limit or settings.limit_on(device, gpu)
@@ -133,7 +133,7 @@ def _measure_gpu(name: str) -> Memory:
     if not started:
         reachable = free - choice.reserve(gpu, free)
     elif limit and not settings.growth():
-        reachable = limit  # taken whole at the start
+        reachable = limit  # without growth, the allocator took its whole limit at the start
     else:
         # TensorFlow does not tell how large its pool is. NVML's figure includes CUDA's own use.
         own = usage.get(own_pid(gpu.uuid, usage)) or 0
@@ -143,13 +143,13 @@ def _measure_gpu(name: str) -> Memory:
 
 
 @cache
-def _cards() -> dict[settings.PhysicalDevice, Gpu | None]:
-    return settings.match_cards(read_gpus())
+def _matched_gpus() -> dict[settings.PhysicalDevice, Gpu | None]:
+    return settings.match_gpus(read_gpus())
 
 
 @cache
 def _allocator_limits() -> dict[str, int]:
     try:
         return context.allocator_limits()
-    except (RuntimeError, tf.errors.OpError):  # a session has numbered the cards another way
+    except (RuntimeError, tf.errors.OpError):  # a session has numbered the GPUs another way
         return {}

@@ -1,9 +1,9 @@
-"""The one boundary around NVML. It never raises: whatever the driver withholds is None."""
+"""All calls to NVML. Nothing here raises: a value that the driver does not report is None."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import pynvml
 
@@ -11,16 +11,19 @@ from oomguard._devices.host import host_memory
 from oomguard._devices.processes import Process, identify
 from oomguard._sizes import format_size
 
+_Handle: TypeAlias = Any  # NVML's opaque pointer to a GPU.
+
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
+_handles: dict[str, _Handle] = {}  # by UUID
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """A card, or a MIG instance of one. Sizes are in bytes.
+    """A GPU, or a MIG instance of one. Sizes are in bytes.
 
     Attributes:
-        index: NVML's number, as nvidia-smi shows it. CUDA may number the cards differently.
-            MIG instances carry their card's.
+        index: NVML's number, as nvidia-smi shows it. CUDA may number the GPUs differently.
+            MIG instances have the index of their GPU.
         compute_mode: "default", "exclusive" (one process at a time) or "prohibited".
     """
 
@@ -43,7 +46,7 @@ class Gpu:
         return (self.uuid or "").startswith("MIG-")
 
     def without(self, pid: int) -> "Gpu":
-        """The card as it would be if that process let go of it."""
+        """The GPU as it would be if the process `pid` freed its memory."""
         held = sum(process.used or 0 for process in self.processes if process.pid == pid)
         others = [process for process in self.processes if process.pid != pid]
         return replace(self, free=None if self.free is None else self.free + held, processes=others)
@@ -67,19 +70,13 @@ def read_gpus(notes: list[str] | None = None) -> list[Gpu]:
     except pynvml.NVMLError as error:
         notes.append(f"The NVIDIA driver does not answer: {_reason(error)}.")
         return []
-    return [gpu for index in range(count) for gpu in _read_card(index, notes)]
+    return [gpu for index in range(count) for gpu in _read_gpu(index, notes)]
 
 
 def read_usage(uuid: str) -> tuple[int | None, dict[int, int | None]]:
-    """The quick reading: a GPU's free memory, and each process's use by pid.
-
-    `uuid` comes from an earlier `read_gpus()`.
-    """
+    """A GPU's free memory and each process's use by pid, quickly. Call `read_gpus` once first."""
     handle = _handles[uuid]
     return _memory(handle, "", [])[1], _usage_by_pid(handle) or {}
-
-
-_handles: dict[str, Any] = {}
 
 
 @cache
@@ -87,7 +84,7 @@ def _open() -> None:
     pynvml.nvmlInit()
 
 
-def _read_card(index: int, notes: list[str]) -> list[Gpu]:
+def _read_gpu(index: int, notes: list[str]) -> list[Gpu]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:
@@ -95,7 +92,7 @@ def _read_card(index: int, notes: list[str]) -> list[Gpu]:
         return [Gpu(index=index)]
 
     pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
-    card = Gpu(
+    gpu = Gpu(
         index=index,
         pci_bus_id=pci.busId if pci else None,
         compute_capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
@@ -104,24 +101,24 @@ def _read_card(index: int, notes: list[str]) -> list[Gpu]:
     instances = _mig_instances(handle)
     if instances:
         notes.append(f"GPU {index} is split by MIG, so each of its instances is listed.")
-    return [_read_device(card, device, notes) for device in instances or [handle]]
+    return [_read_device(gpu, device, notes) for device in instances or [handle]]
 
 
-def _read_device(card: Gpu, handle: Any, notes: list[str]) -> Gpu:
+def _read_device(gpu: Gpu, handle: _Handle, notes: list[str]) -> Gpu:
     uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
     if uuid:
         _handles[uuid] = handle
-    total, free = _memory(handle, card.label, notes)
+    total, free = _memory(handle, gpu.label, notes)
     usage = _usage_by_pid(handle)
     if usage is None:
-        notes.append(f"The driver does not say which processes use {card.label}.")
+        notes.append(f"The driver does not say which processes use {gpu.label}.")
     processes = [identify(pid, used) for pid, used in (usage or {}).items()]
     processes.sort(key=lambda process: -(process.used or 0))
     name = _ask(pynvml.nvmlDeviceGetName, handle)
-    return replace(card, uuid=uuid, name=name, total=total, free=free, processes=processes)
+    return replace(gpu, uuid=uuid, name=name, total=total, free=free, processes=processes)
 
 
-def _mig_instances(handle: Any) -> list[Any]:
+def _mig_instances(handle: _Handle) -> list[_Handle]:
     mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         return []
@@ -130,7 +127,7 @@ def _mig_instances(handle: Any) -> list[Any]:
     return [instance for instance in found if instance is not None]
 
 
-def _memory(handle: Any, label: str, notes: list[str]) -> tuple[int | None, int | None]:
+def _memory(handle: _Handle, label: str, notes: list[str]) -> tuple[int | None, int | None]:
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         if memory.total:
@@ -145,7 +142,7 @@ def _memory(handle: Any, label: str, notes: list[str]) -> tuple[int | None, int 
     return host.total, host.available
 
 
-def _usage_by_pid(handle: Any) -> dict[int, int | None] | None:
+def _usage_by_pid(handle: _Handle) -> dict[int, int | None] | None:
     computing = _running("Compute", handle)
     if computing is None:
         return None
@@ -153,7 +150,7 @@ def _usage_by_pid(handle: Any) -> dict[int, int | None] | None:
     return {entry.pid: entry.usedGpuMemory for entry in entries}
 
 
-def _running(kind: str, handle: Any) -> list[Any] | None:
+def _running(kind: str, handle: _Handle) -> list[pynvml.nvmlFriendlyObject] | None:
     for version in ("v3", "v2"):  # drivers before 510 have only the second
         function = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
         if (entries := _ask(function, handle)) is not None:
@@ -161,10 +158,10 @@ def _running(kind: str, handle: Any) -> list[Any] | None:
     return None
 
 
-def _ask(function: Callable[..., Any] | None, *arguments: Any) -> Any:
+def _ask(function: Callable[..., Any] | None, *arguments: object) -> Any:
     try:
         return function(*arguments) if function else None
-    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers garble the card's name
+    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers garble the GPU's name
         return None
 
 

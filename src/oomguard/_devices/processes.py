@@ -1,4 +1,4 @@
-"""Who is behind a process id that NVML reports."""
+"""Finds the user and the command behind a process id that NVML reports."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from oomguard._diagnosis.result import printable
 from oomguard._sizes import format_size
 
 # Linux gives the machine's own PID namespace this fixed number.
@@ -24,8 +25,8 @@ class Process:
     command: str | None = None
 
     def __str__(self) -> str:
-        # Another user wrote the command, so it must not be able to drive the terminal.
-        command = "".join(c if c.isprintable() else " " for c in self.command or "")
+        # Another user wrote the command, so it must not send control codes to the terminal.
+        command = printable(" ".join((self.command or "").split()))
         if len(command) > _COMMAND_WIDTH:
             command = command[: _COMMAND_WIDTH - 3] + "..."
         who = ", ".join(filter(None, [self.user, command])) or "not visible from here"
@@ -34,7 +35,7 @@ class Process:
 
 
 def identify(pid: int, used: int | None) -> Process:
-    """Adds the owner and the command, unless the id may belong to some other process here."""
+    """Adds the owner and the command, unless `pid` may be from another PID namespace."""
     user = command = None
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""This process's place among those that a launcher started on the machine."""
+"""Reads this process's local rank from the variables that launchers such as mpirun set."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _LAUNCHERS = {
 
 
 def local_rank(environ: Mapping[str, str]) -> int | None:
-    """Returns the local rank, or None for a process that has the machine's cards to itself."""
+    """Returns the local rank, or None for a process that has the machine's GPUs to itself."""
     for rank_variable, size_variable in _LAUNCHERS.items():
         rank = environ.get(rank_variable, "").strip()
         if not rank.isdecimal():

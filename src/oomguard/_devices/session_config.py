@@ -1,15 +1,14 @@
-"""The process's device settings, carried into a graph-mode session."""
-
-from typing import Any
+"""Copies the process's device settings into the `ConfigProto` of a TF1 session."""
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import context
 from oomguard._devices import settings
+from oomguard._types import ConfigProto
 
 
-def session_config(config: Any = None) -> Any:
-    """Returns a copy of a `ConfigProto` with the chosen cards, limits, growth and soft placement.
+def session_config(config: ConfigProto | None = None) -> ConfigProto:
+    """Returns a copy of a `ConfigProto` with the chosen GPUs, limits, growth and soft placement.
 
     Call `ensure_configured(config)` first. Whatever `config` sets itself is kept. A proto cannot
     tell False from unset, so growth and soft placement are turned off through `configure`.
@@ -29,7 +28,9 @@ def session_config(config: Any = None) -> Any:
     return merged
 
 
-def _merge_gpu_options(options: Any, chosen: Any, count: int | None) -> None:
+def _merge_gpu_options(
+    options: tf.compat.v1.GPUOptions, chosen: tf.compat.v1.GPUOptions, count: int | None
+) -> None:
     options.allow_growth |= chosen.allow_growth
     if chosen.experimental.disallow_retry_on_allocation_failure:
         options.experimental.disallow_retry_on_allocation_failure = True
@@ -41,7 +42,7 @@ def _merge_gpu_options(options: Any, chosen: Any, count: int | None) -> None:
     if options.per_process_gpu_memory_fraction or options.experimental.virtual_devices:
         return
     options.per_process_gpu_memory_fraction = chosen.per_process_gpu_memory_fraction
-    # TensorFlow wants limits for exactly the cards that the session uses, or for none.
+    # TensorFlow wants limits for exactly the GPUs that the session uses, or for none.
     used = [index.strip() for index in options.visible_device_list.split(",")]
     if all(index in limits for index in used) and (count is None or count >= len(used)):
         options.experimental.virtual_devices.extend(limits[index] for index in used)

@@ -1,7 +1,7 @@
-"""Reading and writing TensorFlow's device settings, where the user's own always win."""
+"""Reads and writes TensorFlow's device settings, and never overwrites one that the user made."""
 
 import os
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -9,28 +9,29 @@ from oomguard._compat.tensorflow import context
 from oomguard._devices.nvml import Gpu
 from oomguard._devices.visibility import visible_gpus
 from oomguard._sizes import MIB
+from oomguard._types import ConfigProto
 
-PhysicalDevice = Any
+PhysicalDevice: TypeAlias = tf.config.PhysicalDevice
 
 _FORCE_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _OWN_RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
 
-# What was set here, so that a second call does not take it for the user's word.
+# The settings that oomguard made, so that a second call does not mistake them for the user's.
 _written: dict[object, object] = {}
 
 
-def match_cards(gpus: list[Gpu]) -> dict[PhysicalDevice, Gpu | None]:
-    """Pairs each of TensorFlow's physical GPUs with NVML's card, or with None if unsure."""
+def match_gpus(gpus: list[Gpu]) -> dict[PhysicalDevice, Gpu | None]:
+    """Pairs each of TensorFlow's physical GPUs with NVML's record of it, or with None if unsure."""
     devices = tf.config.list_physical_devices("GPU")
     visible = visible_gpus(gpus)
     if len(visible) > len(devices):
-        # TensorFlow passes over cards that are too old or too weak, such as one for the display.
+        # TensorFlow passes over GPUs that are too old or too weak, such as one for the display.
         names = {_name_of(device) for device in devices}
         visible = [gpu for gpu in visible if gpu.name in names]
-    # Only CUDA obeys CUDA_VISIBLE_DEVICES: a device plugin may list every card.
-    for cards in (visible, gpus):
-        if len(cards) == len(devices):
-            return dict(zip(devices, cards, strict=True))
+    # Only CUDA obeys CUDA_VISIBLE_DEVICES: a device plugin may list every GPU.
+    for listed in (visible, gpus):
+        if len(listed) == len(devices):
+            return dict(zip(devices, listed, strict=True))
     return dict.fromkeys(devices)
 
 
@@ -62,7 +63,7 @@ def logical_devices() -> list[tuple[PhysicalDevice, int | None]]:
 
 
 def limit_on(device: PhysicalDevice, gpu: Gpu | None) -> int | None:
-    """The limit that is set on a whole card, by anyone and in any way."""
+    """The limit on a physical GPU, from its logical devices or from a memory fraction."""
     if parts := tf.config.get_logical_device_configuration(device):
         return int(sum(part.memory_limit for part in parts) * MIB)
     fraction = context.base_gpu_options().per_process_gpu_memory_fraction
@@ -70,7 +71,7 @@ def limit_on(device: PhysicalDevice, gpu: Gpu | None) -> int | None:
 
 
 def own_limit(device: PhysicalDevice) -> str | None:
-    """Names the user's setting that decides this card's limit, if there is one."""
+    """Names the user's setting that decides this GPU's limit, if there is one."""
     parts = tf.config.get_logical_device_configuration(device)
     if parts and parts != _written.get(device):
         return "set_logical_device_configuration"
@@ -132,8 +133,8 @@ def set_fail_fast(enable: bool) -> None:
         _written["fail fast"] = options.disallow_retry_on_allocation_failure = enable
 
 
-def adopt(config: Any) -> None:
-    """Takes a session's choice of cards and memory as the user's own, for the whole process."""
+def adopt(config: ConfigProto) -> None:
+    """Applies a session's GPUs and memory limits to the whole process, as the user's settings."""
     options, count = config.gpu_options, config.device_count.get("GPU")
     if options.visible_device_list or count == 0:
         devices = tf.config.list_physical_devices("GPU")

@@ -1,4 +1,4 @@
-"""A look at the GPUs and at host memory, without TensorFlow."""
+"""`oomguard.status`: GPU and host memory, read without TensorFlow."""
 
 from dataclasses import dataclass
 
@@ -25,9 +25,9 @@ class Status:
 
 
 def status() -> Status:
-    """Returns each GPU's memory, the processes that hold it, and host memory.
+    """Returns each GPU's memory, the processes using it, and host memory.
 
-    Like nvidia-smi, it shows every card whatever `CUDA_VISIBLE_DEVICES` says.
+    Like nvidia-smi, it shows every GPU whatever `CUDA_VISIBLE_DEVICES` says.
     """
     notes: list[str] = []
     return Status(read_gpus(notes), host_memory(), notes)

@@ -1,24 +1,24 @@
-"""Carrying out a request: take the cards before TensorFlow does, then size its allocators.
+"""Carries out `configure`: selects the GPUs before TensorFlow does, then sizes its allocators.
 
-TensorFlow is imported as late as possible here, because it reads some switches at import.
+TensorFlow is imported as late as possible here, because it reads some variables at import.
 """
 
 import os
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 from oomguard._devices import choice, cpu_cap, cuda, ranks, waiting
 from oomguard._devices.choice import Candidates, Request
-from oomguard._devices.configuration import Card, Configuration
+from oomguard._devices.configuration import Configuration, ConfiguredGpu
 from oomguard._devices.nvml import Gpu, read_gpus
 from oomguard._devices.visibility import VARIABLE, visible_gpus
 from oomguard._messages import logger
 from oomguard._sizes import format_size
 
-Cards = dict[Any, Gpu | None]  # by TensorFlow's physical device
+Matched: TypeAlias = dict[Any, Gpu | None]  # NVML's record of each `tf.config.PhysicalDevice`.
 
-# Who was on each card, by UUID, before this process. See `memory.own_pid`.
-earlier_holders: dict[str | None, set[int]] = {}
+# The pids that were using each GPU, by UUID, before this process. See `memory.own_pid`.
+earlier_pids: dict[str | None, set[int]] = {}
 
 
 def carry_out(request: Request, previous: Request | None) -> Configuration:
@@ -35,26 +35,26 @@ def carry_out(request: Request, previous: Request | None) -> Configuration:
     from oomguard._devices import settings
 
     notes = []
-    cards = settings.match_cards(gpus)
-    if len(cards) < len(expected):
-        notes.append(describe_unseen([gpu for gpu in expected if gpu not in cards.values()]))
-    elif not cards:
+    matched = settings.match_gpus(gpus)
+    if len(matched) < len(expected):
+        notes.append(describe_unseen([gpu for gpu in expected if gpu not in matched.values()]))
+    elif not matched:
         notes += [problem for problem in problems if not problem.startswith("No NVIDIA driver")]
         if not expected and request.gpus:
             choice.candidates(request, [])  # raises, since there is nothing to choose from
 
-    if cards and context.allocators_exist():
-        notes += _do_what_is_left(request, cards) if request != previous else []
-    elif cards:
-        _size_allocators(request, _make_visible(request, cards, chosen, notes), notes)
+    if matched and context.allocators_exist():
+        notes += _configure_late(request, matched) if request != previous else []
+    elif matched:
+        _size_allocators(request, _make_visible(request, matched, chosen, notes), notes)
 
-    in_use = {device: cards[device] for device in settings.visible_devices()}
+    in_use = {device: matched[device] for device in settings.visible_devices()}
     if not in_use and request.memory_limit is not None:
         cpu_cap.cap_cpu(request.memory_limit, notes)
     if not in_use and request.min_free is not None:
         notes.append("min_free is not checked, because no GPU is in use.")
     return Configuration(
-        gpus=[_card(gpu, settings.limit_on(device, gpu)) for device, gpu in in_use.items()],
+        gpus=[_configured(gpu, settings.limit_on(device, gpu)) for device, gpu in in_use.items()],
         cpu_limit=cpu_cap.cpu_cap(),
         allow_growth=settings.growth() if in_use else request.allow_growth,
         soft_placement=settings.set_soft_placement(request.soft_placement, notes),
@@ -81,14 +81,14 @@ def order_is_open() -> bool:
 
         if context.devices_listed() or context.allocators_exist():
             return False
-    return cuda.cards_in_this_process() is None
+    return cuda.gpus_in_this_process() is None
 
 
 def _take_before_cuda_starts(request: Request, visible: list[Gpu]) -> list[Gpu]:
-    """UUIDs in the variable fix CUDA's numbering, and keep it off the cards that are left out."""
+    """Writes the chosen UUIDs to CUDA_VISIBLE_DEVICES, which orders them and hides the others."""
     rank = ranks.local_rank(os.environ)
     chosen = _take(request, choice.candidates(request, visible, rank))
-    # Ranks keep their peers' cards in view: NCCL uses them, and scripts index them by rank.
+    # A rank keeps the other ranks' GPUs visible: NCCL uses them, and scripts index them by rank.
     shown = visible if rank is not None and chosen and not chosen[0].is_mig else chosen
     # Not an empty string, which Windows takes for unset.
     os.environ[VARIABLE] = ",".join(str(gpu.uuid) for gpu in shown) or "-1"
@@ -96,40 +96,40 @@ def _take_before_cuda_starts(request: Request, visible: list[Gpu]) -> list[Gpu]:
 
 
 def _take(request: Request, among: Candidates) -> list[Gpu]:
-    """Returns a fresh reading of the cards to take, after waiting for them if need be."""
-    chosen, among = waiting.wait_for_room(request, among)
+    """Returns a fresh reading of the GPUs to take, after waiting for them if need be."""
+    chosen, among = waiting.wait_for_memory(request, among)
     if chosen is None:
         import tensorflow as tf
 
         from oomguard._errors import OutOfMemoryError
 
         if not tf.config.list_physical_devices("GPU"):
-            return among.gpus  # busy cards are no obstacle to a TensorFlow that cannot use them
+            return among.gpus  # this TensorFlow cannot use GPUs, so busy ones do not matter
         if request.min_free is not None and not waiting.could_ever_fit(request, among):
             raise ValueError(
-                f"`min_free` should fit on an empty card. Received: {request.min_free!r}. "
+                f"`min_free` should fit on an empty GPU. Received: {request.min_free!r}. "
                 f"{'. '.join(map(str, among.gpus))}."
             )
         raise OutOfMemoryError(choice.busy_diagnosis(request, among))
     for gpu in among.gpus:
-        earlier_holders[gpu.uuid] = {process.pid for process in gpu.processes}
-        if chosen and not choice.has_room(request, gpu):
-            logger.info(f"Leaving out {choice.describe_holders(gpu)}.")
+        earlier_pids[gpu.uuid] = {process.pid for process in gpu.processes}
+        if chosen and not choice.is_usable(request, gpu):
+            logger.info(f"Leaving out {choice.describe_usage(gpu)}.")
     return chosen
 
 
 def _make_visible(
-    request: Request, cards: Cards, chosen: list[Gpu] | None, notes: list[str]
-) -> Cards:
-    """Hides the cards that are not chosen, choosing first if CUDA had started. Returns the rest."""
+    request: Request, matched: Matched, chosen: list[Gpu] | None, notes: list[str]
+) -> Matched:
+    """Hides the GPUs that are not chosen, choosing first if CUDA had started. Returns the rest."""
     from oomguard._devices import settings
 
     own = settings.own_visible_devices()
-    known = [gpu for device in (cards if own is None else own) if (gpu := cards[device])]
-    if None in cards.values():
+    known = [gpu for device in (matched if own is None else own) if (gpu := matched[device])]
+    if None in matched.values():
         notes.append("NVML does not know TensorFlow's GPUs, so their free memory is not checked.")
         if own is None and isinstance(request.gpus, int):
-            settings.set_visible_devices(list(cards)[: request.gpus])
+            settings.set_visible_devices(list(matched)[: request.gpus])
         elif request.gpus is not None:
             notes.append(f"gpus={request.gpus!r} is not applied.")
         return dict.fromkeys(settings.visible_devices())
@@ -141,7 +141,9 @@ def _make_visible(
     elif chosen is None:
         chosen = _take(request, choice.candidates(request, known, ranks.local_rank(os.environ)))
     by_uuid = {gpu.uuid: gpu for gpu in chosen}
-    kept: Cards = {d: by_uuid[gpu.uuid] for d, gpu in cards.items() if gpu and gpu.uuid in by_uuid}
+    kept: Matched = {
+        d: by_uuid[gpu.uuid] for d, gpu in matched.items() if gpu and gpu.uuid in by_uuid
+    }
     if own is None:
         settings.set_visible_devices(list(kept))
     if kept and chosen[0] in kept.values() and next(iter(kept.values())) != chosen[0]:
@@ -152,51 +154,51 @@ def _make_visible(
     return kept
 
 
-def _size_allocators(request: Request, cards: Cards, notes: list[str]) -> None:
+def _size_allocators(request: Request, matched: Matched, notes: list[str]) -> None:
     from oomguard._devices import settings
 
-    if not cards:
+    if not matched:
         return
     settings.set_growth(request.allow_growth, notes)
-    if own := next(filter(None, map(settings.own_limit, cards)), None):
-        # TensorFlow takes one kind of limit for all cards, so the user's is left to stand alone.
+    if own := next(filter(None, map(settings.own_limit, matched)), None):
+        # TensorFlow takes one kind of limit for all GPUs, so none is added to the user's.
         if request.memory_limit is not None:
             notes.append(f"Your {own} wins over memory_limit={request.memory_limit!r}.")
     else:
-        for device, gpu in cards.items():
+        for device, gpu in matched.items():
             if limit := _limit_for(request, gpu, notes):
                 settings.set_limit(device, limit)
     if request.memory_limit and os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async":
         notes.append("With your TF_GPU_ALLOCATOR=cuda_malloc_async, a limit is not a hard cap.")
-    # The allocator's wait lets copies between devices finish and free their buffers. With one
-    # device and no peers there is next to nothing to wait for.
+    # After a failed allocation TensorFlow waits 10 s, so that copies between devices can finish and
+    # free their buffers. With one device and no other workers, that wait gains next to nothing.
     alone = len(settings.logical_devices()) == 1 and not ranks.is_distributed(os.environ)
     settings.set_fail_fast(alone)
 
 
 def _limit_for(request: Request, gpu: Gpu | None, notes: list[str]) -> int | None:
     asked = choice.asked_limit(request, gpu)
-    room = choice.room_on(gpu) if gpu else None
-    if gpu and asked and room and asked > room:
+    largest = choice.largest_limit(gpu) if gpu else None
+    if gpu and asked and largest and asked > largest:
         notes.append(
-            f"memory_limit is lowered from {format_size(asked)} to {format_size(room)}, which "
-            f"leaves room for CUDA's libraries on {gpu}."
+            f"memory_limit is lowered from {format_size(asked)} to {format_size(largest)}, which "
+            f"leaves memory for CUDA's libraries on {gpu}."
         )
-        return room
-    return asked or room
+        return largest
+    return asked or largest
 
 
-def _do_what_is_left(request: Request, cards: Cards) -> list[str]:
-    """For a TensorFlow that has started. Returns notes on what can no longer be done."""
+def _configure_late(request: Request, matched: Matched) -> list[str]:
+    """Waits for memory once TensorFlow has started. Returns notes on what it is too late for."""
     from oomguard._devices import settings
 
     devices = settings.visible_devices()
-    known = [gpu for device in devices if (gpu := cards[device])]
+    known = [gpu for device in devices if (gpu := matched[device])]
     missed = []
     if not choice.is_met_by(request.gpus, known):
         missed.append(f"gpus={request.gpus!r}")
     limits = [
-        (settings.limit_on(d, cards[d]), choice.asked_limit(request, cards[d])) for d in devices
+        (settings.limit_on(d, matched[d]), choice.asked_limit(request, matched[d])) for d in devices
     ]
     if any(asked and limit != asked for limit, asked in limits):
         missed.append(f"memory_limit={request.memory_limit!r}")
@@ -209,15 +211,14 @@ def _do_what_is_left(request: Request, cards: Cards) -> list[str]:
             f"Too late to set {', '.join(missed)}: TensorFlow has started. "
             "Restart Python and call configure() first."
         )
-    latest = {gpu.uuid: gpu for gpu in waiting.read_counting_own_as_free()}
-    among = Candidates([latest.get(gpu.uuid, gpu) for gpu in known], len(known))
-    _, among = waiting.wait_for_room(request, among, waiting.read_counting_own_as_free)
-    # Not an error: in a container, the memory that this process holds looks like a neighbour's.
-    full = [gpu for gpu in among.gpus if not choice.has_room(request, gpu)]
-    return notes + [f"Too late to leave out {choice.describe_holders(gpu)}." for gpu in full]
+    among = Candidates(known, len(known)).refreshed(waiting.read_counting_own_as_free())
+    _, among = waiting.wait_for_memory(request, among, waiting.read_counting_own_as_free)
+    # Not an error: in a container, this process's own memory looks like another process's.
+    full = [gpu for gpu in among.gpus if not choice.is_usable(request, gpu)]
+    return notes + [f"Too late to leave out {choice.describe_usage(gpu)}." for gpu in full]
 
 
-def _card(gpu: Gpu | None, limit: int | None) -> Card:
+def _configured(gpu: Gpu | None, limit: int | None) -> ConfiguredGpu:
     if gpu is None:
-        return Card(limit=limit)
-    return Card(index=gpu.index, uuid=gpu.uuid, name=gpu.name, limit=limit)
+        return ConfiguredGpu(limit=limit)
+    return ConfiguredGpu(index=gpu.index, uuid=gpu.uuid, name=gpu.name, limit=limit)

@@ -1,4 +1,4 @@
-"""Which of NVML's cards CUDA shows this process, and in what order."""
+"""Works out which GPUs CUDA shows to this process, and in what order."""
 
 import os
 import re
@@ -10,23 +10,23 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
-    """Returns the cards that this process may use, in CUDA's order where that is decided."""
+    """Returns the GPUs that this process may use, in CUDA's order where that is decided."""
     gpus = sorted((gpu for gpu in gpus if gpu.uuid), key=lambda gpu: gpu.pci_bus_id or "")
     if not gpus:
         return []
     value = os.environ.get(VARIABLE)
-    uuids = cuda.cards_in_this_process()
+    uuids = cuda.gpus_in_this_process()
     if uuids is None and value is not None and _only_cuda_knows(value, gpus):
-        uuids = cuda.cards_in_a_child()
+        uuids = cuda.gpus_in_a_child()
     if uuids is None:
         return gpus if value is None else parse_visible_devices(value, gpus)
     return [gpu for uuid in uuids for gpu in gpus if str(gpu.uuid).endswith(uuid)]
 
 
 def parse_visible_devices(value: str, gpus: list[Gpu]) -> list[Gpu]:
-    """Reads the variable as CUDA does, given the cards in the order that CUDA numbers them.
+    """Reads the variable as CUDA does, given the GPUs in the order that CUDA numbers them.
 
-    The list ends at the first entry that names no card or changes from numbers to UUIDs, and a
+    The list ends at the first entry that names no GPU or changes from numbers to UUIDs, and a
     repeated entry hides everything.
     """
     entries = [entry.strip() for entry in value.split(",")]
@@ -46,7 +46,7 @@ def parse_visible_devices(value: str, gpus: list[Gpu]) -> list[Gpu]:
 
 
 def with_uuid(prefix: str, gpus: list[Gpu]) -> list[Gpu]:
-    """The cards whose UUID starts with `prefix`, which includes the "GPU-" or "MIG-"."""
+    """The GPUs whose UUID starts with `prefix`, which includes the "GPU-" or "MIG-"."""
     if not re.match(r"(GPU|MIG)-.", prefix):
         return []
     return [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(prefix.lower())]
@@ -58,7 +58,7 @@ def _number(entry: str) -> int | None:
 
 
 def _only_cuda_knows(value: str, gpus: list[Gpu]) -> bool:
-    """CUDA numbers the fastest card first, by a rule of its own, and MIG has older spellings."""
+    """Whether `value` depends on CUDA's own fastest-first order, or names MIG in an old form."""
     if any(gpu.is_mig for gpu in gpus):
         return not re.fullmatch(r"\s*(MIG-[0-9a-f-]+)?\s*", value)
     by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"

@@ -1,4 +1,4 @@
-"""What a log's opening lines say about the card."""
+"""What a log's opening lines say about the GPU."""
 
 import re
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from itertools import islice
 from oomguard._diagnosis.log import SIZE, Log, size_in
 from oomguard._sizes import GIB
 
-# From 2.5 on, TensorFlow logs a card's name and not its size. These are the least GiB sold under
-# each name; a longer name that starts like another comes first.
+# From 2.5 on, TensorFlow logs a GPU's name and not its size. This is the smallest size, in GiB,
+# sold under each name. A name comes before any shorter name that it starts with.
 _SIZES = {
     "H200": 141, "H100": 80, "A100": 40, "A40": 45, "L40": 45, "A6000": 48, "A5000": 16, "A30": 24,
     "A10": 22, "L4": 22, "V100": 16, "P100": 12, "P40": 22, "T4": 15, "K80": 11, "K40": 11,
@@ -17,18 +17,18 @@ _SIZES = {
     "RTX2080Ti": 11, "RTX2080": 8, "RTX2070": 8, "RTX2060": 6, "GTX1080Ti": 11, "GTX1080": 8,
     "GTX1070": 8, "GTX1660": 6,
 }  # fmt: skip
-_MOST_CARDS = 64
+_MOST_GPUS = 64
 
 
 @dataclass(frozen=True)
-class Card:
-    """Sizes in bytes.
+class LoggedGpu:
+    """A GPU as a log describes it. Sizes are in bytes.
 
     Attributes:
-        total: The card's memory. Where only its name gives that, it is a lower bound.
+        total: The GPU's memory. Where only its name gives that, it is a lower bound.
         free: What was free when TensorFlow started.
-        limit: The pool that TensorFlow allowed itself.
-        refused: A region that the driver would not give, although the limit allowed it.
+        limit: The most that TensorFlow's allocator could take.
+        refused: A request that the driver refused, although it was within the limit.
     """
 
     total: int | None = None
@@ -37,19 +37,19 @@ class Card:
     refused: int | None = None
 
 
-def read_card(log: Log, index: int) -> Card:
+def read_gpu(log: Log, index: int) -> LoggedGpu:
     """Reads the lines about TensorFlow's `GPU:index`."""
 
     def listed(*phrases: str) -> int | None:
         for phrase in phrases:
-            if matches := list(islice(log.matches(phrase, SIZE), _MOST_CARDS)):
+            if matches := list(islice(log.matches(phrase, SIZE), _MOST_GPUS)):
                 return size_in(matches[index if index < len(matches) else 0])
         return None
 
     created = log.match(
         f"GPU:{index} with", SIZE + r"memory(?:.{0,50}?name:(?P<name>[^,]{1,60}),)?"
     )
-    return Card(
+    return LoggedGpu(
         total=listed("totalMemory:", "deviceMemorySize:") or _size_by_name(created),
         free=listed("freeMemory:"),
         limit=size_in(created),

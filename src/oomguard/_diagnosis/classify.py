@@ -1,11 +1,11 @@
-"""Whether an exception is out of memory, and whether a smaller piece could cure it."""
+"""Whether an exception is an out-of-memory error, and whether a smaller batch could cure it."""
 
 from oomguard._diagnosis.log import Log
 from oomguard._diagnosis.result import Diagnosis
 from oomguard._diagnosis.symptoms import POISONED_CONTEXT, Kind, find_symptom
 
-# The classes of `tf.errors` under which a shortage arrives.
-_CARRIERS = {
+# The classes of `tf.errors` that an out-of-memory error can have.
+_OOM_CLASSES = {
     "ResourceExhaustedError",
     "InternalError",
     "NotFoundError",
@@ -16,20 +16,20 @@ _CARRIERS = {
 
 
 def is_recoverable(error: BaseException) -> bool:
-    """Whether `error` is a failed allocation on the device, which a smaller piece could cure."""
-    if diagnosis_of(error) or not _can_carry_a_shortage(error):
+    """Whether `error` is a failed allocation on the device, which a smaller batch could cure."""
+    if diagnosis_of(error) or not _has_an_oom_class(error):
         return False
     log = log_of(error)
     return find_symptom(log).kind is Kind.POOL and not log.has(*POISONED_CONTEXT)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` is a shortage of any kind, those that no split cures included."""
+    """Whether `error` is any out-of-memory error, even one that a smaller batch cannot cure."""
     if diagnosis := diagnosis_of(error):
         return diagnosis.is_oom
     if isinstance(error, MemoryError):
         return True
-    return _can_carry_a_shortage(error) and find_symptom(log_of(error)).is_oom
+    return _has_an_oom_class(error) and find_symptom(log_of(error)).is_oom
 
 
 def diagnosis_of(error: BaseException) -> Diagnosis | None:
@@ -44,8 +44,8 @@ def log_of(error: BaseException) -> Log:
     return Log(f"{type(error).__name__}: {getattr(error, 'message', error)}")
 
 
-def _can_carry_a_shortage(error: BaseException) -> bool:
+def _has_an_oom_class(error: BaseException) -> bool:
     return any(
-        base.__name__ in _CARRIERS and base.__module__.startswith("tensorflow.")
+        base.__name__ in _OOM_CLASSES and base.__module__.startswith("tensorflow.")
         for base in type(error).__mro__
     )

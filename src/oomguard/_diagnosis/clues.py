@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from oomguard._diagnosis.cards import Card, read_card
+from oomguard._diagnosis.cards import LoggedGpu, read_gpu
 from oomguard._diagnosis.log import SIZE, Log, size_in
 from oomguard._diagnosis.symptoms import ALLOCATOR_WARNING, FATAL, Kind, Symptom
 
@@ -27,8 +27,8 @@ _HOST_REQUESTS = (
     ("pinned host memory of size:", SIZE),
     ("MemoryError: Unable to allocate", SIZE),
 )
-# These are warnings, so they stand for the request only where nothing else does.
-_LAST_WORDS = {
+# These are warnings, so they give the request's size only if no error does.
+_WARNINGS = {
     Kind.DRIVER: ("failed to allocate", SIZE + r"\((?P<exact>\d{1,20})bytes\) from device"),
     Kind.KILLED: ("Allocation of", SIZE + "exceeds"),
 }
@@ -62,8 +62,8 @@ class Clues:
 
     Attributes:
         operation: The name of the node that failed, or else its type.
-        on_host: Whether the request was for the machine's memory. A capped CPU pool is a device.
-        on_gpu: False when the pool is known to be another device's.
+        on_host: Whether the request was for host RAM. A capped CPU allocator counts as a device.
+        on_gpu: False if the allocator that failed is known not to be a GPU's.
         limit, in_use: From the allocator's dump.
         epoch: The epoch under way.
         trial: How many models a search or a loop had started.
@@ -78,7 +78,7 @@ class Clues:
     on_gpu: bool
     limit: int | None
     in_use: int | None
-    card: Card
+    card: LoggedGpu
     epoch: int
     trial: int
 
@@ -92,7 +92,7 @@ def read_clues(log: Log, symptom: Symptom) -> Clues:
     shape, tensor_size = _tensor(log)
     allocator = match["name"].lower() if (match := log.earliest(_ALLOCATORS)) else ""
     index = re.match(r"gpu_?(\d+)_?bfc", allocator)
-    card = read_card(log, int(index[1]) if index else 0)
+    gpu = read_gpu(log, int(index[1]) if index else 0)
     on_cpu = "cpu" in allocator or (not allocator and _ran_on_cpu(log, symptom))
     epochs = [int(match[1]) for match in log.matches("Epoch", r"(\d{1,6})/\d")]
     trials = [int(match[1]) for match in log.matches("Trial", r"#?(\d{1,6})(?:Complete|finish)")]
@@ -104,9 +104,9 @@ def read_clues(log: Log, symptom: Symptom) -> Clues:
         operation=_operation(log, symptom),
         on_host="host" in allocator or (on_cpu and "bfc" not in allocator),
         on_gpu=not on_cpu,
-        limit=size_in(log.match("Limit:", SIZE + "(?=.{0,200}InUse:)")) or card.limit,
+        limit=size_in(log.match("Limit:", SIZE + "(?=.{0,200}InUse:)")) or gpu.limit,
         in_use=size_in(log.match("InUse:", "(?<!MaxInUse:)" + SIZE + "(?=.{0,200}MaxInUse)")),
-        card=card,
+        card=gpu,
         epoch=epochs[-1] if epochs else 0,
         trial=max([_restarts(epochs), *(trial + 1 for trial in trials)]),
     )
@@ -128,14 +128,14 @@ def _tensor(log: Log) -> tuple[list[int] | None, int | None]:
 
 def _request(log: Log, symptom: Symptom, tensor_size: int | None) -> int | None:
     match = log.earliest(_REQUESTS + (() if symptom.kind is Kind.POOL else _HOST_REQUESTS))
-    if not match and symptom.kind in _LAST_WORDS:
-        match = log.match(*_LAST_WORDS[symptom.kind])
+    if not match and symptom.kind in _WARNINGS:
+        match = log.match(*_WARNINGS[symptom.kind])
     if not match:
         return tensor_size
     groups = match.groupdict()
     if groups.get("exact") or not groups["unit"]:
         return int(groups.get("exact") or groups["number"].partition(".")[0])
-    # The log rounds to three or four digits. The tensor, if it is the same one, gives the rest.
+    # The log rounds to three or four digits. If the tensor's size agrees, it is the exact one.
     about = int(groups.get("rounded") or size_in(match) or 0)
     return tensor_size if tensor_size and abs(tensor_size - about) <= 256 + about / 100 else about
 

@@ -1,4 +1,4 @@
-"""The one diagnosis, for live errors and for logs."""
+"""Diagnoses a failure, from an exception or from a log."""
 
 import dataclasses
 import traceback
@@ -64,7 +64,7 @@ def _read(failure: BaseException | str | None) -> tuple[Log, Log, Symptom]:
 
 
 def _with_facts(clues: Clues, facts: LiveFacts) -> Clues:
-    """Adds what an exception's text leaves out. What is in use now is not what was in use then."""
+    """Adds the live limit and device. Not `in_use`, which has changed since the failure."""
     if facts.limit is None:
         return clues
     capped_cpu = not facts.on_gpu and not clues.log.has("allocator cpu", "allocator mklcpu")
@@ -78,7 +78,7 @@ def _with_facts(clues: Clues, facts: LiveFacts) -> Clues:
 
 
 def _suspects(clues: Clues, role: Role, facts: LiveFacts, *, failed: bool) -> list[Suspect]:
-    """What was measured comes before what a tensor's name and shape suggest."""
+    """Lists the possible causes. Measurements outrank guesses from a tensor's name and shape."""
     kind = clues.symptom.kind
     if clues.on_host or kind in (Kind.HOST, Kind.DATA_SOURCE, Kind.KILLED):
         return list(suspects_in_log(clues, role))

@@ -1,11 +1,11 @@
-"""Reasoning from what a log holds: the request, the limit, what was in use and what was free."""
+"""Infers causes from a log's numbers: the request, the limit, and the used and free memory."""
 
 import re
 from collections.abc import Iterator
 
 from oomguard._diagnosis.clues import Clues
 from oomguard._diagnosis.log import SIZE, size_in
-from oomguard._diagnosis.result import SHORTAGES
+from oomguard._diagnosis.result import OOM_CAUSES
 from oomguard._diagnosis.roles import Role, layer_of
 from oomguard._diagnosis.suspects import Odds, Suspect
 from oomguard._diagnosis.symptoms import BROKEN_INSTALLATION, COPY, OWN_VERDICT, Kind
@@ -13,7 +13,7 @@ from oomguard._sizes import GIB, MIB, format_size
 
 POSSIBLE, LIKELY, CERTAIN = Odds
 
-# Too small to fill any card, so a failure this size is the last straw and not the load.
+# A request this small fails only if something else has already filled the GPU.
 _SMALL = 32 * MIB
 _HOST_WARNINGS = {
     "Filling up shuffle buffer": "A shuffle buffer was being filled in host memory.",
@@ -26,10 +26,10 @@ _HOST_WARNINGS = {
 def suspects_in_log(clues: Clues, role: Role) -> Iterator[Suspect]:
     """Yields the causes that the clues support, the more specific first."""
     kind = clues.symptom.kind
-    verdict = clues.log.match(OWN_VERDICT, rf"[^(]{{0,80}}\(({'|'.join(SHORTAGES)})\)")
+    verdict = clues.log.match(OWN_VERDICT, rf"[^(]{{0,80}}\(({'|'.join(OOM_CAUSES)})\)")
     if verdict:
-        cause = next(cause for cause in SHORTAGES if cause == verdict[1].lower())
-        yield Suspect(cause, CERTAIN, "oomguard measured this then; its error has the figures.")
+        cause = next(cause for cause in OOM_CAUSES if cause == verdict[1].lower())
+        yield Suspect(cause, CERTAIN, "oomguard's own error in this log has the measurements.")
     elif kind is Kind.KILLED:
         yield from _kill(clues)
     elif kind is Kind.DATA_SOURCE:
@@ -40,16 +40,16 @@ def suspects_in_log(clues: Clues, role: Role) -> Iterator[Suspect]:
         yield Suspect("host-memory", CERTAIN, f"The request was for {memory}, not for a GPU's.")
         yield from _growth(clues, role)
     elif kind is Kind.POOL:
-        card = list(_card(clues))
-        yield from card
-        # With most of the card withheld, the tensor that failed is only the last straw.
-        if not any(suspect.odds is CERTAIN for suspect in card):
+        withheld = list(_memory_withheld(clues))
+        yield from withheld
+        # If TensorFlow got little of the GPU, it does not matter which tensor failed.
+        if not any(suspect.odds is CERTAIN for suspect in withheld):
             yield from _growth(clues, role)
             yield from _fragmentation(clues)
             yield from _tensor(clues, role)
     else:
-        yield from _card(clues)
-        yield from _beside_the_pool(clues)
+        yield from _memory_withheld(clues)
+        yield from _outside_the_pool(clues)
 
 
 def _kill(clues: Clues) -> Iterator[Suspect]:
@@ -68,8 +68,8 @@ def _data_source(clues: Clues) -> Suspect:
     return Suspect("batch-too-large" if in_a_pool else "host-memory", CERTAIN, reason)
 
 
-def _card(clues: Clues) -> Iterator[Suspect]:
-    """Asks whether TensorFlow was given less than the card has, and by whom."""
+def _memory_withheld(clues: Clues) -> Iterator[Suspect]:
+    """Asks whether TensorFlow was given less than the GPU has, and by whom."""
     total, free, limit = clues.card.total, clues.card.free, clues.limit
     if not clues.on_gpu:
         yield Suspect("limit-too-low", POSSIBLE)
@@ -77,20 +77,22 @@ def _card(clues: Clues) -> Iterator[Suspect]:
     if total and clues.demand > total:
         return
     if total and free is not None:
-        found = f"{format_size(free)} of the card's {format_size(total)} was free at the start"
+        found = f"{format_size(free)} of the GPU's {format_size(total)} was free at the start"
         # With no limit set, TensorFlow takes all that is free but 5% or 300 MiB.
         if limit and limit < 0.9 * (free - 300 * MIB) and clues.demand < free:
             odds = CERTAIN if limit < 0.7 * free else POSSIBLE
-            reason = f"{found}, but TensorFlow was limited to {limit / total:.0%} of the card."
+            reason = f"{found}, but TensorFlow was limited to {limit / total:.0%} of the GPU."
             yield Suspect("limit-too-low", odds, reason)
         if free < 0.75 * total:
             yield Suspect("gpu-busy", CERTAIN if free < total / 2 else POSSIBLE, f"Only {found}.")
     elif limit and limit < _least_default_pool(total):
-        of_card = f"of a card with {format_size(total)}" if total else "in all"
-        reason = f"TensorFlow had only {format_size(limit)} {of_card}"
+        of_gpu = f"of a GPU with {format_size(total)}" if total else "in all"
+        reason = f"TensorFlow had only {format_size(limit)} {of_gpu}"
         # People choose round figures; what another process leaves over is never round.
         if _is_round(limit, total):
-            yield Suspect("limit-too-low", LIKELY, f"{reason}: a round figure, as people set.")
+            yield Suspect(
+                "limit-too-low", LIKELY, f"{reason}: a round figure, so probably a limit."
+            )
         yield Suspect("gpu-busy", LIKELY, f"{reason}; unless limited, it takes all that is free.")
         yield Suspect("limit-too-low", POSSIBLE)
     if clues.card.refused and limit and clues.in_use is not None and clues.demand < 0.7 * limit:
@@ -99,7 +101,7 @@ def _card(clues: Clues) -> Iterator[Suspect]:
 
 
 def _least_default_pool(total: int | None) -> float:
-    """Well under what an idle card gives, after a desktop's share and TensorFlow's reserve."""
+    """Well under what an idle GPU gives, after a desktop's share and TensorFlow's reserve."""
     return 0.6 * (0.85 * total - 1.5 * GIB) if total and total > 4 * GIB else 0.9 * GIB
 
 
@@ -110,7 +112,7 @@ def _is_round(limit: int, total: int | None) -> bool:
 
 
 def _growth(clues: Clues, role: Role) -> Iterator[Suspect]:
-    """Keras numbers the layers and models of one process, and a failure late in a run is news."""
+    """Suspects a leak if the failure came late: after several runs, epochs or models built."""
     if clues.trial >= 3:
         yield Suspect("leak", LIKELY, f"This was run {clues.trial} in the same process.")
     elif clues.epoch >= 3:
@@ -137,7 +139,7 @@ def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
     small = clues.requested is not None and clues.requested < min(_SMALL, (clues.limit or GIB) / 20)
     if small and not clues.limit and clues.on_gpu:
         odds = POSSIBLE if role is Role.ACTIVATION else LIKELY
-        yield Suspect("gpu-busy", odds, "So small a request fails only on a card already full.")
+        yield Suspect("gpu-busy", odds, "So small a request fails only on a GPU already full.")
     if role in (Role.WEIGHT, Role.SLOT, Role.WEIGHT_SHAPED):
         layer = layer_of(clues)
         dominant = clues.limit and clues.requested and clues.requested > clues.limit / 4
@@ -177,10 +179,10 @@ def _unnamed_tensor(clues: Clues) -> Iterator[Suspect]:
         yield Suspect("dataset-on-device", POSSIBLE)
 
 
-def _beside_the_pool(clues: Clues) -> Iterator[Suspect]:
+def _outside_the_pool(clues: Clues) -> Iterator[Suspect]:
     kind, said = clues.symptom.kind, f'The log says "{clues.symptom.phrase}"'
     if kind is Kind.CONTEXT:
-        reason = "CUDA could not even start on the card, before TensorFlow had allocated anything."
+        reason = "CUDA could not even start on the GPU, before TensorFlow had allocated anything."
         yield Suspect("gpu-busy", CERTAIN, reason)
     elif kind is Kind.DRIVER:
         yield Suspect("gpu-busy", LIKELY, "The driver refused memory that the limit allowed.")
@@ -188,7 +190,7 @@ def _beside_the_pool(clues: Clues) -> Iterator[Suspect]:
         yield Suspect("batch-too-large", POSSIBLE, f"{said}, but its message is cut off.")
         yield Suspect("not-oom", POSSIBLE)
     else:
-        reason = f"{said}. Such memory comes from what TensorFlow's pool leaves of the card."
+        reason = f"{said}. Such memory must be free on the GPU, outside TensorFlow's pool."
         yield Suspect("library-init", LIKELY, reason)
         yield Suspect("gpu-busy", POSSIBLE)
         if kind is Kind.LIBRARY or clues.log.has(*BROKEN_INSTALLATION):

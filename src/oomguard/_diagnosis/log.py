@@ -1,4 +1,4 @@
-"""A log, searched in a way that no pasting, wrapping or colouring disturbs."""
+"""Searches a log, ignoring colour codes, launchers' line prefixes and line wrapping."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from fractions import Fraction
 
 # "27.00MiB", "190.31M", "409 MB", "512B", "1294336000 bytes" or a bare count.
 SIZE = (
-    r"(?P<number>(?:(?!20\d\d-\d\d-)\d){1,20}(?:\.\d{0,3})?)"  # short of the next line's date
+    r"(?P<number>(?:(?!20\d\d-\d\d-)\d){1,20}(?:\.\d{0,3})?)"  # stops before the next line's date
     r"(?:(?P<unit>(?-i:[KMGTP]))(?:i?B|(?![a-z]))|Bytes|B)?"
 )
 
@@ -46,7 +46,7 @@ class Log:
         self._positions: dict[str, list[int]] = {}
 
     def positions(self, phrase: str) -> list[int]:
-        """Returns where `phrase` ends, ignoring case. Of a flood, only the start and the end."""
+        """Returns where `phrase` ends, ignoring case: at most the first and last 10,000 times."""
         needle = phrase.replace(" ", "").lower()
         if needle not in self._positions:
             head, tail = [0], [len(self._lower)]

@@ -1,4 +1,4 @@
-"""Diagnoses of failures that are not for want of memory."""
+"""Diagnoses failures that are easily mistaken for out-of-memory errors."""
 
 import re
 
@@ -26,7 +26,7 @@ _ADVICE = {
         "A kernel crashed: restart the process, and find the operation with CUDA_LAUNCH_BLOCKING=1."
     ),
     symptoms.NO_REASON_GIVEN: (
-        "Read the lines above it for the reason. If there is none, rule out a full card with "
+        "Read the lines above it for the reason. If there is none, rule out a full GPU with "
         "TF_FORCE_GPU_ALLOW_GROWTH=true, then check the cuDNN version."
     ),
 }
@@ -47,13 +47,13 @@ def diagnose_look_alike(log: Log, symptom: Symptom) -> Diagnosis:
     if log.has("% of system memory", "% of free system memory"):
         evidence.append('"Exceeds 10% of system memory" is a notice, not a failure.')
     if log.has("from device: CUDA_ERROR_OUT_OF_MEMORY"):
-        evidence.append("The driver refused a region; TensorFlow took a smaller one and went on.")
+        evidence.append("The driver refused memory; TensorFlow asked for less and went on.")
     return Diagnosis(
         is_oom=False,
         cause="not-oom",
         other_causes=["library-init"] if symptom.phrase in symptoms.NO_REASON_GIVEN else [],
         evidence=evidence,
-        remedies=remedies or ["If the run failed, go by its last error, and not by memory."],
+        remedies=remedies or ["If the run failed, read its last error: memory is not the cause."],
     )
 
 
@@ -96,7 +96,7 @@ def _mismatch(log: Log, asked: str, present: list[str]) -> tuple[str, list[str]]
             "For a graph saved on another machine, import it with clear_devices=True."
         )
         return "TensorFlow sees no GPU.", [remedy, soft_placement]
-    remedy = "Ask for a device that is present. Visible cards are always numbered from GPU:0."
+    remedy = "Ask for a device that is present. Visible GPUs are always numbered from GPU:0."
     return "No device present satisfies the request.", [remedy, soft_placement]
 
 

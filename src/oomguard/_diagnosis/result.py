@@ -19,7 +19,7 @@ Cause = Literal[
 ]
 
 _HEADLINES: dict[Cause, str] = {
-    "gpu-busy": "other processes hold the card",
+    "gpu-busy": "other processes are using the GPU",
     "limit-too-low": "the memory limit that was set is too low",
     "model-too-large": "the model does not fit at any batch size",
     "batch-too-large": "the activations do not fit",
@@ -27,12 +27,12 @@ _HEADLINES: dict[Cause, str] = {
     "host-memory": "the machine's own memory ran out",
     "fragmentation": "enough is free, but not in one block",
     "leak": "use grows from epoch to epoch or from model to model",
-    "library-init": "a CUDA library found no room outside TensorFlow's pool",
+    "library-init": "a CUDA library found no free memory outside TensorFlow's pool",
     "unknown-oom": "the evidence does not say why",
     "placement": "an operation was placed on a device that cannot run it",
-    "not-oom": "nothing shows a fatal shortage",
+    "not-oom": "nothing shows a fatal failed allocation",
 }
-SHORTAGES = [cause for cause in _HEADLINES if cause not in ("placement", "not-oom")]
+OOM_CAUSES = [cause for cause in _HEADLINES if cause not in ("placement", "not-oom")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +42,10 @@ class Diagnosis:
     Attributes:
         is_oom: False for the causes "placement" and "not-oom".
         cause: The likeliest cause.
-        other_causes: Those that the evidence leaves open, likeliest first.
-        evidence: What shows it, a sentence each.
+        other_causes: The causes that the evidence does not rule out, likeliest first.
+        evidence: The facts that point to the cause, a sentence each.
         remedies: What to do, best first, and how to rule out the other causes.
-        requested_bytes: The first request that was fatal.
+        requested_bytes: The size of the first allocation whose failure was fatal.
         tensor_shape: The shape of the tensor that failed.
     """
 
@@ -64,10 +64,10 @@ class Diagnosis:
             lines.append(f"Also possible: {', '.join(self.other_causes)}.")
         for title, items in (("Evidence:", self.evidence), ("What to do:", self.remedies)):
             if items:
-                lines += [title, *(f"  - {_printable(item)}" for item in items)]
+                lines += [title, *(f"  - {printable(item)}" for item in items)]
         return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
-    """Names of layers and processes come from outside, and must not steer a terminal."""
+def printable(text: str) -> str:
+    """Replaces control codes, which names of layers and processes could send to a terminal."""
     return "".join(char if char.isprintable() else "?" for char in text)

@@ -64,7 +64,7 @@ def role_of(clues: Clues, frames: Log) -> Role:
     def called(names: tuple[str, ...]) -> bool:
         return frames.has(*(f"in {name}" for name in names), *(f".{name}(" for name in names))
 
-    # Keras 3 hides its own frames. What is left is a tensor of zeros, made eagerly: a slot.
+    # Keras 3 hides its own frames. An eager `Fill` under Keras most likely creates a slot.
     zeros_in_keras = operation == "Fill" and frames.has("in error_handler", "in call_with_layout")
     if _SLOT.search(operation) or called(_SLOT_FRAMES):
         return Role.SLOT

@@ -30,7 +30,7 @@ def rank(suspects: Iterable[Suspect]) -> tuple[Cause, list[Cause], list[str]]:
     ranked = sorted(suspects, key=lambda suspect: -suspect.odds)
     odds = ranked[0].odds if ranked else Odds.POSSIBLE
     cause = ranked[0].cause if odds > Odds.POSSIBLE else "unknown-oom"
-    # A certain cause rules out mere possibilities, but a second strong one is worth knowing.
+    # A certain cause hides the merely possible ones, but likely ones are still listed.
     floor = Odds.LIKELY if odds is Odds.CERTAIN else Odds.POSSIBLE
     others = dict.fromkeys(s.cause for s in ranked if s.cause != cause and s.odds >= floor)
     reasons = [s.reason for s in ranked if s.reason and cause in (s.cause, "unknown-oom")]

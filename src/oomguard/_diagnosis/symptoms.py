@@ -1,6 +1,6 @@
-"""TensorFlow's ways of saying that memory ran out, from 0.x on, and those that only sound like it.
+"""The messages with which TensorFlow, from 0.x on, reports an OOM, and those that look like one.
 
-This one table serves live errors and logs. It says what failed; the numbers say why.
+Exceptions and logs share these tables. They say what failed; `from_log` works out why.
 """
 
 import enum
@@ -14,8 +14,8 @@ class Kind(enum.Enum):
     POOL = "TensorFlow's allocator refused a request"
     DATA_SOURCE = "the input pipeline or a generator ran out"
     HOST = "the machine's memory ran out"
-    CONTEXT = "CUDA found no room to start"
-    OUTSIDE_POOL = "a CUDA library found no room beside TensorFlow's pool"
+    CONTEXT = "CUDA had too little free memory to start"
+    OUTSIDE_POOL = "a CUDA library found no free memory outside TensorFlow's pool"
     LIBRARY = "a CUDA library did not start, and gave no reason"
     UNREAD = "the message is missing"
     DRIVER = "the driver refused TensorFlow a region"
@@ -38,7 +38,7 @@ class Symptom:
 
 
 ALLOCATOR_WARNING = "ran out of memory trying to allocate"
-# What follows a request that TensorFlow does without, and one for no bytes at all.
+# The text after a failed request that is not fatal: for optional scratch space, or for 0 bytes.
 OPTIONAL = r".{0,40}(?:freed_?by_?count|caller indicates)|.{0,90}not a failure|for convolution red"
 _NOTHING = r"(?:when allocating)?0(?:B|\.See)"
 FATAL = f"(?!{OPTIONAL}|{_NOTHING})"
@@ -149,7 +149,7 @@ POISONED_CONTEXT = (
     "CUDA_ERROR_ILLEGAL_INSTRUCTION",
     "Unexpected Event status",
 )
-# With a reason that names memory, these come with one of the phrases above.
+# When memory is the reason for these, the log also has one of the phrases above.
 NO_REASON_GIVEN = (
     "No algorithm worked",
     "Autotuning failed for HLO",
@@ -166,15 +166,15 @@ _CUT_OFF = re.compile(r"(ResourceExhaustedError)(:?$|:? +(Graph execution error|
 
 
 def find_symptom(log: Log) -> Symptom:
-    """Returns the failure that a log or an error's text shows. A cause outranks its sequels."""
+    """Returns the failure that a log or an error shows. A root cause outranks later errors."""
     pool = _find(log, Kind.POOL, _POOL, FATAL)
     host = _find(log, Kind.HOST, _HOST, "(?!in static TLS)") or _python_memory_error(log)
     source = (pool or host) and not log.has(COPY) and _find(log, Kind.DATA_SOURCE, _DATA_SOURCE)
-    # The pool's words also follow a shortage on the host, so they win only if they name a card.
-    names_a_card = log.match("allocator", r"\(?GPU_?\d")
+    # The allocator's messages also follow an OOM on the host, so they win only if they name a GPU.
+    names_a_gpu = log.match("allocator", r"\(?GPU_?\d")
     return (
         source
-        or (names_a_card and pool)
+        or (names_a_gpu and pool)
         or host
         or pool
         or _find(log, Kind.CONTEXT, _CONTEXT)
@@ -207,7 +207,7 @@ def _python_memory_error(log: Log) -> Symptom | None:
 
 
 def _driver(log: Log) -> Symptom | None:
-    """A refused region makes the allocator ask for less; any other refusal is a library's."""
+    """Finds a refusal by the driver. The allocator survives one, if training goes on after it."""
     found = None
     for position in log.positions("CUDA_ERROR_OUT_OF_MEMORY"):
         if not log.near(position, "from device:", reach=-60):
@@ -224,6 +224,6 @@ def _killed(log: Log) -> Symptom | None:
 
 
 def _cut_off(log: Log) -> Symptom | None:
-    """The class alone proves nothing, but with no message left to read it most often is memory."""
+    """Finds a ResourceExhaustedError whose message is cut off, which is most often an OOM."""
     match = _CUT_OFF.search(log.ending)
     return Symptom(Kind.UNREAD, match[1]) if match else None

@@ -1,4 +1,4 @@
-"""What buffers with known lifetimes take of TensorFlow's allocator."""
+"""Models how much of TensorFlow's allocator a set of buffers with known lifetimes takes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,11 +7,12 @@ from itertools import accumulate
 from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._sizes import MIB
 
-# The allocator hands out a whole free chunk unless the request would leave half of it, or this.
+# The allocator splits a free block only if at least half of it, or this much, would remain.
+# Otherwise the request gets the whole block.
 _WORTH_KEEPING = 128 * MIB
 # On average, that pads each buffer by about this much.
 _PADDING, _MOST_PADDING = 0.06, 8 * MIB
-# Tensors mostly find the gap of one their size. A workspace does not, and takes a larger one.
+# A tensor mostly reuses the block of an equal one. A workspace has no equal, and takes a larger.
 _WORKSPACE_PADDING = 0.25
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
@@ -19,7 +20,7 @@ _XLA_GAPS = 0.2
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Live from node `born` to node `freed`, inclusive. `tensor` is the first that it holds.
+    """Live from node `born` to node `freed`, inclusive. `tensor` is the first stored in it.
 
     One that is not `reusable` outlasts the step. A `workspace` is the same at any batch size.
     """
@@ -60,9 +61,10 @@ def allocator_peak(buffers: Sequence[Buffer], program: Program) -> int:
 
 
 def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
-    """Returns the free bytes below which one tensor is handed all that is left, and starves others.
+    """Returns the free bytes below which the allocator may give one tensor all that is left.
 
-    That takes a tensor too large for any gap, and others that outgrow the gaps while it lives.
+    Later allocations then fail. This happens if a tensor is too large for any freed block, and
+    other tensors outgrow the freed blocks while it is alive.
     """
     if program.compiled:
         # XLA takes one block for all its temporaries, and its results only afterwards.
@@ -75,7 +77,7 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
     for buffer in buffers:
         size, born = buffer.size, buffer.born
         safe = live[born] + min(size, _WORTH_KEEPING)
-        # Others can wait for a temporary, and what a loop keeps is many tensors.
+        # Skip scratch space, which others can wait for, and a loop's buffer, which is many tensors.
         if safe > least and buffer.reusable and buffer.readers and not program.nodes[born].bodies:
             others = max(live[born : buffer.freed + 1]) - size
             if highest[born] < min(live[born], others):

@@ -1,7 +1,7 @@
-"""The shapes of a batch, found without disturbing the data."""
+"""The shapes of a batch, found without consuming any of the data."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +9,7 @@ import tensorflow as tf
 from oomguard._compat.keras.sizing import is_keras_object
 from oomguard._compat.tensorflow import pipelines
 from oomguard._footprint.dry_run import state_kept
+from oomguard._types import Nest
 
 
 class BatchSpecs(NamedTuple):
@@ -17,11 +18,11 @@ class BatchSpecs(NamedTuple):
     `size` is the batch size of data that comes in batches.
     """
 
-    specs: tuple[Any, ...]
+    specs: tuple[Nest, ...]
     size: int | None = None
 
 
-def describe(x: Any, y: Any, batch_size: int | None) -> BatchSpecs:
+def describe(x: Nest, y: Nest, batch_size: int | None) -> BatchSpecs:
     if isinstance(x, tf.data.Dataset):
         return _describe_dataset(x, batch_size)
     if is_keras_object(x) and hasattr(x, "__getitem__"):  # A `Sequence` or a `PyDataset`
@@ -47,7 +48,7 @@ def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch
         copy = pipelines.independent_copy(dataset)
     except tf.errors.OpError as error:
         raise ValueError(
-            "Cannot read a batch of this dataset without moving it on. Pass one batch as `x`."
+            "Cannot read a batch of this dataset without consuming it. Pass one batch as `x`."
         ) from error
     with state_kept():
         first = next(iter(copy), None)
@@ -56,16 +57,16 @@ def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch
     return _describe_batch(first)
 
 
-def _describe_batch(batch: Any) -> BatchSpecs:
+def _describe_batch(batch: Nest) -> BatchSpecs:
     specs = tuple(_specs(part) for part in _as_tuple(batch))
     return BatchSpecs(specs, tf.nest.flatten(specs)[0].shape[0])
 
 
-def _as_tuple(element: Any) -> tuple[Any, ...]:
+def _as_tuple(element: Nest) -> tuple[Nest, ...]:
     return element if isinstance(element, tuple) else (element,)
 
 
-def _specs(data: Any) -> Any:
+def _specs(data: Nest) -> Nest:
     if isinstance(data, dict):
         return {key: _specs(value) for key, value in data.items()}
     if isinstance(data, list | tuple) and any(_is_structure(item) for item in data[:1]):
@@ -84,5 +85,5 @@ def _specs(data: Any) -> Any:
     return tf.TensorSpec(array.shape, tf.float32 if kind is None or kind.kind == "f" else kind)
 
 
-def _is_structure(item: Any) -> bool:
+def _is_structure(item: object) -> bool:
     return isinstance(item, dict) or bool(getattr(item, "shape", None))

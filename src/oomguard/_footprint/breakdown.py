@@ -14,7 +14,7 @@ from oomguard._footprint.shapes import ShapeInference, Sized
 from oomguard._footprint.variables import Variables
 
 DEFAULT_BATCH = 32
-"""As in Keras."""
+"""Keras' default batch size."""
 
 
 class BatchedStep:
@@ -22,7 +22,7 @@ class BatchedStep:
 
     Args:
         program: The step.
-        shapes: Of the inputs that count. A leading None is the batch.
+        shapes: The shapes of the inputs whose memory is counted. A leading None is the batch axis.
         fixed_batch: The batch that the step was traced for, if it works for no other. Other sizes
             are then found by scaling whatever has that batch in its shape.
         variable_shapes: Shapes that do not scale, though a dimension may equal `fixed_batch`.

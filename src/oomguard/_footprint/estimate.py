@@ -4,7 +4,6 @@ import numbers
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,13 +13,17 @@ from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
-from oomguard._footprint.result import Footprint
+from oomguard._footprint.result import LARGEST_BATCH, Footprint
 from oomguard._footprint.variables import build_hollow
+from oomguard._types import Builder, Model, Nest
 
-_LARGEST_BATCH = 2**30
 
-
-def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = None) -> Footprint:
+def estimate(
+    model: Model | Builder | str | os.PathLike[str] | tf.Graph,
+    x: Nest = None,
+    y: Nest = None,
+    batch_size: int | None = None,
+) -> Footprint:
     """Returns the memory that one training step needs, without running it or allocating it.
 
     Args:
@@ -32,10 +35,10 @@ def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = 
         batch_size: By default, the one that the data, the model or the graph has, or else 32.
     """
     if batch_size is not None:
-        expected = f"`batch_size` should be a whole number from 1 to {_LARGEST_BATCH}."
+        expected = f"`batch_size` should be a whole number from 1 to {LARGEST_BATCH}."
         if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral):
             raise TypeError(f"{expected} Received: {batch_size!r}")
-        if not 1 <= batch_size <= _LARGEST_BATCH:
+        if not 1 <= batch_size <= LARGEST_BATCH:
             raise ValueError(f"{expected} Received: {batch_size}")
         batch_size = int(batch_size)
     if isinstance(model, tf.Graph):
@@ -58,7 +61,7 @@ def estimate(model: Any, x: Any = None, y: Any = None, batch_size: int | None = 
 def estimate_file(
     path: str, input_shapes: Sequence[Sequence[int]] | None, batch_size: int
 ) -> Footprint:
-    """As `estimate`, given one sample's shape for each input. The file knows their types."""
+    """As `estimate`, given one sample's shape for each input. Their dtypes come from the file."""
     if not input_shapes:
         return estimate(path, batch_size=batch_size)
     with dry_run():
@@ -73,7 +76,7 @@ def estimate_file(
     return estimate(path, tf.nest.pack_sequence_as(declared, specs), batch_size=batch_size)
 
 
-def _input_shape(batch: BatchSpecs) -> Any:
+def _input_shape(batch: BatchSpecs) -> Nest:
     if not batch.specs:
         raise ValueError(
             "A builder needs `x` for its input shape: arrays, a dataset or `tf.TensorSpec`s. "

@@ -1,4 +1,4 @@
-"""What is known about one tensor, and how the operations that TensorFlow cannot size change it."""
+"""What is known about a tensor, and shape rules for the operations that TensorFlow cannot size."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,14 @@ import numpy as np
 
 from oomguard._footprint import kernels
 from oomguard._footprint.program import Node, Shape
+from oomguard._types import Array
 
 
 class Fact(NamedTuple):
     """A tensor's shape; its value if it is small; what it holds if it is a list or an optional."""
 
     shape: Shape
-    value: Any = None
+    value: Array | None = None
     element: "Fact | None" = None
     length: int | None = None
 
@@ -31,9 +32,8 @@ class Fact(NamedTuple):
 UNKNOWN = Fact(None)
 
 
-def of_value(value: Any) -> Fact:
-    value = np.asarray(value)
-    return Fact(value.shape, value)
+def of_value(value: Array | np.generic | int) -> Fact:
+    return Fact(np.shape(value), np.asarray(value))
 
 
 def _identity(node: Node, first: Fact, *_others: Fact) -> list[Fact]:
@@ -58,12 +58,12 @@ def _gather(node: Node, _variable: Fact, indices: Fact) -> list[Fact]:
 
 
 def _where(_node: Node, mask: Fact) -> list[Fact]:
-    """How many are true depends on the data. All of them might be."""
+    """The number of true elements depends on the data, so assume that all are true."""
     return [Fact((mask.elements, len(mask.shape or ()))) if mask.known else UNKNOWN]
 
 
 def _unique(node: Node, values: Fact) -> list[Fact]:
-    """All might differ, but no more than the table that they index has rows."""
+    """Assumes that all values differ, up to the number of rows in the embedding they index."""
     tables = [
         read.outputs[0].traced_shape
         for user in node.outputs[0].consumers
@@ -121,7 +121,7 @@ def _most_known(facts: Sequence[Fact]) -> Fact:
 def either(facts: Sequence[Fact]) -> Fact:
     """What to assume of a tensor that could be any of `facts`: the largest."""
     chosen = _most_known(facts)
-    agreed = all(np.array_equal(fact.value, chosen.value) for fact in facts)
+    agreed = all(np.array_equal(np.asarray(it.value), np.asarray(chosen.value)) for it in facts)
     return chosen if agreed else chosen._replace(value=None)
 
 

@@ -5,18 +5,18 @@ import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import h5py
 
 from oomguard._compat.keras import sizing
 from oomguard._sizes import MIB, format_size
+from oomguard._types import Model
 
 _LARGEST_CONFIGURATION = 256 * MIB
 _ZIP, _HDF5 = b"PK\x03\x04", b"\x89HDF"
 
 
-def load_without_weights(path: str | os.PathLike[str]) -> Any:
+def load_without_weights(path: str | os.PathLike[str]) -> Model:
     """Returns the model in a `.keras` or `.h5` file, in Keras' safe mode. Call it in a dry run."""
     file = Path(path).expanduser()
     expected = "Expected a .keras or .h5 file written by `model.save`"
@@ -38,7 +38,7 @@ def load_without_weights(path: str | os.PathLike[str]) -> Any:
     return model
 
 
-def _read_archive(file: Path) -> Any:
+def _read_archive(file: Path) -> Model | None:
     with zipfile.ZipFile(file) as archive:
         if "config.json" not in archive.namelist():
             return None
@@ -47,7 +47,7 @@ def _read_archive(file: Path) -> Any:
         return sizing.model_from_archive(json.loads(archive.read("config.json")))
 
 
-def _read_hdf5(file: Path) -> Any:
+def _read_hdf5(file: Path) -> Model | None:
     with h5py.File(file, "r") as saved, h5py.File(io.BytesIO(), "w") as weightless:
         if "model_config" not in saved.attrs:
             return None

@@ -1,18 +1,19 @@
-"""The arithmetic that graphs do on shapes, done in NumPy."""
+"""Constant folding in NumPy, for the arithmetic that graphs do on shapes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from oomguard._footprint.program import Node
+from oomguard._types import Array, Function
 
 LARGEST = 64
 """A tensor with more elements than this is data, not a shape."""
 
 
-def fold(node: Node, values: Sequence[Any]) -> list[Any] | None:
+def fold(node: Node, values: Sequence[Array]) -> list[Array] | None:
     """Returns the node's results, or None if they are large or it is not shape arithmetic."""
     try:
         with np.errstate(all="ignore"):
@@ -33,7 +34,7 @@ def fold(node: Node, values: Sequence[Any]) -> list[Any] | None:
     ]
 
 
-def _strided_slice(attribute: Any, value: Any, *bounds: Any) -> Any:
+def _strided_slice(attribute: Function, value: Array, *bounds: Array) -> Array:
     begin_mask, end_mask, ellipsis, new_axis, shrink = (
         attribute(f"{name}_mask")
         for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
@@ -54,18 +55,18 @@ def _strided_slice(attribute: Any, value: Any, *bounds: Any) -> Any:
     return value[tuple(index)]
 
 
-def _slice(value: Any, begins: Any, sizes: Any) -> Any:
+def _slice(value: Array, begins: Array, sizes: Array) -> Array:
     bounds = zip(begins, sizes, strict=True)
     return value[tuple(slice(begin, None if size < 0 else begin + size) for begin, size in bounds)]
 
 
-def _broadcast_axes(first: Any, second: Any) -> list[Any]:
+def _broadcast_axes(first: Array, second: Array) -> list[list[int]]:
     rank = max(len(first), len(second))
     padded = ([1] * (rank - len(shape)) + list(shape) for shape in (first, second))
     return [[axis for axis, size in enumerate(shape) if size == 1] for shape in padded]
 
 
-def _stitch(*values: Any) -> Any:
+def _stitch(*values: Array) -> Array:
     half = len(values) // 2
     indices = np.concatenate([index.ravel() for index in values[:half]])
     result = np.zeros(indices.max(initial=-1) + 1, values[half].dtype)
@@ -73,24 +74,24 @@ def _stitch(*values: Any) -> Any:
     return result
 
 
-def _difference(values: Any, unwanted: Any) -> list[Any]:
+def _difference(values: Array, unwanted: Array) -> list[Array]:
     kept = np.flatnonzero(~np.isin(values, unwanted))
     return [values[kept], kept]
 
 
-def _concat_offsets(axis: Any, *shapes: Any) -> list[Any]:
+def _concat_offsets(axis: Array, *shapes: Array) -> list[Array]:
     offsets = np.zeros((len(shapes), len(shapes[0])), int)
     offsets[1:, axis] = np.cumsum([shape[axis] for shape in shapes[:-1]])
     return list(offsets)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+def _reduction(function: Function) -> Function:
     return lambda attribute, value, axes: function(
         value, axis=tuple(axes.ravel()), keepdims=attribute("keep_dims")
     )
 
 
-_PLAIN: dict[str, Callable[..., Any]] = {
+_PLAIN: dict[str, Function] = {
     "Abs": np.abs,
     "Add": np.add,
     "AddN": lambda *values: functools.reduce(np.add, values),
@@ -139,7 +140,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Transpose": np.transpose,
     "ZerosLike": np.zeros_like,
 }
-_WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
+_WITH_ATTRIBUTES: dict[str, Function] = {
     "All": _reduction(np.all),
     "Any": _reduction(np.any),
     "Max": _reduction(np.max),
@@ -154,5 +155,5 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _is_short(start: Any, limit: Any, step: Any) -> bool:
+def _is_short(start: Array, limit: Array, step: Array) -> bool:
     return bool(abs(limit - start) <= LARGEST * abs(step))

@@ -3,8 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -13,17 +12,16 @@ from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_
 from oomguard._footprint.program import Shape, read_graph, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import Variables, Weight, add_up
+from oomguard._graph.walk import APPLIES, VARIABLES, WRITES, consumers, names_of, reach
+from oomguard._types import Array
 
 _KEYS = tf.compat.v1.GraphKeys
-_VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 _SOURCES = re.compile(r"Placeholder|IteratorGetNext(Sync)?|QueueDequeue\w*")
-_APPLY = re.compile(r"(Resource)?(Sparse)?Apply\w+")
-_WRITE = re.compile(rf"{_APPLY.pattern}|Assign\w*|(Resource)?Scatter(?!Nd$)\w+")
 _GRADIENT_SCOPE = re.compile(r"(^|.*/)(gradients(_\d+)?|gradient_tape)/")
 
 
 def estimate_graph(
-    graph: tf.Graph, feeds: Mapping[Any, Any] | None, batch_size: int | None
+    graph: tf.Graph, feeds: Mapping[tf.Tensor | str, Array] | None, batch_size: int | None
 ) -> Footprint:
     """`feeds` gives the dimensions that placeholders leave open, as a `feed_dict` would."""
     operations = graph.get_operations()
@@ -36,11 +34,13 @@ def estimate_graph(
     if targets:
         targets += [getattr(op, "op", op) for op in graph.get_collection(_KEYS.UPDATE_OPS)]
     else:
+        from_sources = reach(sources, consumers)
         outputs = [
             op.outputs[0]
-            for op in _descendants(sources)
-            if op.outputs and not _WRITE.fullmatch(op.type)
-            if not any(tensor.consumers() for tensor in op.outputs)
+            for op in operations
+            if op in from_sources
+            and op.outputs
+            and not (WRITES.fullmatch(op.type) or consumers(op))
         ]
 
     inputs = [tensor for op in sources for tensor in op.outputs]
@@ -58,7 +58,7 @@ def estimate_graph(
 
     leading = Counter(shape[0] for shape in shapes if shape)
     fixed = None if None in leading or not leading else leading.most_common(1)[0][0]
-    variable_shapes = {_shape(op) for op in operations if op.type in _VARIABLES}
+    variable_shapes = {_shape(op) for op in operations if op.type in VARIABLES}
     step = BatchedStep(program, shapes, fixed, variable_shapes, shapes_fixed=bool(fixed))
     variables = size_graph_variables(graph)
     known_layers = {layer.name for layer in variables.layers}
@@ -75,15 +75,15 @@ def size_graph_variables(graph: tf.Graph) -> Variables:
     """Sizes a graph's variables. One with no training operation has no gradients."""
     operations = graph.get_operations()
     updates = _updates(operations)
-    local = _collected(graph, _KEYS.LOCAL_VARIABLES)
-    variables = {op.name: op for op in operations if op.type in _VARIABLES and op.name not in local}
+    local = names_of(graph.get_collection(_KEYS.LOCAL_VARIABLES))
+    variables = {op.name: op for op in operations if op.type in VARIABLES and op.name not in local}
 
-    applied = [op for op in updates if _APPLY.fullmatch(op.type)]
-    trainable = _collected(graph, _KEYS.TRAINABLE_VARIABLES)
+    applied = [op for op in updates if APPLIES.fullmatch(op.type)]
+    trainable = names_of(graph.get_collection(_KEYS.TRAINABLE_VARIABLES))
     trainable |= {_variable_behind(op.inputs[0]) for op in applied}
     written = {_variable_behind(op.inputs[0]) for op in updates}
     optimizers = {_variable_behind(tensor) for op in applied for tensor in op.inputs[1:]}
-    optimizers |= written | _collected(graph, _KEYS.GLOBAL_STEP)
+    optimizers |= written | names_of(graph.get_collection(_KEYS.GLOBAL_STEP))
 
     weights, slots = [], 0
     for name, op in variables.items():
@@ -101,19 +101,9 @@ def size_graph_variables(graph: tf.Graph) -> Variables:
 def _updates(operations: list[tf.Operation]) -> list[tf.Operation]:
     """The operations that write something computed from a gradient to a variable."""
     gradients = [op for op in operations if _GRADIENT_SCOPE.match(op.name)]
-    applies = [op for op in operations if _APPLY.fullmatch(op.type)]
-    return [op for op in _descendants(gradients + applies) if _WRITE.fullmatch(op.type)]
-
-
-def _descendants(operations: Iterable[tf.Operation]) -> list[tf.Operation]:
-    found: dict[str, tf.Operation] = {}
-    pending = list(operations)
-    while pending:
-        op = pending.pop()
-        if op.name not in found:
-            found[op.name] = op
-            pending += [consumer for tensor in op.outputs for consumer in tensor.consumers()]
-    return list(found.values())
+    applies = [op for op in operations if APPLIES.fullmatch(op.type)]
+    downstream = reach(gradients + applies, consumers)
+    return [op for op in operations if op in downstream and WRITES.fullmatch(op.type)]
 
 
 def _variable_behind(tensor: tf.Tensor) -> str:
@@ -122,10 +112,6 @@ def _variable_behind(tensor: tf.Tensor) -> str:
     while op.type.removeprefix("Ref") in ("Identity", "ReadVariableOp", "Switch", "Enter"):
         op = op.inputs[0].op
     return op.name
-
-
-def _collected(graph: tf.Graph, key: str) -> set[str]:
-    return {variable.name.partition(":")[0] for variable in graph.get_collection(key)}
 
 
 def _shape(variable: tf.Operation) -> Shape:

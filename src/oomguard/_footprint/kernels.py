@@ -54,7 +54,7 @@ INDEPENDENT_OF_VALUES = _names("Const OnesLike Rank Shape ShapeN Size ZerosLike"
 INSTANT = VIEWS | VARIABLE_READS | _names("Const NoOp Rank Shape ShapeN Size")
 
 MATRIX_PRODUCTS = _names("BatchMatMulV2 Einsum MatMul")
-# Where the filter and the forward result, or its gradient, stand among the inputs and the result.
+# The indices, in (*inputs, result), of the filter and of the forward result or its gradient.
 CONVOLUTIONS = {
     "Conv2D": (1, 2),
     "Conv2DBackpropFilter": (3, 2),
@@ -66,7 +66,7 @@ CONVOLUTIONS = {
 
 # XLA computes these again in each reader instead of storing the result.
 CHEAP_TO_REPEAT = CHEAP_ELEMENTWISE | _names("BiasAdd BroadcastTo Fill Select Tile")
-# XLA can compute an input of these on the way.
+# XLA can fuse the computation of an input into these, and so never store that input.
 FUSING = ELEMENTWISE | CHEAP_TO_REPEAT | REDUCTIONS | UPDATES | _names("BiasAddGrad")
 
 LOOPS = _names("StatelessWhile While")

@@ -14,10 +14,10 @@ _MOST_FUSED_INPUTS = 2
 
 
 class Timeline:
-    """The buffers of one run.
+    """The buffers that one run of a program allocates, with their lifetimes.
 
     Args:
-        fed: How many of the inputs count. The rest belong to someone else.
+        fed: How many of the first inputs take memory. The caller accounts for the others.
         shapes_fixed: Whether TensorFlow knows the shapes beforehand, and so can compute whatever
             depends only on them once, and keep it.
     """
@@ -85,7 +85,7 @@ class Timeline:
         buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
 
     def _store(self, node: Node) -> None:
-        """A TF1 loop keeps one copy from each turn until the last reader is done."""
+        """A TF1 loop keeps one copy from each iteration until the last reader is done."""
         handle, item = node.inputs[0], node.inputs[tf1_loops.WRITES[node.op]]
         until = max(user.finish for user in tf1_loops.users_of(tf1_loops.store_behind(handle)))
         turns = self.sized.tf1_turns.get(tf1_loops.frame_of(handle), 1)
@@ -106,7 +106,7 @@ class Timeline:
             return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
         if op == "TensorListPushBack" and self.sized.program.compiled:
             items, item = node.inputs
-            # XLA's lists are arrays, so even a weight is copied on every turn.
+            # XLA's lists are arrays, so even a weight is copied in every iteration.
             copy = self._held[item] or [self._allocate(self._bytes(item), node.position, item)]
             return [*self._held[items], *copy]
         if tensor.is_container or op in kernels.SELECTIONS:
@@ -149,7 +149,7 @@ class Timeline:
         return moved == sorted(moved)
 
     def _run_bodies(self, node: Node) -> None:
-        """A loop or a conditional is one moment: what it keeps, and its own peak on top."""
+        """Counts a loop or a conditional as one node: the buffers that it keeps, plus its peak."""
         candidates, turns = self.sized.inner[node]
         inner = max(map(Timeline, candidates), key=lambda timeline: timeline.peak)
         body = inner.sized.program
@@ -160,7 +160,7 @@ class Timeline:
         }
         kept = [inner._held[result] for result in body.outputs]
         if node.op in kernels.LOOPS:
-            # A list that takes a loop variable holds what the turn before computed for it.
+            # A list that takes a loop variable holds the previous iteration's result.
             carried = {inner._held[p][0]: held for p, held in zip(body.inputs, kept, strict=True)}
             for index, result in enumerate(body.outputs):
                 if body.compiled and _is_kept_for_its_shapes(node.outputs[index]):

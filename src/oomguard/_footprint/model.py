@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
 
 import tensorflow as tf
 
@@ -18,18 +17,17 @@ from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.program import read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._patching import intercepted
+from oomguard._types import ConcreteFunction, Function, Layer, Model, Nest
 
-Source = Callable[[DryRun], Any]
+Source = Callable[[DryRun], Model]
 
 _LAYER_MARK = re.compile(r"oomguard_layer(\d+)")
 
 
 def estimate_model(source: Source, owner: object, batch: BatchSpecs, size: int | None) -> Footprint:
     """Sizes the model that `source` returns in a dry run, and leaves `owner` as it was."""
-    try:
+    with suppress(_TracingError):
         return _estimate(source, owner, batch, size, fix_batch=False)
-    except _TracingError:
-        pass
     try:  # Some steps need to know their batch size when they are traced.
         return _estimate(source, owner, batch, size, fix_batch=True)
     except _TracingError as failure:
@@ -78,7 +76,7 @@ def _estimate(
     return footprint
 
 
-def _why_no_step(model: Any) -> str | None:
+def _why_no_step(model: Model) -> str | None:
     if not optimizers_of(model):
         return "the model is not compiled"
     if any(isinstance(raw(it), tf.distribute.DistributedValues) for it in model.trainable_weights):
@@ -86,12 +84,12 @@ def _why_no_step(model: Any) -> str | None:
     return None
 
 
-def _trace(model: Any, specs: tuple[Any, ...]) -> Any:
-    def own_step(data: Any) -> Any:
+def _trace(model: Model, specs: tuple[Nest, ...]) -> ConcreteFunction:
+    def own_step(data: Nest) -> Nest:
         return model.train_step(data if len(data) > 1 else data[0])
 
-    def stand_in(data: Any) -> Any:
-        """Any loss on the outputs keeps the same activations."""
+    def stand_in(data: Nest) -> Nest:
+        """Replaces a step that cannot be traced. Any loss keeps the same activations."""
         with tf.GradientTape() as tape:
             outputs = tf.nest.flatten(model(data[0], training=True))
             loss = sum([tf.reduce_sum(tf.cast(out, tf.float32) ** 2) for out in outputs])
@@ -102,12 +100,12 @@ def _trace(model: Any, specs: tuple[Any, ...]) -> Any:
 
 
 @contextmanager
-def _layers_marked(model: Any) -> Iterator[list[str]]:
-    """Puts each layer's operations in a numbered scope. Keras' own scopes renumber the names."""
+def _layers_marked(model: Model) -> Iterator[list[str]]:
+    """Puts each layer's operations in a numbered scope. Keras' own scopes rename layers."""
     named = [pair for pair in variables.layer_names(model) if not sizing.is_model(pair[0])]
     numbers = {id(layer): number for number, (layer, _) in enumerate(named)}
 
-    def call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Function, layer: Layer, /, *args: object, **kwargs: object) -> Nest:
         if id(layer) not in numbers:
             return original(layer, *args, **kwargs)
         with tf.name_scope(f"oomguard_layer{numbers[id(layer)]}"):
@@ -117,14 +115,14 @@ def _layers_marked(model: Any) -> Iterator[list[str]]:
         yield [name for _, name in named]
 
 
-def _declared_inputs(model: Any) -> Any:
+def _declared_inputs(model: Model) -> Nest:
     inputs = sizing.declared_inputs(model)
     if inputs is None:
         raise ValueError(f"{model.name!r} does not declare the shape of its input. {_PASS_X}")
     return inputs
 
 
-def _require_known_sizes(specs: tuple[Any, ...]) -> None:
+def _require_known_sizes(specs: tuple[Nest, ...]) -> None:
     for spec in tf.nest.flatten(specs):
         if isinstance(spec, tf.TensorSpec) and not spec.shape[1:].is_fully_defined():
             raise ValueError(f"An input of shape {spec.shape} can be of any size. {_PASS_X}")
@@ -136,8 +134,8 @@ _PASS_X = (
 )
 
 
-def _batched(specs: tuple[Any, ...], batch_size: int | None) -> tuple[Any, ...]:
-    def with_batch(spec: Any) -> Any:
+def _batched(specs: tuple[Nest, ...], batch_size: int | None) -> tuple[Nest, ...]:
+    def with_batch(spec: Nest) -> Nest:
         if not isinstance(spec, tf.TensorSpec) or not spec.shape.rank:
             return spec
         return tf.TensorSpec([batch_size, *spec.shape[1:]], spec.dtype)
@@ -145,7 +143,7 @@ def _batched(specs: tuple[Any, ...], batch_size: int | None) -> tuple[Any, ...]:
     return tf.nest.map_structure(with_batch, specs)
 
 
-def _labels(model: Any, inputs: Any) -> Any:
+def _labels(model: Model, inputs: Nest) -> Nest:
     """Labels are shaped like the outputs, less the class axis under a sparse loss."""
     outputs = model(variables.placeholders(inputs))
     flat = tf.nest.flatten(outputs)

@@ -1,4 +1,4 @@
-"""What will run the step."""
+"""The kind of device, and the number of threads, that will run the step."""
 
 import os
 
@@ -8,7 +8,7 @@ from oomguard._compat.tensorflow.context import eager_started
 
 
 def runs_on_cpu() -> bool:
-    """Asking for the GPUs before TensorFlow has started would settle which of them it sees."""
+    """Asking for the GPUs before TensorFlow has started would freeze which of them it sees."""
     return not (eager_started() and tf.config.get_visible_devices("GPU"))
 
 

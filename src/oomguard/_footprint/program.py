@@ -1,14 +1,15 @@
-"""A graph as TensorFlow will run it: calls inlined, repeats merged, dead ends cut, in order."""
+"""A graph as TensorFlow runs it: calls inlined, and duplicate or unused operations removed."""
 
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.graphs import called_graph
 from oomguard._footprint import kernels
+from oomguard._graph.walk import ancestors, reach
 
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
@@ -38,7 +39,7 @@ class Node:
     op: str
     inputs: list[Tensor]
     after: list["Node"]
-    attributes: Any = None
+    attributes: Mapping[str, tf.compat.v1.AttrValue] = field(default_factory=dict)
     signature: tuple[Any, ...] = ()
     outputs: list[Tensor] = field(default_factory=list)
     bodies: list["Program"] = field(default_factory=list)
@@ -80,8 +81,13 @@ def read_graph(
     reader = _Reader(compiled)
     arguments = [Tensor(tensor.dtype, shape_of(tensor)) for tensor in inputs]
     results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
-    needed = _ancestors([*finished, *(tensor.producer for tensor in results if tensor.producer)])
-    nodes = _scheduled([node for node in reader.nodes if node in needed])
+    ends = [*finished, *(tensor.producer for tensor in results if tensor.producer)]
+    needed = reach(ends, Node.predecessors)
+    # Breadth first, since TensorFlow's executor starts each operation once its inputs are ready.
+    order = TopologicalSorter(
+        {node: node.predecessors() for node in reader.nodes if node in needed}
+    )
+    nodes = list(order.static_order())
     for position, node in enumerate(nodes):
         node.position = node.finish = position
         for tensor in node.inputs:
@@ -89,12 +95,12 @@ def read_graph(
     return Program(nodes, arguments, results, compiled)
 
 
-def shape_of(tensor: Any) -> Shape:
+def shape_of(tensor: tf.Tensor | tf.TensorSpec) -> Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
 def successors_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    """A node that waits for another in two ways is listed twice."""
+    """Maps each node to the nodes that wait for it, listed once for each edge."""
     successors: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         for predecessor in node.predecessors():
@@ -106,7 +112,7 @@ class _Reader:
     def __init__(self, compiled: bool) -> None:
         self.nodes: list[Node] = []
         self._compiled = compiled
-        self._computed: dict[tuple[Any, ...], Node] = {}
+        self._computed: dict[tuple[object, ...], Node] = {}
 
     def read(
         self,
@@ -122,7 +128,7 @@ class _Reader:
         tensors = {tensor.name: given for tensor, given in zip(parameters, arguments, strict=True)}
         finished: dict[str, list[Node]] = {tensor.op.name: [] for tensor in parameters}
         ends = [tensor.op for tensor in outputs] + list(targets)
-        for operation in _in_dependency_order(graph, ends, set(finished)):
+        for operation in _in_dependency_order(graph, ends, {tensor.op for tensor in parameters}):
             inputs = [tensors[tensor.name] for tensor in _forward_inputs(operation)]
             after = [node for other in _awaited(operation) for node in finished[other.name]]
             results, finished[operation.name] = self._add(operation, inputs, after + gate, scope)
@@ -136,7 +142,7 @@ class _Reader:
     def _add(
         self, operation: tf.Operation, inputs: list[Tensor], after: list[Node], scope: str
     ) -> tuple[list[Tensor], list[Node]]:
-        """Returns the operation's results, and the nodes whose end is its end."""
+        """Returns the operation's results, and the nodes that must finish for it to be done."""
         op, name = operation.type, scope + operation.name
         if op == "IdentityN" or (op == "Identity" and not after):
             return inputs, [tensor.producer for tensor in inputs if tensor.producer] + after
@@ -175,7 +181,7 @@ class _Reader:
         return self.nodes[-1]
 
 
-def _functions_called(op: str, attributes: Any) -> list[str]:
+def _functions_called(op: str, attributes: Mapping[str, tf.compat.v1.AttrValue]) -> list[str]:
     """Branches come in the order in which their selector numbers them."""
     if op in kernels.LOOPS:
         return [attributes["cond"].func.name, attributes["body"].func.name]
@@ -205,51 +211,19 @@ def _awaited(operation: tf.Operation) -> list[tf.Operation]:
 
 
 def _in_dependency_order(
-    graph: tf.Graph, ends: list[tf.Operation], given: set[str]
+    graph: tf.Graph, ends: list[tf.Operation], given: set[tf.Operation]
 ) -> list[tf.Operation]:
     """The operations that `ends` need, in the order of their creation where that is possible."""
-    needed, pending = set(given), list(ends)
-    while pending:
-        operation = pending.pop()
-        if operation.name not in needed:
-            needed.add(operation.name)
-            pending += [tensor.op for tensor in operation.inputs] + operation.control_inputs
-
+    needed = ancestors(ends, given, control=True)
     ordered, seen = [], set(given)
-    stack = [(op, False) for op in reversed(graph.get_operations()) if op.name in needed]
+    stack = [(op, False) for op in reversed(graph.get_operations()) if op in needed]
     while stack:
         operation, ready = stack.pop()
         if ready:
             ordered.append(operation)
-        elif operation.name not in seen:
-            seen.add(operation.name)
+        elif operation not in seen:
+            seen.add(operation)
             earlier = [tensor.op for tensor in _forward_inputs(operation)]
             stack.append((operation, True))
             stack += [(op, False) for op in earlier + _awaited(operation)]
-    return ordered
-
-
-def _ancestors(ends: Iterable[Node]) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(ends)
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            pending += node.predecessors()
-    return found
-
-
-def _scheduled(nodes: list[Node]) -> list[Node]:
-    """TensorFlow's executor starts each operation as soon as its inputs are there."""
-    waiting = {node: len(node.predecessors()) for node in nodes}
-    successors = successors_of(nodes)
-    ready = deque(node for node in nodes if not waiting[node])
-    ordered = []
-    while ready:
-        ordered.append(ready.popleft())
-        for successor in successors[ordered[-1]]:
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                ready.append(successor)
     return ordered

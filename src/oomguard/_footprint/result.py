@@ -1,13 +1,14 @@
-"""What an estimate says."""
+"""The result of `oomguard.estimate`."""
 
 import json
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import InitVar, asdict, dataclass
 
+from oomguard._diagnosis.result import printable
 from oomguard._sizes import Size, format_size, parse_size
 
-_LARGEST_BATCH = 2**30
+LARGEST_BATCH = 2**30
 _LAYERS_SHOWN = 5
 _BAR_WIDTH = 24
 _NAME_WIDTH = 36
@@ -15,7 +16,7 @@ _NAME_WIDTH = 36
 
 @dataclass(frozen=True)
 class LayerFootprint:
-    """One layer's bytes. `activations` are those it holds when the model holds the most."""
+    """One layer's bytes. `activations` is its share at the moment when activations peak."""
 
     name: str
     parameters: int
@@ -40,7 +41,7 @@ class Footprint:
         parameters: Every weight, frozen or not.
         optimizer_slots: Every variable of the optimizer.
         gradients: One gradient for each trainable weight.
-        activations: The most held at once by tensors that grow with the batch, itself included.
+        activations: The most held at once by tensors that grow with the batch, the batch included.
         peak: The most held at once by the unguarded step: variables, batch and all.
         layers: Each layer's share, the largest first.
         xla: Whether the step is compiled by XLA.
@@ -65,13 +66,13 @@ class Footprint:
         """Returns the largest batch whose peak is within `budget`, or 0 if none is.
 
         Args:
-            budget: Bytes, or a size such as "6GiB". Nothing is held back from it.
+            budget: Bytes, or a size such as "6GiB". No safety margin is subtracted from it.
         """
         limit = parse_size(budget, name="budget")
         fits, too_large = 0, self.batch_size
-        while too_large < _LARGEST_BATCH and (peak := self._peak_at(too_large)) <= limit:
+        while too_large < LARGEST_BATCH and (peak := self._peak_at(too_large)) <= limit:
             fits, too_large = too_large, too_large * (limit // max(peak, 1) + 1)
-        candidates = range(fits + 1, min(too_large, _LARGEST_BATCH + 1))
+        candidates = range(fits + 1, min(too_large, LARGEST_BATCH + 1))
         return fits + bisect_right(candidates, limit, key=self._peak_at)
 
     def to_json(self) -> str:
@@ -100,17 +101,12 @@ class Footprint:
             lines += ["Largest layers", *(row(*layer) for layer in layers)]
         if self.unsized:
             lines.append("Not sized, so the peak may be higher")
-            lines += [f"  {_printable(place)}" for place in self.unsized[:_LAYERS_SHOWN]]
+            lines += [f"  {printable(place)}" for place in self.unsized[:_LAYERS_SHOWN]]
             if len(self.unsized) > _LAYERS_SHOWN:
                 lines.append(f"  and {len(self.unsized) - _LAYERS_SHOWN} more")
         return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
-    """Names come from model files, and must not reach a terminal as control codes."""
-    return text if text.isprintable() else repr(text)
-
-
 def _shown(name: str) -> str:
-    name = _printable(name)
+    name = printable(name)
     return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]

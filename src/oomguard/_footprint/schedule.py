@@ -21,14 +21,14 @@ _CONVOLUTION_OVERHEAD = 6
 _WORTH_A_THREAD = 4000
 
 Schedule = list[tuple[Node, int]]
-"""The nodes as they start, each with the position of the last to start before it is over."""
+"""The nodes in starting order, each with the position of the last node to start before it ends."""
 
 
 def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
     """Reorders the program as the CPU would run it. A GPU has one stream, and XLA its own order.
 
-    Threads race differently in every step. This plays a few races and takes the middle one or,
-    if `cautious`, the second worst, since the worst may be a freak.
+    The threads interleave differently in every step. This simulates a few orders and takes the one
+    with the median peak or, if `cautious`, the second highest, since the highest may be an outlier.
     """
     program = sized.program
     if program.compiled or not processor.runs_on_cpu():
@@ -50,9 +50,9 @@ def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
 
 
 def _race(
-    successors: Mapping[Node, Sequence[Node]], durations: Mapping[Node, float], luck: random.Random
+    successors: Mapping[Node, Sequence[Node]], durations: Mapping[Node, float], rng: random.Random
 ) -> Schedule:
-    """A thread runs the quick nodes that it has unblocked, and offers the slow ones to all."""
+    """Simulates one run. A thread runs the quick nodes it unblocks, and shares the slow ones."""
     waiting = {node: len(node.predecessors()) for node in successors}
     idle = deque(range(processor.operations_at_once()))
     own: list[deque[Node]] = [deque() for _ in idle]
@@ -75,7 +75,7 @@ def _race(
         unblock(root, 0)
     while True:
         while idle and (node := next_for(idle[0])):
-            end = now + durations[node] * luck.uniform(0.5, 1.5)
+            end = now + durations[node] * rng.uniform(0.5, 1.5)
             heapq.heappush(running, (end, len(schedule), idle.popleft()))
             schedule.append((node, 0))
         if not running:

@@ -10,7 +10,7 @@ from oomguard._footprint.processor import threads_per_operation
 from oomguard._footprint.program import Node
 from oomguard._sizes import KIB, MIB
 
-# The CPU's convolution gradients unfold as many images at a time as fit this.
+# The CPU's convolution gradients run im2col on as many images at a time as fit in this.
 _UNFOLDING_TARGET = 30 * MIB
 _ELEMENTS_WORTH_A_THREAD = 512 * KIB
 
@@ -18,7 +18,7 @@ _ELEMENTS_WORTH_A_THREAD = 512 * KIB
 def temporary_bytes(
     node: Node, inputs: Sequence[Fact], result: Fact, on_cpu: bool, compiled: bool
 ) -> int:
-    """cuDNN's workspace is left out: it takes what is free, and makes do with less."""
+    """Returns a kernel's scratch space. cuDNN's is left out, as it adapts to the free memory."""
     rule = _ANY_DEVICE.get(node.op) or (
         (_XLA_CPU if compiled else _CPU).get(node.op) if on_cpu else None
     )
@@ -41,7 +41,7 @@ def _reduction(_node: Node, tensor: Fact, axes: Fact, _result: Fact) -> int:
 
 
 def _einsum(node: Node, *tensors: Fact) -> int:
-    """Whatever is not laid out for a batched matrix product is copied so that it is."""
+    """Einsum copies each operand or result that is not laid out for a batched matrix product."""
     operands, _, result = node.attribute("equation").decode().replace("...", ".").partition("->")
     if "," not in operands:
         return 0
@@ -82,7 +82,7 @@ def _input_gradient(_node: Node, _sizes: Fact, kernel: Fact, gradient: Fact, _im
 
 
 def _max_pool_gradient(node: Node, _images: Fact, pooled: Fact, *_others: Fact) -> float:
-    """It pools again, keeping each maximum's 8-byte position."""
+    """The kernel repeats the pooling, and keeps each maximum's 8-byte position."""
     return pooled.elements * (1 + 8 / node.outputs[0].dtype.size)
 
 
@@ -96,7 +96,7 @@ def _transposed_operands(_node: Node, images: Fact, _sizes: Fact, gradient: Fact
 
 
 def _scatter_indices(_node: Node, images: Fact, pooled: Fact, *_others: Fact) -> int:
-    """It finds each maximum by pooling one array of coordinates for each axis."""
+    """XLA finds each maximum by pooling one array of coordinates for each axis."""
     return len(images.shape or ()) * (images.elements + 2 * pooled.elements)
 
 

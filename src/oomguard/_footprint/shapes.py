@@ -1,6 +1,7 @@
 """The shape of every tensor in a program, for given input shapes, without tracing again."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from oomguard._footprint import folding, kernels, tf1_loops
 from oomguard._footprint.facts import RULES, UNKNOWN, Fact, either, of_value
 from oomguard._footprint.program import Node, Program, Shape, Tensor, shape_of
 
-# A loop whose condition still holds after this many turns is not counting them.
+# A loop whose condition still holds after this many iterations is taken to have no counter.
 _MOST_TURNS = 2**30
 
 
@@ -35,7 +36,7 @@ class ShapeInference:
     def __init__(self) -> None:
         self.unsized: dict[str, None] = {}
         self._constants: dict[Node, Fact] = {}
-        self._answers: dict[tuple[Any, ...], list[Fact]] = {}
+        self._answers: dict[tuple[object, ...], list[Fact]] = {}
         self._questions: _Questions | None = None
         self._samples: int | None = None
 
@@ -77,10 +78,9 @@ class ShapeInference:
     def _run(self, node: Node, given: list[Fact]) -> list[Fact]:
         if node.op == "Const":
             return [self._constant(node)]
-        if given and all(fact.value is not None for fact in given):
-            values = folding.fold(node, [fact.value for fact in given])
-            if values is not None:
-                return [of_value(value) for value in values]
+        values = [fact.value for fact in given if fact.value is not None]
+        if given and len(values) == len(given) and (folded := folding.fold(node, values)):
+            return [of_value(value) for value in folded]
         if node.op in RULES:
             return RULES[node.op](node, *given)
         if node.op in ("AddN", "ZerosLike") and given[0].element:
@@ -93,7 +93,7 @@ class ShapeInference:
         return self._ask_tensorflow(node, given)
 
     def _is_first_unknown(self, node: Node, given: list[Fact], result: Tensor) -> bool:
-        # BatchSpecs normalisation's last result is a few private bytes, of no declared shape.
+        # Batch normalization's last result is a few private bytes, of no declared shape.
         private = node.op == "FusedBatchNormV3" and result is node.outputs[-1]
         if private or node.bodies or not result.consumers or not result.element_bytes:
             return False
@@ -136,7 +136,7 @@ class ShapeInference:
         return [either(facts) for facts in zip(*(c.results for c in candidates), strict=True)]
 
     def _run_loop(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
-        """Sizes the first turn and the last, and takes all that changes to change steadily."""
+        """Sizes the first iteration and the last, assuming that loop variables change linearly."""
         condition, body = node.bodies
         first = self._size(body, given).results
 
@@ -154,7 +154,7 @@ class ShapeInference:
             for fact in last.results
         ]
 
-    def _count_turns(self, condition: Program, after: Any) -> int | None:
+    def _count_turns(self, condition: Program, after: Callable[[int], list[Fact]]) -> int | None:
         def stops(turns: int) -> bool:
             return _is_false(self._size(condition, after(turns)), condition.outputs[0])
 
@@ -163,10 +163,7 @@ class ShapeInference:
             if high >= _MOST_TURNS:
                 return None
             low, high = high, high * 2
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if stops(middle) else (middle, high)
-        return high
+        return bisect_left(range(high), True, low + 1, key=stops)
 
 
 _NUMBERS = (tf.int32, tf.int64, tf.bool, tf.float32, tf.float64)
@@ -177,7 +174,7 @@ class _Questions:
 
     def __init__(self) -> None:
         self._graph = tf.Graph()
-        self._inputs: dict[tuple[Any, ...], tf.Tensor] = {}
+        self._inputs: dict[tuple[object, ...], tf.Tensor] = {}
 
     def answer(self, node: Node, inputs: Sequence[tuple[Any, ...]]) -> list[Fact]:
         with self._graph.as_default():
@@ -191,7 +188,7 @@ class _Questions:
                 return [UNKNOWN] * len(node.outputs)
         return [Fact(shape_of(tensor)) for tensor in operation.outputs]
 
-    def _input(self, dtype: tf.DType, shape: Shape, values: tuple[Any, ...] | None) -> tf.Tensor:
+    def _input(self, dtype: tf.DType, shape: Shape, values: tuple[float, ...] | None) -> tf.Tensor:
         key = (dtype, shape, values)
         if key not in self._inputs:
             if values is None:
@@ -208,14 +205,14 @@ def _merged(found: Shape, traced: Shape) -> Shape:
 
 
 def _with_a_row_per_sample(fact: Fact, samples: int | None) -> Fact:
-    """Tokenising and `tf.py_function` hide the number of rows, which is seldom anything else."""
+    """Takes an unknown first axis, as after tokenising or `tf.py_function`, to be the batch."""
     if fact.shape and len(fact.shape) > 1 and None not in fact.shape[1:]:
         return fact._replace(shape=(fact.shape[0] or samples, *fact.shape[1:]))
     return fact
 
 
 def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:
-    """A loop variable after `turns` turns, if counters and growing tensors keep their pace."""
+    """A loop variable after `turns` iterations, if its value or its shape changes linearly."""
     if turns == 0:
         return start
     if start.value is not None and next_turn.value is not None and start.shape == next_turn.shape:
@@ -231,7 +228,7 @@ def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:
 
 
 def _is_false(sized: Sized, condition: Tensor) -> bool:
-    """One false term is enough, even if the others depend on the data."""
+    """Whether `condition` is known to be false. One false term of an `and` is enough."""
     value, node = sized.facts[condition].value, condition.producer
     if value is None and node and node.op in ("LogicalAnd", "Identity"):
         return any(_is_false(sized, term) for term in node.inputs)

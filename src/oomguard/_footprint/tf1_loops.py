@@ -1,4 +1,4 @@
-"""TF1's loops: a cycle in the graph, which saves its tensors in stacks and arrays, by handle."""
+"""Sizes TF1 while loops: cycles in the graph that save tensors in stacks and TensorArrays."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,7 +6,7 @@ from oomguard._footprint import kernels
 from oomguard._footprint.facts import UNKNOWN, Fact, of_value
 from oomguard._footprint.program import Node, Tensor
 
-# Which input is stored.
+# The operations that store a tensor, each with the index of the input that it stores.
 WRITES = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
 
 
@@ -35,7 +35,7 @@ def frame_of(tensor: Tensor) -> bytes | None:
 
 
 def count_turns(condition: Tensor, facts: Mapping[Tensor, Fact]) -> dict[bytes | None, int]:
-    """Reads `counter < limit` in a loop's condition. Returns the turns by the loop's name."""
+    """Reads `counter < limit` in a loop's condition. Returns the iterations by the loop's name."""
     node = condition.producer
     if node and node.op == "LogicalAnd":
         counts = [count_turns(term, facts) for term in node.inputs]

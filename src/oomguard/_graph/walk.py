@@ -1,21 +1,29 @@
-"""Following the edges of a TF1 graph."""
+"""Following the edges of a graph."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
+from oomguard._types import Variable
+
+_Vertex = TypeVar("_Vertex")
+
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
-_WRITES = re.compile(r"(Resource)?(Sparse)?Apply\w+|Assign\w*|(Resource)?Scatter(?!Nd$)\w+")
+APPLIES = re.compile(r"(Resource)?(Sparse)?Apply\w+")  # An optimizer's fused updates.
+WRITES = re.compile(rf"{APPLIES.pattern}|Assign\w*|(Resource)?Scatter(?!Nd$)\w+")
 
 
 def ancestors(
-    ends: Iterable[Any], given: Collection[tf.Operation] = (), *, control: bool = False
+    ends: Iterable[tf.Operation | tf.Tensor],
+    given: Collection[tf.Operation] = (),
+    *,
+    control: bool = False,
 ) -> set[tf.Operation]:
-    """Returns `ends` and what their values come from, going no further back than `given`.
+    """Returns the operations that compute `ends`, going no further back than those in `given`.
 
-    With `control`, also what merely has to run before them.
+    With `control`, control dependencies are followed too.
     """
 
     def earlier(op: tf.Operation) -> list[tf.Operation]:
@@ -27,14 +35,15 @@ def ancestors(
 
 
 def reach(
-    starts: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], Iterable[tf.Operation]]
-) -> set[tf.Operation]:
-    found: set[tf.Operation] = set()
+    starts: Iterable[_Vertex], neighbours: Callable[[_Vertex], Iterable[_Vertex]]
+) -> set[_Vertex]:
+    """Returns `starts` and everything that is reached by following `neighbours` from them."""
+    found: set[_Vertex] = set()
     pending = list(starts)
     while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += neighbours(op)
+        if (vertex := pending.pop()) not in found:
+            found.add(vertex)
+            pending += neighbours(vertex)
     return found
 
 
@@ -46,12 +55,12 @@ def written_by(operations: Iterable[tf.Operation]) -> set[str]:
     """Returns the names of the variables that `operations` write."""
     names = set()
     for op in operations:
-        if _WRITES.fullmatch(op.type):
+        if WRITES.fullmatch(op.type):
             while op.type not in VARIABLES and op.inputs:
                 op = op.inputs[0].op
             names.add(op.name)
     return names
 
 
-def names_of(variables: Iterable[Any]) -> set[str]:
+def names_of(variables: Iterable[Variable]) -> set[str]:
     return {variable.name.partition(":")[0] for variable in variables}

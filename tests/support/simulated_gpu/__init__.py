@@ -1,21 +1,21 @@
 """A machine with GPUs made of host memory, seen through the real TensorFlow and NVML binding.
 
     def test_something(tmp_path):
-        machine = SimulatedMachine(tmp_path, 1024, 2048)      # two cards, in MiB
-        with machine.neighbour(0, leaving_mib=100):           # another process fills card 0
+        machine = SimulatedMachine(tmp_path, 1024, 2048)      # two GPUs, in MiB
+        with machine.neighbour(0, leaving_mib=100):           # another process fills GPU 0
             result = isolated(job, env=machine.env)           # `job` runs on that machine
 
 A job can start a neighbour of its own with `Machine().neighbour(...)`.
 
-Variables, copies, `Fill` and `MatMul` run on the card, with the real BFC allocator and its real
+Variables, copies, `Fill` and `MatMul` run on the GPU, with the real BFC allocator and its real
 errors. Other operations fall back to the CPU. To keep in mind:
 
 - Compile Keras models with `jit_compile=False`, and use no cuDNN layer or Keras 2 `Embedding`.
 - A failed allocation takes ten seconds. `fails_fast=True` removes that along with BFC: there are
   then no limits and no statistics.
 - Unconfigured, TensorFlow takes what is free less about 255 MiB. `configure()` leaves out half of
-  a card of up to 1 GiB, and 525 MiB of one up to 2 GiB; `memory_limit` gives an exact size.
-- On TensorFlow 2.15, every card gets the same share of its total as the first.
+  a GPU of up to 1 GiB, and 525 MiB of one up to 2 GiB; `memory_limit` gives an exact size.
+- On TensorFlow 2.15, every GPU gets the same share of its total as the first.
 """
 
 import sys
@@ -30,8 +30,8 @@ from tests.support.simulated_gpu import build
 
 
 @dataclass(frozen=True)
-class Card:
-    """A card of `mib` MiB. CUDA numbers the fastest first, and NVML as they are listed.
+class SimulatedGpu:
+    """A GPU of `mib` MiB. CUDA numbers the fastest first, and NVML as they are listed.
 
     `quirks` may hold "mig", "unified", "exclusive", "no-permission", "no-process-list",
     "unknown-usage" and "foreign-pids". They change only what NVML says.
@@ -44,16 +44,16 @@ class Card:
 
 
 class SimulatedMachine(Machine):
-    """Cards are `Card`s or sizes in MiB. With `plugin=False`, only the driver sees them."""
+    """GPUs are `SimulatedGpu`s or sizes in MiB. With `plugin=False`, only the driver sees them."""
 
-    def __init__(self, folder, *cards, fails_fast=False, old_driver=False, plugin=True):
+    def __init__(self, folder, *gpus, fails_fast=False, old_driver=False, plugin=True):
         if sys.platform != "linux":
             pytest.skip("The simulated GPU needs Linux")
-        cards = [card if isinstance(card, Card) else Card(card) for card in cards]
+        gpus = [gpu if isinstance(gpu, SimulatedGpu) else SimulatedGpu(gpu) for gpu in gpus]
         folder = folder / "simulated_gpus"
         folder.mkdir()
-        lines = [f"{c.mib * 2**20} {c.speed} {c.quirks} {c.name}\n" for c in cards]
-        (folder / "cards").write_text("".join(lines))
+        lines = [f"{c.mib * 2**20} {c.speed} {c.quirks} {c.name}\n" for c in gpus]
+        (folder / "gpus").write_text("".join(lines))
 
         env = {"SIMULATED_GPUS": str(folder), "LD_LIBRARY_PATH": str(build.driver(old_driver))}
         if plugin:
@@ -63,7 +63,7 @@ class SimulatedMachine(Machine):
             env["PYTHONPATH"] = f"{ROOT}:{build.SOURCES / 'startup'}"
         if fails_fast:
             env["SIMULATED_GPU_FAILS_FAST"] = "1"
-        super().__init__(env, uuids=[uuid_of(index) for index in range(len(cards))])
+        super().__init__(env, uuids=[uuid_of(index) for index in range(len(gpus))])
 
 
 def uuid_of(index):

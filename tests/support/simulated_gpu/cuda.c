@@ -1,4 +1,4 @@
-// A stand-in libcuda.so.1: CUDA's numbering of the cards, and memory that is really the host's.
+// A stand-in libcuda.so.1: CUDA's numbering of the GPUs, and memory that is really the host's.
 
 #include <ctype.h>
 #include <sys/mman.h>
@@ -8,16 +8,16 @@
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101 };
 enum { HEADER = 4096 };  // a page in front of each allocation, which records its size
 
-static int visible[MAX_CARDS], visible_count = -1;
-static uint64_t held[MAX_CARDS];
+static int visible[MAX_GPUS], visible_count = -1;
+static uint64_t held[MAX_GPUS];
 static __thread int current;
 
-static int find_card(const char* entry, const int* order) {
-  if (isdigit(*entry)) return atoi(entry) < card_count ? order[atoi(entry)] : -1;
+static int find_gpu(const char* entry, const int* order) {
+  if (isdigit(*entry)) return atoi(entry) < gpu_count ? order[atoi(entry)] : -1;
   char uuid[UUID_TEXT];
-  for (int card = 0; card < card_count; card++) {
-    write_uuid(uuid, "GPU", uuid_byte(card));
-    if (strncmp(uuid, entry, strlen(entry)) == 0) return card;
+  for (int gpu = 0; gpu < gpu_count; gpu++) {
+    write_uuid(uuid, "GPU", uuid_byte(gpu));
+    if (strncmp(uuid, entry, strlen(entry)) == 0) return gpu;
   }
   return -1;
 }
@@ -25,36 +25,36 @@ static int find_card(const char* entry, const int* order) {
 // Like the real one, it reads the environment once.
 int cuInit(unsigned flags) {
   if (visible_count >= 0) return SUCCESS;
-  load_cards();
+  load_gpus();
   const char* ordering = getenv("CUDA_DEVICE_ORDER");
   bool by_speed = !ordering || strcmp(ordering, "PCI_BUS_ID") != 0;
-  int order[MAX_CARDS];
-  for (int card = 0; card < card_count; card++) {
-    int place = card;
-    for (; by_speed && place > 0 && cards[order[place - 1]].speed < cards[card].speed; place--)
+  int order[MAX_GPUS];
+  for (int gpu = 0; gpu < gpu_count; gpu++) {
+    int place = gpu;
+    for (; by_speed && place > 0 && gpus[order[place - 1]].speed < gpus[gpu].speed; place--)
       order[place] = order[place - 1];
-    order[place] = card;
+    order[place] = gpu;
   }
 
   const char* variable = getenv("CUDA_VISIBLE_DEVICES");
   if (!variable) {
     memcpy(visible, order, sizeof order);
-    visible_count = card_count;
+    visible_count = gpu_count;
     return SUCCESS;
   }
   visible_count = 0;
   char* entries = strdup(variable);
   char* first = strtok(entries, ", ");
   for (char* entry = first; entry; entry = strtok(NULL, ", ")) {
-    int card = find_card(entry, order);
-    if (card < 0 || !isdigit(*entry) != !isdigit(*first)) break;
+    int gpu = find_gpu(entry, order);
+    if (gpu < 0 || !isdigit(*entry) != !isdigit(*first)) break;
     bool repeated = false;
-    for (int i = 0; i < visible_count; i++) repeated |= visible[i] == card;
+    for (int i = 0; i < visible_count; i++) repeated |= visible[i] == gpu;
     if (repeated) {
       visible_count = 0;
       break;
     }
-    visible[visible_count++] = card;
+    visible[visible_count++] = gpu;
   }
   free(entries);
   return SUCCESS;
@@ -92,7 +92,7 @@ int cuCtxSetCurrent(intptr_t context) {
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
   FILE* lock = lock_machine();
   *free = read_free(current);
-  *total = cards[current].total;
+  *total = gpus[current].total;
   fclose(lock);
   return SUCCESS;
 }
@@ -103,7 +103,7 @@ int cuMemAlloc_v2(char** pointer, size_t size) {
   if (fits) write_held(current, held[current] += size);
   fclose(lock);
   if (!fits) return OUT_OF_MEMORY;
-  // Pages cost nothing until they are written, so a card can be larger than the host.
+  // Pages cost nothing until they are written, so a GPU can be larger than the host.
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   char* start = mmap(NULL, HEADER + size, PROT_READ | PROT_WRITE, flags, -1, 0);
   *(size_t*)start = size;

@@ -1,4 +1,4 @@
-// The two float32 kernels that put a dense model's weights and activations on the simulated card.
+// The two float32 kernels that put a dense model's weights and activations on the simulated GPU.
 // Every other operation falls back to the CPU by soft placement.
 
 #include <stdlib.h>
@@ -18,7 +18,7 @@ static TF_Tensor* input(TF_OpKernelContext* context, int index) {
   return tensor;
 }
 
-// Returns null when the card is full, having made the operation raise ResourceExhaustedError.
+// Returns null when the GPU is full, having made the operation raise ResourceExhaustedError.
 static TF_Tensor* output(TF_OpKernelContext* context, const int64_t* shape, int rank) {
   size_t bytes = sizeof(float);
   for (int axis = 0; axis < rank; axis++) bytes *= shape[axis];

@@ -1,4 +1,4 @@
-// A stand-in libnvidia-ml.so.1 for the real Python binding. See `Card` for the quirks.
+// A stand-in libnvidia-ml.so.1 for the real Python binding. See `GPU` for the quirks.
 
 #include "ledger.h"
 
@@ -17,19 +17,19 @@ typedef struct {
   char bus_id[32];
 } PciInfo;
 
-// A handle's low byte is its card plus one. The next is its MIG instance plus one, or zero.
+// A handle's low byte is its GPU plus one. The next is its MIG instance plus one, or zero.
 typedef intptr_t Handle;
-static int card_of(Handle handle) { return (handle & 0xff) - 1; }
+static int gpu_of(Handle handle) { return (handle & 0xff) - 1; }
 static int instance_of(Handle handle) { return (handle >> 8) - 1; }
 
 int nvmlInitWithFlags(unsigned flags) {
   const char* error = getenv("SIMULATED_NVML_INIT_ERROR");
-  load_cards();
+  load_gpus();
   return error ? atoi(error) : SUCCESS;
 }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = card_count;
+  *count = gpu_count;
   return SUCCESS;
 }
 
@@ -40,41 +40,41 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle* handle) {
 
 int nvmlDeviceGetName(Handle handle, char* name, unsigned length) {
   const char* suffix = instance_of(handle) < 0 ? "" : " MIG";
-  snprintf(name, length, "%s%s", cards[card_of(handle)].name, suffix);
+  snprintf(name, length, "%s%s", gpus[gpu_of(handle)].name, suffix);
   return SUCCESS;
 }
 
 int nvmlDeviceGetUUID(Handle handle, char* uuid, unsigned length) {
   int instance = instance_of(handle);
-  write_uuid(uuid, instance < 0 ? "GPU" : "MIG", uuid_byte(card_of(handle)) + 16 * (instance + 1));
+  write_uuid(uuid, instance < 0 ? "GPU" : "MIG", uuid_byte(gpu_of(handle)) + 16 * (instance + 1));
   return SUCCESS;
 }
 
 int nvmlDeviceGetMemoryInfo(Handle handle, unsigned long long total_free_used[3]) {
-  int card = card_of(handle);
-  if (has_quirk(card, "unified")) return NOT_SUPPORTED;
-  if (has_quirk(card, "mig") && instance_of(handle) < 0) return NO_PERMISSION;
-  int share = has_quirk(card, "mig") ? MIG_INSTANCES : 1;
+  int gpu = gpu_of(handle);
+  if (has_quirk(gpu, "unified")) return NOT_SUPPORTED;
+  if (has_quirk(gpu, "mig") && instance_of(handle) < 0) return NO_PERMISSION;
+  int share = has_quirk(gpu, "mig") ? MIG_INSTANCES : 1;
   FILE* lock = lock_machine();
-  total_free_used[0] = cards[card].total / share;
-  total_free_used[1] = read_free(card) / share;
+  total_free_used[0] = gpus[gpu].total / share;
+  total_free_used[1] = read_free(gpu) / share;
   total_free_used[2] = total_free_used[0] - total_free_used[1];
   fclose(lock);
   return SUCCESS;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v2(Handle handle, unsigned* count, ProcessInfo* infos) {
-  int card = card_of(handle);
-  if (has_quirk(card, "no-process-list")) return NOT_SUPPORTED;
-  Holder holders[MAX_HOLDERS];
+  int gpu = gpu_of(handle);
+  if (has_quirk(gpu, "no-process-list")) return NOT_SUPPORTED;
+  Usage usages[MAX_PROCESSES];
   FILE* lock = lock_machine();
-  unsigned room = *count;
-  *count = read_holders(card, holders);
+  unsigned capacity = *count;
+  *count = read_usages(gpu, usages);
   fclose(lock);
-  if (*count > room) return INSUFFICIENT_SIZE;
+  if (*count > capacity) return INSUFFICIENT_SIZE;
   for (unsigned i = 0; i < *count; i++) {
-    infos[i].pid = holders[i].pid + (has_quirk(card, "foreign-pids") ? FOREIGN_PID_OFFSET : 0);
-    infos[i].used = has_quirk(card, "unknown-usage") ? -1ULL : holders[i].bytes;
+    infos[i].pid = usages[i].pid + (has_quirk(gpu, "foreign-pids") ? FOREIGN_PID_OFFSET : 0);
+    infos[i].used = has_quirk(gpu, "unknown-usage") ? -1ULL : usages[i].bytes;
   }
   return SUCCESS;
 }
@@ -86,7 +86,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned* count, Proc
 }
 
 int nvmlDeviceGetPciInfo_v3(Handle handle, PciInfo* info) {
-  snprintf(info->bus_id, sizeof info->bus_id, "00000000:%02X:00.0", card_of(handle) + 1);
+  snprintf(info->bus_id, sizeof info->bus_id, "00000000:%02X:00.0", gpu_of(handle) + 1);
   return SUCCESS;
 }
 
@@ -96,13 +96,13 @@ int nvmlDeviceGetCudaComputeCapability(Handle handle, int* major, int* minor) {
 }
 
 int nvmlDeviceGetComputeMode(Handle handle, int* mode) {
-  *mode = has_quirk(card_of(handle), "exclusive") ? 3 : 0;
+  *mode = has_quirk(gpu_of(handle), "exclusive") ? 3 : 0;
   return SUCCESS;
 }
 
 int nvmlDeviceGetMigMode(Handle handle, unsigned* current, unsigned* pending) {
   *current = *pending = 1;
-  return has_quirk(card_of(handle), "mig") ? SUCCESS : NOT_SUPPORTED;
+  return has_quirk(gpu_of(handle), "mig") ? SUCCESS : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetMaxMigDeviceCount(Handle handle, unsigned* count) {

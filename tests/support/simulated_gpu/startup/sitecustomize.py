@@ -1,4 +1,4 @@
-"""Makes TensorFlow give a device plugin the memory options that it gives CUDA's cards.
+"""Makes TensorFlow give a device plugin the memory options that it gives CUDA's GPUs.
 
 Python imports this file at start-up in every process on the simulated machine. It waits for the
 process to import TensorFlow, so that what a test does before that import still comes first.
@@ -9,17 +9,17 @@ from importlib.machinery import PathFinder
 
 
 def patch_context(module):
-    stock = module.Context.config.fget
-    module.Context.config = property(lambda context: for_plugin(stock(context)))
+    original = module.Context.config.fget
+    module.Context.config = property(lambda context: for_plugin(original(context)))
 
 
 def patch_session(module):
-    stock = module.BaseSession.__init__
+    original = module.BaseSession.__init__
 
     def init(session, target="", graph=None, config=None):
         if config is not None:
             config = for_plugin(type(config).FromString(config.SerializeToString()))
-        stock(session, target, graph, config)
+        original(session, target, graph, config)
 
     module.BaseSession.__init__ = init
 
@@ -31,9 +31,9 @@ def for_plugin(config):
         indices = filter(None, options.visible_device_list.split(","))
         config.pluggable_device_options.visible_device_list = ",".join(f"GPU:{i}" for i in indices)
     elif limits := [
-        mb for card in options.experimental.virtual_devices for mb in card.memory_limit_mb
+        mb for gpu in options.experimental.virtual_devices for mb in gpu.memory_limit_mb
     ]:
-        # TensorFlow 2.15 has one fraction for all of a plugin's cards, so the first card's it is.
+        # TensorFlow 2.15 has one fraction for all of a plugin's GPUs, so the first GPU's it is.
         first = int(options.visible_device_list.split(",")[0] or 0)
         options.per_process_gpu_memory_fraction = limits[0] * 2**20 / total_memory(first)
         options.experimental.ClearField("virtual_devices")
