@@ -162,6 +162,6 @@ def test_the_diagnosis_names_gpus_and_processes_and_keeps_commands_as_text():
     request = Request(min_free="4GiB")
     among = choice.candidates(request, gpus_with(412, processes=processes, name="K40c"))
     assert choice.busy_diagnosis(request, among).evidence == [
-        "GPU 0 (K40c): 412 MiB free of 12 GiB; pid 41 (ana, python  [2Jtrain.py) holds 11 GiB; "
+        "GPU 0 (K40c): 412 MiB free of 12 GiB; pid 41 (ana, python ?[2Jtrain.py) holds 11 GiB; "
         "pid 42 (not visible from here) holds an unknown amount. It needs 4 GiB free."
     ]
