@@ -1,8 +1,6 @@
 """The TensorFlow training run you asked for, on the memory you have."""
 
-import ast as _ast
 from importlib import import_module as _import_module
-from pkgutil import get_data as _get_data
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
@@ -27,22 +25,36 @@ if _TYPE_CHECKING:
     from oomguard._report import Event as Event
     from oomguard._report import Report as Report
 
-# The imports above never run, so that `import oomguard` does not import TensorFlow. They are read
-# from this file's source instead, and each name is loaded from its module on first use.
-_MODULES = {
-    alias.name: str(node.module)
-    for node in _ast.walk(_ast.parse(_get_data(__name__, "__init__.py") or b""))
-    if isinstance(node, _ast.ImportFrom)
-    for alias in node.names
-    if alias.asname == alias.name
+# Names load on first use, so that `import oomguard` does not import TensorFlow.
+_HOMES = {
+    "Configuration": "_devices.configuration",
+    "Diagnosis": "_diagnosis.result",
+    "Event": "_report",
+    "Footprint": "_footprint.result",
+    "OOMGuard": "_integrations.keras.callback",
+    "OutOfMemoryError": "_errors",
+    "Policy": "_policy",
+    "Report": "_report",
+    "Status": "_devices.status",
+    "configure": "_devices.configure",
+    "estimate": "_footprint.estimate",
+    "evaluate": "_integrations.keras.methods",
+    "explain": "_integrations.explain",
+    "fit": "_integrations.keras.methods",
+    "predict": "_integrations.keras.methods",
+    "retry": "_integrations.retry",
+    "session": "_integrations.tf1.session",
+    "status": "_devices.status",
+    "step": "_integrations.custom_loop",
+    "train": "_integrations.tf1.train",
 }
-__all__ = list(_MODULES)
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    if name not in _HOMES:
         raise AttributeError(f"module 'oomguard' has no attribute {name!r}")
-    return getattr(_import_module(_MODULES[name]), name)
+    return getattr(_import_module(f"oomguard.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
