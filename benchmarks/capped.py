@@ -2,28 +2,28 @@
 
 python -m benchmarks.capped [--xla] [MODEL ...]
 
-Each model trains for a few steps at its larger batch size: with room to spare, where it must not
-be split, and with a half and a quarter of the room that its activations need.
+Each model trains for a few steps at its larger batch size: with memory to spare, where it must not
+be split, and with a half and a quarter of the memory that its activations need.
 """
 
 import argparse
 import logging
 from functools import partial
 
-from benchmarks.room import Room, finishes_in  # Configures TensorFlow, so it goes first.
+from benchmarks.device import Device, finishes_in  # Configures TensorFlow, so it goes first.
 
 # isort: split
 
 import oomguard
 from benchmarks.models import CASES
-from benchmarks.timing import dataset, on, stock_fit
+from benchmarks.timing import dataset, on, plain_fit
 
 STEPS = 3
 
 
 def fit_unguarded(name, xla):
     case = CASES[name]
-    stock_fit(case.build(case.input_shape, xla), dataset(case, case.batch_sizes[1], STEPS))
+    plain_fit(case.build(case.input_shape, xla), dataset(case, case.batch_sizes[1], STEPS))
 
 
 def main():
@@ -32,9 +32,9 @@ def main():
     parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
     options = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.CRITICAL)
-    room = Room()
-    print(room, "\n\nPieces, and failed allocations if any:\n")
-    print("| Model | Needs 79% of the budget | Half the room | A quarter |\n|---|---|---|---|")
+    device = Device()
+    print(device, "\n\nMicro-batches, and failed allocations if any:\n")
+    print("| Model | Needs 79% of the budget | Half the memory | A quarter |\n|---|---|---|---|")
 
     clean, capped, needless = 0, 0, 0
     for name in options.names or CASES:
@@ -43,7 +43,7 @@ def main():
         batches = dataset(case, case.batch_sizes[1], STEPS)
         # A longer run, since threads overlap at their worst only every few steps.
         peak, floor = (
-            room.peak(build, partial(on, stock_fit, d))
+            device.peak(build, partial(on, plain_fit, d))
             for d in (batches.repeat(3), dataset(case, 1, STEPS))
         )
         # No split shrinks the guard's copy of the gradients.
@@ -53,20 +53,25 @@ def main():
             if cells and peak < 1.5 * floor:
                 cells.append("weights dominate")
                 continue
-            with room.leaving(budget):
+            with device.leaving(budget):
                 try:
                     history = oomguard.fit(build(), batches, verbose=0, shuffle=False)
-                    pieces, failed = history.history["pieces"][0], history.report.failed_allocations
+                    micro_batches, failed = (
+                        history.history["pieces"][0],
+                        history.report.failed_allocations,
+                    )
                     del history
                 except oomguard.OutOfMemoryError as error:
-                    pieces, failed = "stopped", max(error.report.failed_allocations, 1)
-            if not cells and pieces != 1:
+                    micro_batches, failed = "stopped", max(error.report.failed_allocations, 1)
+            if not cells and micro_batches != 1:
                 is_needless = finishes_in(budget, partial(fit_unguarded, name, options.xla))
                 needless += is_needless
-                pieces = pieces if is_needless else f"{pieces}; stock fails too"
+                micro_batches = (
+                    micro_batches if is_needless else f"{micro_batches}; plain fails too"
+                )
             capped += bool(cells)
             clean += bool(cells) and not failed
-            cells.append(f"{pieces} ({failed} failed)" if failed else str(pieces))
+            cells.append(f"{micro_batches} ({failed} failed)" if failed else str(micro_batches))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print(
         f"\n{clean} of {capped} capped runs had no failed allocation; {needless} split needlessly."

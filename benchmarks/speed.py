@@ -2,8 +2,8 @@
 
 python -m benchmarks.speed [fits] [too-large] [profile] [refit] [growth] [OPTIONS]
 
-Each ratio is the median of its rounds, with their quartiles. The control, stock against stock,
-shows how much of a ratio is noise. On a GPU, the card is used; elsewhere, a capped CPU allocator.
+Each ratio is the median of its rounds, with their quartiles. The control, plain against plain,
+shows how much of a ratio is noise. On a GPU, the GPU is used; elsewhere, a capped CPU allocator.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.room import MIB, Room  # Configures TensorFlow, so it goes first.
+from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
 
 # isort: split
 import numpy as np
@@ -27,10 +27,10 @@ from benchmarks.timing import (
     guarded_fit,
     interleaved,
     on,
+    plain_fit,
     row,
     seconds,
     step_seconds,
-    stock_fit,
     table,
 )
 from benchmarks.too_large import profile, refit, too_large
@@ -42,17 +42,17 @@ SHORTEST = Case(
 )
 
 
-def fits(room, options):
-    columns = "Model", "XLA", "Stock step", "Time", "Control", "Stock peak", "Peak"
+def fits(device, options):
+    columns = "Model", "XLA", "Plain step", "Time", "Control", "Plain peak", "Peak"
     table("Everything fits", *columns)
     kinds = KINDS | {"one layer": [(SHORTEST, 1)]}
     for (name, sizes), xla in itertools.product(kinds.items(), (False, True)):
         for case, batch_size in sizes:
-            arms = [(fit, build(case, xla)) for fit in (stock_fit, stock_fit, guarded_fit)]
+            arms = [(fit, build(case, xla)) for fit in (plain_fit, plain_fit, guarded_fit)]
             warm_up = dataset(case, batch_size, 12)
             peaks = [
-                room.peak(partial(build, case, xla), partial(on, fit, warm_up))
-                for fit in (stock_fit, guarded_fit)
+                device.peak(partial(build, case, xla), partial(on, fit, warm_up))
+                for fit in (plain_fit, guarded_fit)
             ]
             for fit, model in arms:
                 fit(model, warm_up)
@@ -65,7 +65,7 @@ def fits(room, options):
             row(name, "on" if xla else "off", f"{1000 * median:.1f} ms", *ratios, *memory)
 
 
-def growth(room, options):
+def growth(device, options):
     table("Growth", "Larger job", "Time per step", "Control", "Process memory", "Traces")
     case = replace(MODELS["lstm"], input_shape=(4, 4))
     traces = []
@@ -126,10 +126,10 @@ def main():
     parser.add_argument("--skip", type=int, default=0, help="how many too-large rows to leave out")
     options = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.ERROR)
-    room = Room()
-    print(room)
+    device = Device()
+    print(device)
     for name in options.sections or SECTIONS:
-        SECTIONS[name](room, options)
+        SECTIONS[name](device, options)
 
 
 if __name__ == "__main__":

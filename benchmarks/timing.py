@@ -32,7 +32,7 @@ def dataset(case, batch_size, steps):
     return tf.data.Dataset.from_tensors(x if y is None else (x, y)).repeat(steps)
 
 
-def stock_fit(model, *data, **options):
+def plain_fit(model, *data, **options):
     return model.fit(*data, verbose=0, shuffle=False, **options)
 
 
@@ -61,9 +61,9 @@ def step_seconds(fit, model, data):
     return np.diff(starts[2:]).mean()
 
 
-def interleaved(rounds, stock, control, guarded):
-    """Returns the stock arm's median seconds, and the others' ratios to it as text."""
-    arms, times = [stock, control, guarded], [[], [], []]
+def interleaved(rounds, plain, control, guarded):
+    """Returns the plain arm's median seconds, and the others' ratios to it as text."""
+    arms, times = [plain, control, guarded], [[], [], []]
     for turn in range(rounds):
         for index in np.roll(range(3), turn):
             times[index].append(arms[index]())

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.room import finishes_in  # Configures TensorFlow, so it goes first.
+from benchmarks.device import finishes_in  # Configures TensorFlow, so it goes first.
 
 # isort: split
 import numpy as np
@@ -21,18 +21,18 @@ from benchmarks.timing import (
     guarded_fit,
     interleaved,
     on,
+    plain_fit,
     row,
     seconds,
-    stock_fit,
     table,
 )
 
 
-def room_for(room, case, xla, piece, steps):
-    """Bytes in which a batch of `piece` fits and one of twice that does not: halfway between."""
+def budget_for(device, case, xla, micro_batch, steps):
+    """Bytes halfway between the needs of one micro-batch and of one twice its size."""
     return statistics.mean(
-        room.peak(partial(build, case, xla), partial(on, stock_fit, dataset(case, size, steps)))
-        for size in (piece, 2 * piece)
+        device.peak(partial(build, case, xla), partial(on, plain_fit, dataset(case, size, steps)))
+        for size in (micro_batch, 2 * micro_batch)
     )
 
 
@@ -40,43 +40,48 @@ def accumulating(case, steps):
     return replace(case, optimizer=partial(case.optimizer, gradient_accumulation_steps=steps))
 
 
-def fit_by_hand(kind, xla, batch_size, pieces):
+def fit_by_hand(kind, xla, batch_size, micro_batches):
     case, _ = KINDS[kind][0]
-    stock_fit(build(accumulating(case, pieces), xla), dataset(case, batch_size // pieces, pieces))
+    plain_fit(
+        build(accumulating(case, micro_batches), xla),
+        dataset(case, batch_size // micro_batches, micro_batches),
+    )
 
 
 class Contest:
-    """A batch that is `factor` times too large, and the fewest pieces that run it by hand."""
+    """A batch `factor` times too large, and the fewest micro-batches that run it by hand."""
 
-    def __init__(self, room, kind, xla, factor):
+    def __init__(self, device, kind, xla, factor):
         self.cells = kind, "on" if xla else "off", f"{factor}×"
-        self.room, self.xla, self.pieces, self.reports = room, xla, factor, []
+        self.device, self.xla, self.micro_batches, self.reports = device, xla, factor, []
         self.case, size = KINDS[kind][0]
         self.batch_size = 4 * size * factor
-        self.budget = room_for(room, accumulating(self.case, factor), xla, 4 * size, factor)
+        self.budget = budget_for(device, accumulating(self.case, factor), xla, 4 * size, factor)
         while not finishes_in(
-            self.budget, partial(fit_by_hand, kind, xla, self.batch_size, self.pieces)
+            self.budget, partial(fit_by_hand, kind, xla, self.batch_size, self.micro_batches)
         ):
-            self.pieces *= 2
+            self.micro_batches *= 2
 
     def by_hand(self, updates, model=None, **options):
-        data = dataset(self.case, self.batch_size // self.pieces, updates * self.pieces)
+        data = dataset(
+            self.case, self.batch_size // self.micro_batches, updates * self.micro_batches
+        )
         start = time.perf_counter()
-        stock_fit(model or self.model_by_hand(), data, **options)
+        plain_fit(model or self.model_by_hand(), data, **options)
         return time.perf_counter() - start
 
     def model_by_hand(self):
-        return build(accumulating(self.case, self.pieces), self.xla)
+        return build(accumulating(self.case, self.micro_batches), self.xla)
 
     def guarded(self, updates, **options):
         data = dataset(self.case, self.batch_size, updates)
-        with self.room.leaving(self.budget):
+        with self.device.leaving(self.budget):
             start = time.perf_counter()
             self.reports.append(guarded_fit(build(self.case, self.xla), data, **options).report)
             return time.perf_counter() - start
 
 
-def contests(room, options):
+def contests(device, options):
     if not hasattr(keras, "ops"):
         return
     setups = list(itertools.product(KINDS, (False, True)))
@@ -86,27 +91,40 @@ def contests(room, options):
         else zip(setups, [2, 4, 16, 2, 4, 16], strict=True)
     )
     for (kind, xla), factor in itertools.islice(grid, options.skip, None):
-        yield Contest(room, kind, xla, factor)
+        yield Contest(device, kind, xla, factor)
 
 
-def too_large(room, options):
-    columns = "Model", "XLA", "Too large by", "By hand", "Time", "Control", "Pieces", "Failures"
+def too_large(device, options):
+    columns = (
+        "Model",
+        "XLA",
+        "Too large by",
+        "By hand",
+        "Time",
+        "Control",
+        "Micro-batches",
+        "Failures",
+    )
     table("The batch is too large, against `gradient_accumulation_steps`", *columns)
-    for contest in contests(room, options):
+    for contest in contests(device, options):
         model = contest.model_by_hand()
         contest.by_hand(2, model)
         updates = max(round(options.seconds / contest.by_hand(2, model) * 2), 2)
         del model
-        stock, guarded = partial(contest.by_hand, updates), partial(contest.guarded, updates)
-        median, *ratios = interleaved(options.rounds, stock, stock, guarded)
+        plain, guarded = partial(contest.by_hand, updates), partial(contest.guarded, updates)
+        median, *ratios = interleaved(options.rounds, plain, plain, guarded)
         failed = sum(report.failed_allocations for report in contest.reports)
-        pieces = math.ceil(contest.batch_size / contest.reports[-1].piece_size)
+        micro_batches = math.ceil(contest.batch_size / contest.reports[-1].micro_batch_size)
         row(
-            *contest.cells, f"{median:.0f} s", *ratios, f"{pieces} against {contest.pieces}", failed
+            *contest.cells,
+            f"{median:.0f} s",
+            *ratios,
+            f"{micro_batches} against {contest.micro_batches}",
+            failed,
         )
 
 
-def profile(room, options):
+def profile(device, options):
     """Noise only adds time, so the fastest of several runs shows what each part costs."""
     columns = "Start by hand", "Guarded", "Update by hand", "Guarded"
     table("Where that time goes", "Model", "XLA", "Too large by", *columns)
@@ -121,25 +139,25 @@ def profile(room, options):
         run(updates, callbacks=[clock])
         return np.diff(ends[::batches])
 
-    for contest in contests(room, options):
-        arms = (contest.by_hand, contest.pieces), (contest.guarded, 1)
+    for contest in contests(device, options):
+        arms = (contest.by_hand, contest.micro_batches), (contest.guarded, 1)
         times = np.array([[timed(*arm) for arm in arms] for _ in range(options.rounds)])
         update = times[:, :, early:].min(axis=(0, 2))
         start = times[:, :, :early].sum(axis=2).min(axis=0) - early * update
         row(*contest.cells, *(f"{s:.1f} s" for s in start), *(f"{s:.2f} s" for s in update))
 
 
-def refit(room, options):
+def refit(device, options):
     columns = "Too large by", "Method", "Seconds lost", "Failed allocations", "Distance"
     table("The batch is too large, against catching, halving and calling `fit` again", *columns)
-    case, piece = replace(MODELS["convnet"], optimizer=keras.optimizers.SGD), 64
-    budget = room_for(room, case, False, piece, 2)
+    case, micro_batch = replace(MODELS["convnet"], optimizer=keras.optimizers.SGD), 64
+    budget = budget_for(device, case, False, micro_batch, 2)
 
     def weights(model):
         return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
     def batched(x, y, size):
-        """Views, since without a GPU the pipeline's copies would take the room that is left."""
+        """Views, since without a GPU the pipeline's copies would take the memory that is left."""
         starts = tf.data.Dataset.range(0, x.shape[0], size)
         return starts.map(lambda start: (x[start : start + size], y[start : start + size]))
 
@@ -147,7 +165,7 @@ def refit(room, options):
         failures = 0
         while True:
             try:
-                stock_fit(model, batched(x, y, batch_size >> failures))
+                plain_fit(model, batched(x, y, batch_size >> failures))
                 return failures
             except tf.errors.ResourceExhaustedError:
                 failures += 1
@@ -156,14 +174,14 @@ def refit(room, options):
         return guarded_fit(model, batched(x, y, batch_size)).report.failed_allocations
 
     for factor in (2, 4, 16):
-        batch_size = piece * factor
-        # Each iterator would copy a constant, and TensorFlow crashes if that finds no room.
+        batch_size = micro_batch * factor
+        # Each iterator would copy a constant, and TensorFlow crashes if that finds no free memory.
         data = [tf.Variable(part) for part in case.data(batch_size * 4)]
         reference = build(case, False)
         initial = weights(reference)
-        uncapped = seconds(stock_fit, reference, batched(*data, batch_size))
+        uncapped = seconds(plain_fit, reference, batched(*data, batch_size))
         for label, method in (("halve and refit", halve_and_refit), ("oomguard", guard)):
-            with room.leaving(budget):
+            with device.leaving(budget):
                 model, start = build(case, False), time.perf_counter()
                 failures = method(model, *data, batch_size)
                 lost = time.perf_counter() - start - uncapped

@@ -16,11 +16,11 @@ def output_of(example):
     return child.stdout
 
 
-def test_the_demo_fails_stock_and_learns_guarded():
+def test_the_demo_fails_plain_and_learns_guarded():
     output = output_of("keras/digits.py")
 
     assert "OOM when allocating" in output
-    assert re.search(r"report: exact, pieces of \d\d, .* failed allocations: 0", output)
+    assert re.search(r"report: exact, \d\d samples at a time, .* failed allocations: 0", output)
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
 
 
@@ -29,7 +29,7 @@ def test_example_splits_and_learns(example):
     output = output_of(example)
     first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+)", output).groups())
 
-    assert "pieces of" in output.splitlines()[1]
+    assert "samples at a time" in output.splitlines()[1]
     assert last < first / 2
 
 
@@ -38,7 +38,7 @@ def test_the_estimator_splits_and_ends_on_its_step():
     output = output_of("estimator/estimator.py")
     first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+) at step 20", output).groups())
 
-    assert re.search(r"report: exact, pieces of \d+, .* failed allocations: 0", output)
+    assert re.search(r"report: exact, \d+ samples at a time, .* failed allocations: 0", output)
     assert last < first / 2
 
 

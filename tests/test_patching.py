@@ -1,3 +1,5 @@
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,3 +36,26 @@ def test_other_threads_and_later_calls_get_the_original():
         assert (kept(), threads.submit(kept).result()) == ("HELLO", "hello")
 
     assert kept() == "hello"
+
+
+def test_threads_that_overlap_keep_their_own_handlers_and_leave_no_patch():
+    before, both_in, first_out = dict(vars(Parent)), threading.Barrier(2), threading.Event()
+
+    def first():
+        with intercepted(Parent, "greet", shout):
+            both_in.wait()
+            greeting = Parent().greet()
+        first_out.set()
+        return greeting
+
+    with ThreadPoolExecutor() as threads:
+        shouted = threads.submit(first)
+        while vars(Parent) == before:
+            time.sleep(0.001)
+        with intercepted(Parent, "greet", lambda original, it: original(it) + "?"):
+            both_in.wait()
+            first_out.wait()
+            asked = Parent().greet()
+
+    assert (shouted.result(), asked) == ("HELLO", "hello?")
+    assert vars(Parent) == before

@@ -1,9 +1,12 @@
 import json
+import pickle
 
 import pytest
 
 import oomguard
-from oomguard._report import record, record_caveat, record_reading
+from oomguard._messages import CAVEATS, EVENTS, caveat
+from oomguard._planning.plan import Plan
+from oomguard._report import Reporter
 from tests.support import isolation
 
 
@@ -25,22 +28,35 @@ def test_a_bad_policy_names_the_field_and_the_value(wrong):
 
 
 def test_a_report_prints_and_serialises():
-    report = oomguard.Report(piece_size=8)
-    record(report, "split", "halved", phase="train", step=3)
+    reporter = Reporter(phase="train", step=3)
+    report = reporter.report
+    reporter.plan(Plan(8))
+    reporter.event("retry", failed=16, size=8)
     assert report.exact
-    for _ in range(2):
-        record_caveat(report, "BatchNorm")
+    reporter.caveats(caveat("downscaled"), caveat("downscaled"))
 
     fields = json.loads(report.to_json())
-    assert (fields["exact"], fields["caveats"], fields["piece_size"]) == (False, ["BatchNorm"], 8)
-    assert [event["action"] for event in fields["events"]] == ["split", "caveat"]
-    assert "train step 3: halved" in str(report)
+    assert (fields["exact"], fields["caveats"]) == (False, ["the images are downscaled"])
+    assert fields["piece_size"] == fields["micro_batch_size"] == report.piece_size == 8
+    assert fields["plan"]["micro_batch_size"] == report.micro_batch_size == 8
+    assert [(event["action"], event["code"]) for event in fields["events"]] == [
+        ("split", "retry"),
+        ("caveat", "downscaled"),
+    ]
+    assert "train step 3: a batch of 16" in str(report)
+    assert pickle.loads(pickle.dumps(report)).caveats[0].code == "downscaled"
+
+
+def test_the_reference_lists_every_code():
+    reference = (isolation.ROOT / "docs" / "reference.md").read_text()
+
+    assert [code for code in (*EVENTS, *CAVEATS) if f"`{code}`" not in reference] == []
 
 
 def test_a_long_run_keeps_a_bounded_plot_with_its_highest_point():
     report = oomguard.Report()
     for index in range(20_000):
-        record_reading(report, 1, 99 if index == 777 else 2, 100)
+        Reporter(report).reading(1, 99 if index == 777 else 2, 100)
 
     assert len(report._timeline) < 2048
     assert max(reading.peak for reading in report._timeline) == 99
@@ -48,7 +64,7 @@ def test_a_long_run_keeps_a_bounded_plot_with_its_highest_point():
 
 def test_a_layer_name_is_not_drawn_as_a_formula(tmp_path):
     report = oomguard.Report()
-    record(report, "plan", r"layer $\nonsense{$")
+    Reporter(report).caveats(caveat("batch-norm", name=r"$\nonsense{$"))
 
     assert r"$\nonsense{$" in report.plot(tmp_path / "plot.png").get_supxlabel()
 
@@ -56,13 +72,13 @@ def test_a_layer_name_is_not_drawn_as_a_formula(tmp_path):
 def test_importing_is_free_of_tensorflow_and_decisions_show_without_set_up():
     script = """
 import sys, oomguard
-from oomguard._report import record
-record(oomguard.Report(), "plan", "a decision", level=20)
+from oomguard._report import Reporter
+Reporter().event("grow", size=8, how="running it whole")
 print("tensorflow" in sys.modules)
 """
     child = isolation.python("-c", script)
 
-    assert (child.stdout, child.stderr) == ("False\n", "oomguard: setup: a decision\n")
+    assert (child.stdout, child.stderr[:29]) == ("False\n", "oomguard: setup: a batch of 8")
 
 
 def test_every_exported_name_exists():

@@ -1,4 +1,4 @@
-"""Stock `fit` runs out of memory on a small convnet. `oomguard.fit` trains it.
+"""Plain `fit` runs out of memory on a small convnet. `oomguard.fit` trains it.
 
 The images are scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), enlarged.
 Pass a file name to save a plot of the run's memory.
@@ -47,13 +47,13 @@ x = np.kron(digits.images / 16, np.ones((6, 6)))[..., None].astype("float32")
 order = np.random.default_rng(0).permutation(len(x))
 data = {"x": x[order], "y": digits.target[order], "validation_split": 0.2}
 
-print("Stock fit, at a batch size of 256. TensorFlow waits 10 s before it gives up...")
+print("Plain fit, at a batch size of 256. TensorFlow waits 10 s before it gives up...")
 try:
     build().fit(**data, batch_size=256, epochs=6, verbose=0)
 except tf.errors.ResourceExhaustedError as error:
     print(next(line for line in error.message.splitlines() if "OOM" in line).split(" on /")[0])
 else:
-    sys.exit("Stock fit finished, so this machine does not show the point of the demo.")
+    sys.exit("Plain fit finished, so this machine does not show the point of the demo.")
 
 print("\noomguard.fit, with the same arguments:")
 history = oomguard.fit(build(), **data, batch_size=256, epochs=6, verbose=2)

@@ -1,6 +1,101 @@
-"""The `oomguard` logger, which carries one line per decision."""
+"""The text of every event and caveat, by its stable code, and the logger that shows them."""
 
 import logging
+from logging import ERROR, INFO, WARNING
+
+EVENTS = {
+    # Code: the event's action, its log level and its text.
+    "planned-split": ("plan", INFO, "a batch of {size} needs about {need} with {free} free; {how}"),
+    "like-a-failed-batch": (
+        "plan",
+        INFO,
+        "a batch of {size} is no smaller than one that ran out of memory; {how}",
+    ),
+    "split-after-oom": ("split", WARNING, "{failed} samples ran out of memory; {how}"),
+    "fixed-size": ("split", WARNING, "`model_fn` needs a fixed batch size; {how}"),
+    "retry": (
+        "split",
+        WARNING,
+        "a batch of {failed} ran out of memory; starting again with {size}",
+    ),
+    "grow": ("grow", INFO, "a batch of {size} now fits in fewer parts; {how}"),
+    "kept-whole": ("advice", WARNING, "batches are no longer split: {reason}"),
+    "resume": ("resume", WARNING, "resuming from step {step}; steps to repeat: {repeated}"),
+    "downscale": ("downscale", WARNING, "{reason}; shrinking images from {before} to {after}"),
+    "cpu": ("cpu", WARNING, "{reason}; training on the CPU, which is much slower"),
+    "unguarded": ("stock", WARNING, "running unguarded, with recovery off: {reason}"),
+    "leak": (
+        "leak",
+        WARNING,
+        "{place} memory has grown by about {rate} in each of the last {epochs} epochs; look for a "
+        "callback or data source that keeps tensors or builds graphs",
+    ),
+    "no-estimate": (
+        "advice",
+        INFO,
+        "the step's memory could not be estimated ({error}), so a batch is split only after it "
+        "has run out of memory",
+    ),
+    "not-configured": ("advice", WARNING, "{advice}"),
+    "late-memory-fraction": (
+        "advice",
+        WARNING,
+        "per_process_gpu_memory_fraction={fraction:.3g} has no effect, since TensorFlow has "
+        "started. Call oomguard.configure(memory_limit=...) before building anything",
+    ),
+    "accumulate-ignored": (
+        "advice",
+        WARNING,
+        "accumulate=False is ignored: replicas must update together",
+    ),
+    "not-the-batch": ("advice", WARNING, "a smaller batch will not help: {reason}"),
+    "stop": ("stop", ERROR, "stopping, with nothing left to try ({cause})"),
+    "misplaced": ("stop", ERROR, "not retrying. {diagnosis}"),
+}
+
+CAVEATS = {
+    "batch-norm": "BatchNorm (`{name}`) sees each micro-batch's statistics, not the batch's",
+    "batch-statistics": "`{name}` takes statistics of a micro-batch, not of the batch",
+    "random-draws": "random layers such as Dropout draw other numbers, from the same distribution",
+    "mixes-samples": "the model mixes samples: a micro-batch gave other results than its halves",
+    "unchecked": "it could not be checked whether the model mixes samples, because {reason}",
+    "own-step": "your own `{name}` may depend on the whole batch",
+    "own-loss": "the loss `{name}` may depend on the rest of the batch",
+    "unseen-loss": "the loss `{name}` could not be rescaled for micro-batches, because {reason}",
+    "added-loss": "the loss that `{name}` adds is assumed to be a mean over samples",
+    "assumed-reduction": "the loss is assumed to be a {reduction} over samples, because {reason}",
+    "averaged-metric": "the metric `{name}` is averaged over micro-batches",
+    "own-metric": "the metric `{name}` sees one micro-batch at a time",
+    "moving-state": "`{name}` is updated {how}",
+    "deferred-updates": "the step's updates wait for the last micro-batch, so none sees another",
+    "update-per-micro-batch": "each micro-batch makes an update of its own, because {reason}",
+    "sparse-rows": "a table is read per sample and per batch, so its gradient has extra rows",
+    "text-padding": (
+        "`{name}` pads to the longest text of each micro-batch; give it an `output_sequence_length`"
+    ),
+    "built-smaller": "`model_fn` needs a fixed size, and is built for batches of {size}{params}",
+    "other-batches": "the input gave other batches when it was started again",
+    "smaller-batch": "the batch size is {size}, not {asked}",
+    "downscaled": "the images are downscaled",
+}
+
+
+class Caveat(str):
+    """A reason why a result may not be exact, as text. Its `code` is the same in every release."""
+
+    code: str
+
+
+def caveat(code: str, **details: object) -> Caveat:
+    """Returns the caveat for `code`, with the blanks in its text filled in.
+
+    >>> caveat("smaller-batch", size=16, asked=32)
+    'the batch size is 16, not 32'
+    """
+    filled = Caveat(CAVEATS[code].format(**details))
+    filled.code = code
+    return filled
+
 
 logger = logging.getLogger("oomguard")
 

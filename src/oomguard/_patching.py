@@ -1,11 +1,15 @@
 """Replacing an attribute for the length of a block."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from oomguard._types import Function
 
 _ABSENT = object()
+_LOCK = threading.RLock()
+_INTERCEPTS: dict[tuple[int, str], "_Intercept"] = {}
 
 
 @contextmanager
@@ -13,6 +17,7 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
     """Sets `owner.name` on a class, module or instance, then puts back exactly what was there.
 
     Instances are changed through their `__dict__`, out of sight of Keras' attribute tracking.
+    Every thread sees the change, so for anything that threads share, use `intercepted`.
     """
     original = vars(owner).get(name, _ABSENT)
     _store(owner, name, replacement)
@@ -23,26 +28,44 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 
 
 @contextmanager
-def intercepted(owner: object, name: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """Routes this thread's calls of `owner.name` through `handler(original, *args, **kwargs)`.
+def intercepted(owner: object, name: str, handler: Function) -> Iterator[None]:
+    """Sends this thread's calls of `owner.name` to `handler(original, *args, **kwargs)`.
 
-    Other threads, and anything that kept a reference past the block, get the original.
+    Other threads, and anything that kept a reference past the block, get the original. Threads
+    that intercept one attribute share one patch, which the last of them to leave removes.
     """
-    original = getattr(owner, name)
-    thread: int | None = threading.get_ident()
-
-    def route(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return handler(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    # AutoGraph would otherwise rewrite the handler along with the user's code that calls it.
-    route.autograph_info__ = None  # type: ignore[attr-defined]
+    key, thread = (id(owner), name), threading.get_ident()
+    with _LOCK:
+        if key not in _INTERCEPTS:
+            _INTERCEPTS[key] = _Intercept(owner, name)
+        intercept = _INTERCEPTS[key]
+        outer = intercept.handlers.get(thread)
+        intercept.handlers[thread] = partial(handler, outer or intercept.original)
     try:
-        with patched(owner, name, route):
-            yield
+        yield
     finally:
-        thread = None
+        with _LOCK:
+            del intercept.handlers[thread]
+            if outer:
+                intercept.handlers[thread] = outer
+            elif not intercept.handlers:
+                _INTERCEPTS.pop(key).patch.close()
+
+
+class _Intercept:
+    """A patch that passes each call to the calling thread's handler, if it has one."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self.original = getattr(owner, name)
+        self.handlers: dict[int, Function] = {}
+
+        def dispatch(*args: object, **kwargs: object) -> object:
+            return self.handlers.get(threading.get_ident(), self.original)(*args, **kwargs)
+
+        # AutoGraph would otherwise rewrite the handler along with the user's code that calls it.
+        dispatch.autograph_info__ = None  # type: ignore[attr-defined]
+        self.patch = ExitStack()
+        self.patch.enter_context(patched(owner, name, dispatch))
 
 
 def _store(owner: object, name: str, value: object) -> None:

@@ -7,14 +7,14 @@ from typing import NoReturn
 
 @dataclass(frozen=True)
 class Policy:
-    """Remedies that keep the result are automatic. Those that change it need a word here.
+    """Remedies that keep the result are automatic. Those that change it are opt-in.
 
     Attributes:
         plan_ahead: Estimate the footprint, and split a batch that will not fit before trying it.
         headroom: The share of the budget that a plan leaves unused.
-        accumulate: Add a batch's pieces into one update. If false, each piece is an update.
-        min_batch_size: The smallest piece to try.
-        min_scale: How far images may shrink when one piece does not fit: 0.5 allows half the side.
+        accumulate: Use gradient accumulation. If false, each micro-batch makes its own update.
+        min_batch_size: The smallest micro-batch to try.
+        min_scale: How far images may shrink when no micro-batch fits: 0.5 allows half the side.
         cpu_fallback: Train a builder's model on the CPU when it fits only in host memory.
     """
 

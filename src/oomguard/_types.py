@@ -1,11 +1,12 @@
 """Names for the values of TensorFlow and Keras, which ship no type information."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # Under `oomguard run`, NumPy must not load before the script sets it up.
+    from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = "NDArray[Any]"
 Shape: TypeAlias = tuple[int, ...]
 
 AnyTensor: TypeAlias = Any  # Dense, ragged or sparse.

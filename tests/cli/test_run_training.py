@@ -31,7 +31,7 @@ history = model.fit(x, y, 128, verbose=0)
 print(json.dumps({
     "calls": calls,
     "updates": int(model.optimizer.iterations.numpy()),
-    "micro_batch_size": history.report.piece_size,
+    "micro_batch_size": history.report.micro_batch_size,
     "loss": model.evaluate(x[:128], y[:128], batch_size=128, verbose=0),
     "predicted": model.predict(x[:128], batch_size=128, verbose=0).shape,
 }))

@@ -1,4 +1,4 @@
-"""The diagnosis of a running process, which has measured its card and its model."""
+"""The diagnosis of a running process, which has measured its GPU and its model."""
 
 import pytest
 from hypothesis import given
@@ -11,7 +11,7 @@ from tests.diagnosis.logs import GIB, MIB
 
 
 def facts(**changes):
-    """A model of 4 GiB, with Adam and its gradients, on an idle card of 16."""
+    """A model of 4 GiB, with Adam and its gradients, on an idle GPU of 16."""
     usual = {
         "device": "GPU:0",
         "total": 16 * GIB,
@@ -61,7 +61,7 @@ def test_a_capped_cpu_stands_for_a_device_of_that_size():
     assert 'memory_limit="4.5GiB"' in str(diagnosis)
 
 
-@pytest.mark.parametrize("known", [facts(piece_size=1), LiveFacts(piece_size=1)])
+@pytest.mark.parametrize("known", [facts(micro_batch_size=1), LiveFacts(micro_batch_size=1)])
 def test_one_sample_is_not_told_to_lower_the_batch(known):
     diagnosis = diagnose(logs.oom([64, 4096, 4096], "attention/Softmax"), known)
     assert diagnosis.cause == "batch-too-large"
@@ -85,7 +85,7 @@ sizes = st.none() | st.integers(0, 64 * GIB)
         LiveFacts,
         device=st.sampled_from([None, "GPU:0", "CPU:0"]),
         limit_is_users=st.booleans(),
-        piece_size=st.none() | st.integers(1, 3),
+        micro_batch_size=st.none() | st.integers(1, 3),
         **dict.fromkeys(["limit", "in_use", "total", "free", "held_by_others", "needed"], sizes),
         **dict.fromkeys(["parameters", "optimizer_slots", "gradients", "activations"], sizes),
     ),
@@ -94,5 +94,5 @@ def test_any_mix_of_known_and_unknown_gives_advice(log, known):
     diagnosis = diagnose(log, known)
     assert diagnosis.evidence and diagnosis.remedies
     assert "None" not in str(diagnosis)
-    if known.piece_size == 1:
+    if known.micro_batch_size == 1:
         assert "batch of 1 fits" not in str(diagnosis)

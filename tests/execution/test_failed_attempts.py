@@ -84,7 +84,7 @@ def test_the_final_error_leaves_the_last_good_step(options, pool):
 
 
 @pytest.mark.slow
-def test_control_a_failed_stock_step_does_leave_a_trace(pool):
+def test_control_a_failed_plain_step_does_leave_a_trace(pool):
     model = Job(stateful_model).model()
     model.fit(**arrays(), verbose=0)
     statistics = flat(model.non_trainable_weights)
@@ -101,14 +101,14 @@ def xla_job():
     return Job(lambda: classifier(keras.optimizers.Adam(0.01), middle=middle, jit_compile=True))
 
 
-STOCK_XLA = """
+PLAIN_XLA = """
 import os
 import tensorflow as tf
 from tests.execution.test_failed_attempts import TIGHT_MIB, memory, xla_job
 
 with memory.Pool().leaving(TIGHT_MIB):
     try:
-        xla_job().stock()
+        xla_job().plain()
     except tf.errors.ResourceExhaustedError as error:
         print(error.message, flush=True)
         os._exit(0)
@@ -117,12 +117,12 @@ with memory.Pool().leaving(TIGHT_MIB):
 
 @pytest.mark.slow
 def test_recovers_under_xla(pool):
-    # Apart, since a failed stock step under XLA corrupts its process.
-    control = isolation.python("-c", STOCK_XLA, env=memory.CAPPED_CPU)
+    # Apart, since a failed plain step under XLA corrupts its process.
+    control = isolation.python("-c", PLAIN_XLA, env=memory.CAPPED_CPU)
     assert "Out of memory" in control.stdout, control.stderr[-2000:]
 
     job = xla_job()
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE)
 
@@ -131,19 +131,19 @@ def test_recovers_under_xla(pool):
 
 
 @pytest.mark.slow
-def test_recovers_under_xla_when_a_later_piece_fails(pool, monkeypatch):
-    """By then the metrics are in buffers that the first piece made, and XLA would free them."""
-    ballast, pieces = [], Batch.pieces
+def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
+    """By then the metrics are in buffers from the first micro-batch, which XLA would free."""
+    ballast, split = [], Batch.split
 
     def squeezed_after_the_first(batch, count):
-        for part in pieces(batch, count):
+        for part in split(batch, count):
             yield part
             if batch.size == BATCH and not ballast:
                 ballast.append(pool.ballast(leaving=3))
 
     job = xla_job()
-    reference = job.stock()
-    monkeypatch.setattr(Batch, "pieces", squeezed_after_the_first)
+    reference = job.plain()
+    monkeypatch.setattr(Batch, "split", squeezed_after_the_first)
     with pool.leaving(20):
         run = job.guarded()
         ballast.clear()
@@ -162,12 +162,12 @@ def test_plans_for_xla_being_handed_all_that_is_free(pool):
         return compiled(keras.Model(inputs, outputs), jit_compile=True)
 
     job = Job(build)
-    reference = job.stock()
+    reference = job.plain()
     peak = oomguard.estimate(job.model(), *sequences(), batch_size=BATCH).peak
-    room = 1.25 * peak / memory.MIB
-    with pool.leaving(room):
+    budget = 1.25 * peak / memory.MIB
+    with pool.leaving(budget):
         control = job.guarded(REACTIVE)
-    with pool.leaving(room):
+    with pool.leaving(budget):
         run = job.guarded()
 
     assert control.report.failed_allocations >= 1
@@ -186,12 +186,12 @@ def test_recovers_late_in_a_run_and_grows_back(pool):
         watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda i, logs: steps.append(i))
         return [on_batch(4, squeeze), on_batch(7, ballast.clear), watch]
 
-    job.assert_stock_fails(epochs=4, callbacks=callbacks())
+    job.assert_plain_fails(epochs=4, callbacks=callbacks())
     ballast.clear()
     steps.clear()
     run = job.guarded(epochs=4, callbacks=callbacks())
 
-    job.assert_same(run, job.stock(epochs=4))
+    job.assert_same(run, job.plain(epochs=4))
     assert steps == [0, 1, 2] * 4
     assert [(event.action, event.step) for event in run.report.events] == [
         ("split", 4),
@@ -213,15 +213,20 @@ def test_one_long_batch_is_the_only_one_split(policy, pool):
         return {"x": dataset.repeat(), "shuffle": False, "steps_per_epoch": 1}
 
     job = Job(data=data, options={"epochs": 4})
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(policy)
     if policy:
         with pool.leaving(TIGHT_MIB):
-            job.assert_stock_fails()
+            job.assert_plain_fails()
 
     job.assert_same(run, reference)
-    assert [pieces > 1 for pieces in run.history["pieces"]] == [False, True, False, False]
+    assert [micro_batches > 1 for micro_batches in run.history["pieces"]] == [
+        False,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +259,7 @@ def test_an_error_in_the_graph_passes_through():
         Job().guarded(y=y + 5, x=x)
 
 
-def test_a_shortage_in_the_data_source_is_not_met_by_splitting():
+def test_an_oom_in_the_data_source_is_not_met_by_splitting():
     def source():
         yield from batches()
         np.empty(2**60, np.uint8)

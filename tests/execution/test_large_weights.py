@@ -1,14 +1,18 @@
 """Models whose weights, and not their activations, fill the memory."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import oomguard
+from oomguard._compat.keras import optimizers
+from oomguard._execution.costs import StepCosts
+from tests.support import isolation
 from tests.support.jobs import KERAS3, REACTIVE, Job, compiled, flat, keras, layers, on_batch
-from tests.support.memory import MIB
+from tests.support.memory import CAPPED_CPU, MIB
 
 DEPTH, WEIGHTS_MIB = 12, 12
 SGD_SLOTS_MIB = 0 if KERAS3 else WEIGHTS_MIB  # Keras 2 keeps momentums even when it uses none.
@@ -38,27 +42,26 @@ def adam():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", [None, REACTIVE], ids=["ahead", "reactive"])
-def test_a_job_that_stock_finishes_runs_with_no_room_for_the_gradients(policy, pool):
+def test_a_job_that_plain_finishes_runs_with_no_memory_for_the_gradients(policy, pool):
     job = Job(deep(sgd), rows(4), {"epochs": 1})
-    room = 1.75 * WEIGHTS_MIB + SGD_SLOTS_MIB
-    with pool.leaving(room):
-        reference = job.stock()
+    budget = 1.75 * WEIGHTS_MIB + SGD_SLOTS_MIB
+    with pool.leaving(budget):
+        reference = job.plain()
         del reference.model
-    with pool.leaving(room):
+    with pool.leaving(budget):
         run = job.guarded(policy)
 
     job.assert_same(run, reference, tolerance=1e-5)
-    assert run.actions() == ["stock"]
-    assert "recovery off" in str(run.report)
+    assert [(event.action, event.code) for event in run.report.events] == [("stock", "unguarded")]
 
 
 @pytest.mark.slow
 def test_splitting_takes_one_copy_of_the_gradients(pool):
     job = Job(deep(sgd), rows(1024, 1), {"epochs": 2})
-    reference, room = job.stock(), 2.9 * WEIGHTS_MIB + SGD_SLOTS_MIB
-    with pool.leaving(room):
-        job.assert_stock_fails()
-    with pool.leaving(room):
+    reference, budget = job.plain(), 2.9 * WEIGHTS_MIB + SGD_SLOTS_MIB
+    with pool.leaving(budget):
+        job.assert_plain_fails()
+    with pool.leaving(budget):
         run = job.guarded()
 
     job.assert_same(run, reference)
@@ -82,7 +85,7 @@ def test_slots_that_cannot_fit_are_never_allocated(pool):
         oomguard.fit(model, **rows(4)(), verbose=0)
 
     assert caught.value.report.failed_allocations == 0
-    assert "Adam" in str(caught.value)
+    assert "Adam" in str(caught.value) and not optimizers.is_built(model.optimizer)
     np.testing.assert_array_equal(flat(model.weights), before)
     model.fit(**rows(4)(), verbose=0)
     assert int(model.optimizer.iterations.numpy()) == 3
@@ -111,8 +114,34 @@ def test_an_update_cut_short_is_reported(pool):
     assert caught.value.report.events[-1].step == 1
 
 
+def one_large_layer():
+    """Returns the final error's cause and text, or the report of a run that finishes."""
+    model = keras.Sequential([keras.Input((512,)), layers.Dense(20_000)])
+    compiled(model, keras.optimizers.Adam(), "mse", metrics=None)
+    x, y = np.ones((16, 512), "float32"), np.ones((16, 20_000), "float32")
+    try:
+        return oomguard.fit(model, x, y, batch_size=8, verbose=0).report
+    except oomguard.OutOfMemoryError as error:
+        return error.diagnosis.cause, str(error)
+
+
 @pytest.mark.slow
-def test_slots_that_fail_leave_the_optimizer_unbuilt(pool, tmp_path):
+def test_an_update_that_does_not_fit_is_blamed_and_the_limit_advised_works():
+    def under(mib):
+        cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(mib)}
+        return isolation.isolated(one_large_layer, env=cap)
+
+    causes, texts = zip(under(175), under(205), strict=True)
+    [advised] = {limit for text in texts for limit in re.findall(r"(\d+)MiB", text)}
+
+    assert causes == ("model-too-large",) * 2
+    assert not any("sample" in text for text in texts)
+    assert under(advised).failed_allocations == 0
+
+
+@pytest.mark.slow
+def test_slots_that_fail_leave_the_optimizer_unbuilt(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCosts, "_slots_and_update", (0, 0))  # As if memory went meanwhile.
     model = Job(deep(keras.optimizers.Adam)).model()
 
     @oomguard.step(model.optimizer)
@@ -126,7 +155,7 @@ def test_slots_that_fail_leave_the_optimizer_unbuilt(pool, tmp_path):
     with pool.leaving(WEIGHTS_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
         train_step(x)
 
-    assert caught.value.weights_intact
+    assert caught.value.weights_intact and caught.value.report.failed_allocations == 1
     assert pool.in_use() - before < MIB
     train_step(x)
     assert int(model.optimizer.iterations.numpy()) == 1

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from oomguard._execution.costs import Planner
 from oomguard._footprint.peak import StepMemory
-from tests.support.jobs import Job, classifier, hidden, layers
+from oomguard._planning.calibration import Calibration
+from tests.support.jobs import TIGHT_MIB, Job, classifier, codes, hidden, layers
 from tests.support.memory import take
 
 SAMPLES = 16
-ROOM_MIB = 64
+FREE_MIB = 64
 
 
 def underestimated(inputs):
@@ -51,10 +51,10 @@ def job_of(middle, lengths, **options):
 @pytest.mark.slow
 def test_what_short_batches_took_saves_a_long_one_from_failing(pool):
     job = job_of(underestimated, [120, 128, 128, 640])
-    reference = job.stock()
-    with pool.leaving(ROOM_MIB, for_data=2):
+    reference = job.plain()
+    with pool.leaving(FREE_MIB, for_data=2):
         with pytest.raises(tf.errors.OpError, match="OOM when allocating"):
-            job.stock()
+            job.plain()
         run = job.guarded()
 
     assert run.report.failed_allocations == 0
@@ -63,19 +63,20 @@ def test_what_short_batches_took_saves_a_long_one_from_failing(pool):
 
 
 def test_a_split_that_proves_needless_is_given_up(pool):
-    with pool.leaving(ROOM_MIB, for_data=2):
+    with pool.leaving(FREE_MIB, for_data=2):
         report = job_of(overestimated, [400] * 4).guarded().report
 
     assert [(event.action, event.step) for event in report.events] == [("plan", 0), ("grow", 2)]
-    assert "as one piece" in report.events[-1].message
+    assert report.plan.micro_batch_size == SAMPLES
 
 
-@pytest.mark.parametrize(("measured_share", "actions"), [(0.62, ["plan"]), (0.4, ["plan", "grow"])])
-def test_xla_compiles_larger_pieces_only_if_they_are_far_fewer(
+@pytest.mark.parametrize(("measured_share", "actions"), [(0.8, ["plan"]), (0.4, ["plan", "grow"])])
+def test_xla_compiles_larger_micro_batches_only_if_they_are_far_fewer(
     pool, monkeypatch, measured_share, actions
 ):
-    learn = Planner.learn
-    monkeypatch.setattr(Planner, "learn", lambda it, *_: learn(it, 1, measured_share))
+    monkeypatch.setattr(
+        Calibration, "learn", lambda it, *_: setattr(it, "correction", measured_share)
+    )
     job = job_of(lambda x: hidden(layers.Dense(1024, "tanh")(x)), [512] * 3, jit_compile=True)
     with pool.leaving(32, for_data=2):
         report = job.guarded().report
@@ -83,7 +84,7 @@ def test_xla_compiles_larger_pieces_only_if_they_are_far_fewer(
     assert [event.action for event in report.events] == actions
 
 
-def test_a_batch_is_split_even_if_its_smallest_piece_takes_over_half_of_the_room(pool):
+def test_a_batch_is_split_even_if_its_smallest_micro_batch_takes_over_half_of_the_budget(pool):
     def recurrent(inputs):
         """XLA keeps 25 MiB of its weights at any batch size."""
         states = layers.SimpleRNN(128, return_sequences=True)(inputs)
@@ -97,20 +98,31 @@ def test_a_batch_is_split_even_if_its_smallest_piece_takes_over_half_of_the_room
 
 def test_corrections_from_many_lengths_do_not_multiply(pool):
     lengths = list(range(100, 260, 16))
-    with pool.leaving(ROOM_MIB, for_data=2):
+    with pool.leaving(FREE_MIB, for_data=2):
         report = job_of(underestimated, [*lengths, *lengths, 280]).guarded().report
 
     assert report.events == []
 
 
 def test_lengths_far_from_the_limit_are_not_sized_one_by_one(pool, monkeypatch):
-    sized, peak = [], StepMemory.peak
+    sized, peak = [], StepMemory.peak_and_pool
 
     def counted(memory, shapes):
         sized.append(shapes)
         return peak(memory, shapes)
 
-    monkeypatch.setattr(StepMemory, "peak", counted)
+    monkeypatch.setattr(StepMemory, "peak_and_pool", counted)
     job_of(hidden, list(range(1, 101))).guarded()
 
     assert 1 <= len(sized) <= 10
+
+
+@pytest.mark.slow
+def test_an_estimate_that_fails_is_said_once_and_a_real_failure_decides(pool, monkeypatch):
+    monkeypatch.setattr(StepMemory, "peak_and_pool", lambda *_: {}["unknown op"])
+    job = Job()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded()
+
+    assert codes(run.report.events) == ["no-estimate", "split-after-oom"]
+    job.assert_same(run, job.plain())

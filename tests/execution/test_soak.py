@@ -8,12 +8,12 @@ import tensorflow as tf
 import oomguard
 from tests.support.jobs import REACTIVE, Job, classifier, keras, layers, sequences
 
-SHORTAGE = "OOM when allocating tensor with shape[8,8] and type float by allocator GPU_0_bfc"
+OOM = "OOM when allocating tensor with shape[8,8] and type float by allocator GPU_0_bfc"
 BATCH = 64
 
 
 class Faults:
-    """Fails once in each step that the seed picks, in the place and the piece that it picks."""
+    """Fails once in some steps. The seed picks the steps, the place and the micro-batch."""
 
     def __init__(self, seed, places, steps, count):
         chooser = random.Random(seed)
@@ -36,7 +36,7 @@ class Faults:
             ]
             if overdue and (place == "validation" or self._chooser.random() < 0.5):
                 self.injected.append(self.due.pop(overdue[0]))
-                raise tf.errors.ResourceExhaustedError(None, None, SHORTAGE)
+                raise tf.errors.ResourceExhaustedError(None, None, OOM)
 
         with tf.control_dependencies([tf.py_function(maybe_fail, [tensor], [])]):
             return tf.identity(tensor)
@@ -85,7 +85,7 @@ def test_failures_anywhere_but_the_update_leave_no_trace():
 
     assert sorted(faults.injected) == sorted(["forward", "backward", "validation"] * 2)
     assert run.report.failed_allocations == 6
-    clean.assert_same(run, clean.stock())
+    clean.assert_same(run, clean.plain())
     assert run.iterations == 240
 
 

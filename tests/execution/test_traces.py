@@ -1,6 +1,9 @@
 """When the user's step is traced, and when a trace is kept."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import tensorflow as tf
+from tensorflow.python.framework.func_graph import FuncGraph
 
 import oomguard
 from tests.support.jobs import BATCH, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
@@ -19,7 +22,7 @@ def test_later_runs_reuse_the_first_trace(pool):
     with pool.leaving(TIGHT_MIB):
         report = oomguard.fit(model, **arrays(), verbose=0).report
 
-    assert report.piece_size < BATCH
+    assert report.micro_batch_size < BATCH
     assert len(traces) == 1
 
 
@@ -36,7 +39,7 @@ def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
     run = Run(model, oomguard.fit(model, **job.arguments(epochs=12)))
 
     assert sizes == [None, BATCH]
-    job.assert_same(run, job.stock(epochs=12), tolerance=1e-4)
+    job.assert_same(run, job.plain(epochs=12), tolerance=1e-4)
 
 
 def test_a_later_run_can_be_made_eager():
@@ -56,3 +59,18 @@ def test_a_later_run_can_be_made_eager():
         tf.config.run_functions_eagerly(False)
 
     assert modes.count(True) >= 3
+
+
+def test_threads_that_train_at_once_leave_no_patch_behind():
+    patched = FuncGraph, keras.losses.Loss, keras.layers.Layer, keras.metrics.Mean
+    job = Job()
+    models, reference = [job.model(), job.model()], job.plain()
+    before = [dict(vars(kind)) for kind in patched]
+
+    def fit(model):
+        return Run(model, model.fit(**job.arguments(), callbacks=[oomguard.OOMGuard()]))
+
+    with ThreadPoolExecutor() as threads:
+        for run in threads.map(fit, models):
+            job.assert_same(run, reference)
+    assert [dict(vars(kind)) for kind in patched] == before

@@ -54,8 +54,8 @@ def test_buffers_are_shared_and_freed_as_tensorflow_does(function, count):
         pytest.param(lambda x: tf.reduce_max(tf.tile(x, [300, 1]), 1), 429, id="128 MiB at most"),
     ],
 )
-def test_a_tensor_that_must_leave_room_for_others_needs_more_than_its_size(function, count):
-    assert memory_of(function).least_pool([ONE_MIB]) / MIB == pytest.approx(count, rel=0.01)
+def test_a_tensor_that_must_leave_memory_for_others_needs_more_than_its_size(function, count):
+    assert memory_of(function).peak_and_pool([ONE_MIB])[1] / MIB == pytest.approx(count, rel=0.01)
 
 
 def test_variables_are_not_counted():

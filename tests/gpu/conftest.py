@@ -56,17 +56,17 @@ def driver(idle_gpus):
 
 
 @pytest.fixture
-def one_card(idle_gpus, tensorflow_with_cuda):
+def one_gpu(idle_gpus, tensorflow_with_cuda):
     return machine_with(idle_gpus[:1])
 
 
 @pytest.fixture
-def two_cards(idle_gpus, tensorflow_with_cuda):
+def two_gpus(idle_gpus, tensorflow_with_cuda):
     if len(idle_gpus) < 2:
         pytest.skip("Needs two idle GPUs")
     return machine_with(idle_gpus[:2])
 
 
 @pytest.fixture
-def convolution_device(one_card):
-    return one_card
+def convolution_device(one_gpu):
+    return one_gpu

@@ -40,13 +40,13 @@ def wait_then_allocate():
 
 
 @slow
-def test_after_a_wait_growth_the_limit_and_soft_placement_are_in_force(one_card):
-    seen = one_card.run(wait_then_allocate)
+def test_after_a_wait_growth_the_limit_and_soft_placement_are_in_force(one_gpu):
+    seen = one_gpu.run(wait_then_allocate)
 
     assert seen["lines"][0].startswith("Waiting for GPU memory")
     assert seen["lines"][-1] == seen["chosen"].summary
     assert [(gpu.uuid, gpu.limit) for gpu in seen["chosen"].gpus] == [
-        (one_card.uuids[0], 3072 * MIB)
+        (one_gpu.uuids[0], 3072 * MIB)
     ]
     assert not seen["initialised"]
     assert seen["strings on"].endswith("CPU:0")
@@ -80,28 +80,28 @@ def train_a_wide_layer(configured):
 
 
 @slow
-def test_training_moves_to_the_freer_gpu(two_cards):
-    with two_cards.neighbour(0, leaving_mib=300) as neighbour:
-        chosen, losses, taken = two_cards.run(train_a_wide_layer, True)
+def test_training_moves_to_the_freer_gpu(two_gpus):
+    with two_gpus.neighbour(0, leaving_mib=300) as neighbour:
+        chosen, losses, taken = two_gpus.run(train_a_wide_layer, True)
         assert neighbour.alive
 
-    assert [gpu.uuid for gpu in chosen.gpus] == two_cards.uuids[1:]
+    assert [gpu.uuid for gpu in chosen.gpus] == two_gpus.uuids[1:]
     assert losses[1] < losses[0]
     assert taken > 64 * MIB
 
 
 @slow
-def test_unconfigured_the_same_job_dies_on_the_busy_gpu(two_cards):
-    with two_cards.neighbour(0, leaving_mib=300):
-        error = two_cards.run(train_a_wide_layer, False)
+def test_unconfigured_the_same_job_dies_on_the_busy_gpu(two_gpus):
+    with two_gpus.neighbour(0, leaving_mib=300):
+        error = two_gpus.run(train_a_wide_layer, False)
 
     assert "OOM when allocating" in error or "out of memory" in error.lower()
 
 
 @slow
-def test_two_full_gpus_end_in_a_message_that_names_their_processes(two_cards):
-    with two_cards.neighbour(0, 412) as first, two_cards.neighbour(1, 534) as second:
-        cause, message = two_cards.run(train_a_wide_layer, True)
+def test_two_full_gpus_end_in_a_message_that_names_their_processes(two_gpus):
+    with two_gpus.neighbour(0, 412) as first, two_gpus.neighbour(1, 534) as second:
+        cause, message = two_gpus.run(train_a_wide_layer, True)
         assert first.alive and second.alive
 
     assert cause == "gpu-busy"

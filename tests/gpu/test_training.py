@@ -29,7 +29,7 @@ def linear_job(data, eagerly=False, **options):
 
     job = jobs.Job(build, data, {"epochs": 1, **options})
     with tf.device("CPU"):
-        return job, job.stock()
+        return job, job.plain()
 
 
 def samples(mib):
@@ -55,14 +55,14 @@ def train_on_more_than_the_limit(scale, as_arrays, eagerly=False):
     else:
         job, reference = linear_job(lambda: {"x": dataset(x, y, [len(x)])}, eagerly)
     run = job.guarded(oomguard.Policy(plan_ahead=as_arrays))
-    return error_of(job.stock), run.report, job.distance(run, reference)
+    return error_of(job.plain), run.report, job.distance(run, reference)
 
 
 @slow
 @pytest.mark.parametrize("eagerly", [True, False], ids=["dst-tensor", "in-a-graph"])
-def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_card, eagerly):
-    unguarded_error, report, distance = one_card.run(
-        train_on_more_than_the_limit, one_card.scale, False, eagerly
+def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_gpu, eagerly):
+    unguarded_error, report, distance = one_gpu.run(
+        train_on_more_than_the_limit, one_gpu.scale, False, eagerly
     )
 
     assert FAILED_COPY[eagerly] in unguarded_error
@@ -72,9 +72,9 @@ def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_card, eagerly):
 
 
 @slow
-def test_arrays_larger_than_the_gpu_train_at_the_same_batch_size(one_card):
-    unguarded_error, report, distance = one_card.run(
-        train_on_more_than_the_limit, one_card.scale, True
+def test_arrays_larger_than_the_gpu_train_at_the_same_batch_size(one_gpu):
+    unguarded_error, report, distance = one_gpu.run(
+        train_on_more_than_the_limit, one_gpu.scale, True
     )
 
     assert "Dst tensor is not initialized" in unguarded_error
@@ -95,16 +95,16 @@ def train_while_a_neighbour_comes_and_goes(scale):
     def arrive():
         neighbours.append(Machine().neighbour(0, leaving_mib=64 * scale))
 
-    unguarded_error = error_of(lambda: job.stock(callbacks=[on_batch(1, arrive)]))
+    unguarded_error = error_of(lambda: job.plain(callbacks=[on_batch(1, arrive)]))
     neighbours.pop().leave()
     run = job.guarded(callbacks=[on_batch(1, arrive), on_batch(4, lambda: neighbours[0].leave())])
     return unguarded_error, run.report, job.distance(run, reference)
 
 
 @slow
-def test_micro_batches_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_card):
-    unguarded_error, report, distance = one_card.run(
-        train_while_a_neighbour_comes_and_goes, one_card.scale
+def test_micro_batches_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_gpu):
+    unguarded_error, report, distance = one_gpu.run(
+        train_while_a_neighbour_comes_and_goes, one_gpu.scale
     )
 
     assert FAILED_COPY[False] in unguarded_error
@@ -145,5 +145,5 @@ def test_a_convnet_recovers_from_a_failed_step(convolution_device, jit_compile):
     )
 
     assert recovered.failed_allocations >= 1
-    assert planned.piece_size < recovered.piece_size
+    assert planned.micro_batch_size < recovered.micro_batch_size
     assert distance < 1e-3

@@ -39,7 +39,7 @@ def train(decorate, reduce=tf.reduce_mean, rate=0.1):
     return flat(model.trainable_weights), outputs[1], step
 
 
-def stock(_):
+def plain(_):
     return tf.function
 
 
@@ -54,9 +54,9 @@ def assert_same(run, reference):
     "reduce", [tf.reduce_mean, lambda losses: tf.reduce_sum(losses) / BATCH], ids=["mean", "sum"]
 )
 def test_recovers_from_a_real_failure(reduce, pool):
-    reference = train(stock, reduce)
+    reference = train(plain, reduce)
     with pool.leaving(TIGHT_MIB), pytest.raises(tf.errors.ResourceExhaustedError):
-        train(stock, reduce)
+        train(plain, reduce)
     with pool.leaving(TIGHT_MIB):
         run = train(lambda optimizer: oomguard.step(optimizer, policy=REACTIVE), reduce)
 
@@ -69,9 +69,9 @@ def test_plans_ahead(pool):
     with pool.leaving(TIGHT_MIB):
         run = train(oomguard.step)
 
-    assert_same(run, train(stock))
+    assert_same(run, train(plain))
     assert run[2].report.failed_allocations == 0
-    assert run[2].report.piece_size < BATCH
+    assert run[2].report.micro_batch_size < BATCH
 
 
 def test_plain_halving_adds_up_totals_and_counts_too(pool):
@@ -79,15 +79,15 @@ def test_plain_halving_adds_up_totals_and_counts_too(pool):
     with pool.leaving(TIGHT_MIB):
         _, outputs, step = train(partial(oomguard.step, policy=halving), rate=0.0)
 
-    assert step.report.piece_size < BATCH
-    for key, expected in train(stock, rate=0.0)[1].items():
+    assert step.report.micro_batch_size < BATCH
+    for key, expected in train(plain, rate=0.0)[1].items():
         np.testing.assert_allclose(outputs[key], expected, rtol=1e-3, err_msg=key)
 
 
 def test_replaces_a_tf_function_below_it():
     run = train(lambda optimizer: lambda step: oomguard.step(optimizer)(tf.function(step)))
 
-    assert_same(run, train(stock))
+    assert_same(run, train(plain))
 
 
 def test_a_method_takes_variables_and_python_values_as_a_tf_function_would():

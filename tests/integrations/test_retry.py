@@ -42,11 +42,13 @@ def test_it_halves_with_the_failed_attempts_memory_released(pool, opened):
         held.append(pool._current())
         return run_step(batch_size, opened)
 
-    with pool.leaving(40):  # two sets of weights would leave no room for 16 samples either
+    with pool.leaving(40):  # two sets of weights would leave too little for 16 samples either
         assert train() == 16
     assert held[1] - held[0] < MIB
     assert actions(train.report) == ["split", "caveat"] and train.report.failed_allocations == 1
-    assert train.report.caveats == ["the batch size is 16, not 32"]
+    assert (
+        train.report.caveats[0].code == "smaller-batch" and train.report.plan.micro_batch_size == 16
+    )
 
 
 @pytest.mark.slow
@@ -104,7 +106,7 @@ def test_it_stops_early_when_a_weight_is_what_fails(pool, size, attempts):
         oomguard.retry(batch_size=size)(run_step)(weight_mib=64)
     error = caught.value
     assert (error.diagnosis.cause, error.report.failed_allocations) == ("model-too-large", attempts)
-    assert "a smaller batch will not help" in str(error.report)
+    assert error.report.events[-2].code == "not-the-batch"
 
 
 @pytest.mark.slow

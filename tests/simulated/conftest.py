@@ -12,12 +12,12 @@ def driver(tmp_path):
 
 
 @pytest.fixture
-def one_card(tmp_path):
+def one_gpu(tmp_path):
     return SimulatedMachine(tmp_path, 12288)
 
 
 @pytest.fixture
-def two_cards(tmp_path):
+def two_gpus(tmp_path):
     return SimulatedMachine(tmp_path, 12288, 12288)
 
 

@@ -1,4 +1,4 @@
-"""Training that needs cards of chosen sizes, which a physical runner cannot offer."""
+"""Training that needs GPUs of chosen sizes, which a physical runner cannot offer."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 WIDTH, REPLICA_BATCH = 4096, 5120
 
 
-def mirror_on_unequal_cards():
+def mirror_on_unequal_gpus():
     oomguard.configure(gpus=[0, 1], memory_limit="1%")
     import tensorflow as tf
 
@@ -30,20 +30,20 @@ def mirror_on_unequal_cards():
 
     x = np.random.default_rng(0).normal(size=(2 * REPLICA_BATCH, 2)).astype("float32")
     data = {"x": x, "y": x, "batch_size": len(x), "shuffle": False}
-    # The simulated cards have no NCCL.
+    # The simulated GPUs have no NCCL.
     strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice("CPU:0"))
     job = jobs.Job(mirrored, lambda: data)
     with tf.device("CPU"):
-        reference = jobs.Job(build, lambda: data).stock()
+        reference = jobs.Job(build, lambda: data).plain()
     run = job.guarded(jobs.REACTIVE)
-    return job.distance(run, reference), run.report, error_of(job.stock)
+    return job.distance(run, reference), run.report, error_of(job.plain)
 
 
 def test_only_the_replica_on_the_smaller_card_splits(tmp_path):
     machine = SimulatedMachine(tmp_path, 6400, 64000)
-    distance, report, stock_error = machine.run(mirror_on_unequal_cards)
+    distance, report, plain_error = machine.run(mirror_on_unequal_gpus)
 
-    assert "OOM when allocating" in stock_error
+    assert "OOM when allocating" in plain_error
     assert distance < 1e-3
     assert report.failed_allocations >= 1
     assert {event.message.split(":")[0] for event in report.events} == {"GPU 0"}
@@ -63,16 +63,16 @@ def train_a_model_larger_than_the_card():
     policy = oomguard.Policy(cpu_fallback=True)
     history = oomguard.fit(build, ones, ones, epochs=2, verbose=0, policy=policy)
     predictions = oomguard.predict(history.model, ones, verbose=0)
-    stock_error = error_of(lambda: build((WIDTH,)))
-    return stock_error, refusal, history.history["loss"], history.report, predictions
+    plain_error = error_of(lambda: build((WIDTH,)))
+    return plain_error, refusal, history.history["loss"], history.report, predictions
 
 
-def test_a_model_that_fits_only_in_host_memory_trains_there_if_allowed(one_card):
-    stock_error, refusal, losses, report, predictions = one_card.run(
+def test_a_model_that_fits_only_in_host_memory_trains_there_if_allowed(one_gpu):
+    plain_error, refusal, losses, report, predictions = one_gpu.run(
         train_a_model_larger_than_the_card
     )
 
-    assert "OOM when allocating" in stock_error
+    assert "OOM when allocating" in plain_error
     assert "cpu_fallback=True" in refusal
     assert losses[1] < losses[0]
     assert predictions.min() > 0

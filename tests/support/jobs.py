@@ -95,7 +95,7 @@ class Job:
     def arguments(self, **extra):
         return {"epochs": 2, "verbose": 0, **self.data(), **self.options, **extra}
 
-    def stock(self, **extra):
+    def plain(self, **extra):
         model = self.model()
         return Run(model, model.fit(**self.arguments(**extra)))
 
@@ -109,9 +109,9 @@ class Job:
             model(self.data()["x"][:1])
         return flat(model.trainable_weights)
 
-    def assert_stock_fails(self, **extra):
+    def assert_plain_fails(self, **extra):
         with pytest.raises(tf.errors.ResourceExhaustedError, match="allocat"):
-            self.stock(**extra)
+            self.plain(**extra)
 
     def distance(self, run, reference):
         """‖w − w_ref‖ / ‖w_ref − w_initial‖."""
@@ -134,6 +134,11 @@ class Run:
 
     def actions(self, phase=None):
         return [event.action for event in self.report.events if phase in (None, event.phase)]
+
+
+def codes(items):
+    """Of events or of caveats."""
+    return [item.code for item in items]
 
 
 def flat(variables):

@@ -1,4 +1,4 @@
-"""Real shortages inside the test process: a capped allocator, and ballast to fill it."""
+"""Real out-of-memory errors inside the test process: a capped allocator, and ballast to fill it."""
 
 import gc
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ def fill(free, leaving, for_data=0):
     first. `for_data` leaves it a second one.
     """
     gc.collect()
-    # TensorFlow crashes if a scalar finds no room, so leave holes that nothing larger can take.
+    # TensorFlow crashes if a scalar cannot be allocated, so leave holes too small for the rest.
     specks = [take(1024) for _ in range(128)]
     held = specks[::2]
 

@@ -1,7 +1,7 @@
 from tests.support.memory import MIB, POOL_MIB
 
 
-def test_a_hole_left_by_an_earlier_test_gives_no_extra_room(pool):
+def test_a_hole_left_by_an_earlier_test_gives_no_extra_memory(pool):
     hole, _after = pool.take(20 * MIB), pool.take(20 * MIB)
     del hole
     with pool.leaving(11):

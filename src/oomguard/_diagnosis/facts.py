@@ -1,6 +1,10 @@
 """What a running process knows, and a log does not."""
 
 from dataclasses import dataclass
+from typing import Any
+
+Facts = dict[str, Any]
+"""Some fields of `LiveFacts`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +16,7 @@ class LiveFacts:
         limit: The most that TensorFlow's allocator may hold on the device.
         limit_is_users: Whether the user chose that limit, as a size or a fraction.
         in_use: What the allocator holds now.
-        total: The card's memory; for the CPU, the machine's.
+        total: The GPU's memory; for the CPU, the machine's.
         free: The part of `total` that no process holds, this one included.
         held_by_others: The part of `total` that other processes hold.
         holders: One line for each of those processes, such as "pid 4242 (python) holds 11 GiB".
@@ -21,9 +25,11 @@ class LiveFacts:
         gradients: One copy of the gradients.
         optimizer: The optimizer's name, such as "Adam".
         largest_layers: The layers with the most weights, as (name, bytes), largest first.
-        activations: What a piece of `piece_size` samples needs on top of the three above.
+        activations: What `micro_batch_size` samples need beside the weights, slots and gradients.
+        update: What the optimizer's update needs, gradients included, if that is what does not fit.
         needed: The peak that the job needs, where that is known otherwise than as their sum.
-        piece_size: The number of samples in the smallest piece that failed or cannot fit.
+        limit_needed: The limit under which the planner expects the job to fit, with its margin.
+        micro_batch_size: The size of the smallest micro-batch that failed or cannot fit.
     """
 
     device: str | None = None
@@ -40,13 +46,16 @@ class LiveFacts:
     optimizer: str | None = None
     largest_layers: tuple[tuple[str, int], ...] = ()
     activations: int | None = None
+    update: int | None = None
     needed: int | None = None
-    piece_size: int | None = None
+    limit_needed: int | None = None
+    micro_batch_size: int | None = None
 
     @property
     def model(self) -> int:
         """What no smaller batch shrinks."""
-        return (self.parameters or 0) + (self.optimizer_slots or 0) + (self.gradients or 0)
+        variables = (self.parameters or 0) + (self.optimizer_slots or 0)
+        return variables + max(self.gradients or 0, self.update or 0)
 
     @property
     def others(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Reasoning from what a running process has measured: the card's holders and the footprint."""
+"""Reasoning from what a running process has measured: who uses the GPU, and the footprint."""
 
 from collections.abc import Iterator
 
@@ -8,51 +8,55 @@ from oomguard._sizes import format_size
 
 POSSIBLE, LIKELY, CERTAIN = Odds
 
-# The share of a card that is left after CUDA's context and libraries.
+# The share of a GPU that is left after CUDA's context and libraries.
 USABLE = 0.9
 
 
 def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspect]:
-    """Yields the causes that `facts` support. A card that would do comes before the job's size."""
-    card = []
+    """Yields the causes that `facts` support. A busy or limited GPU comes before the job's size."""
+    on_gpu = []
     if facts.on_gpu and facts.total:
-        card = list(_card(facts, facts.total, max(facts.need, requested or 0)))
-    yield from card
-    if facts.model and not any(suspect.odds is CERTAIN for suspect in card):
+        on_gpu = list(_gpu(facts, facts.total, max(facts.need, requested or 0)))
+    yield from on_gpu
+    if (facts.model or facts.update is not None) and not any(
+        suspect.odds is CERTAIN for suspect in on_gpu
+    ):
         yield from _job(facts)
     if not facts.on_gpu and facts.limit_is_users:
         # A capped CPU pool stands for a device of that size, so the job is judged against it.
         yield Suspect("limit-too-low", LIKELY if facts.model else POSSIBLE)
 
 
-def _card(facts: LiveFacts, total: int, need: int) -> Iterator[Suspect]:
+def _gpu(facts: LiveFacts, total: int, need: int) -> Iterator[Suspect]:
     others = facts.others or 0
-    room = USABLE * total - others
-    if facts.limit_is_users and facts.limit and max(need, 1.1 * facts.limit) <= room:
+    usable = USABLE * total - others
+    if facts.limit_is_users and facts.limit and max(need, 1.1 * facts.limit) <= usable:
         reason = (
             f"The limit that was set is {format_size(facts.limit)}, "
-            f"although {format_size(total - others)} of the card's {format_size(total)} is there."
+            f"although {format_size(total - others)} of the GPU's {format_size(total)} is there."
         )
         yield Suspect("limit-too-low", CERTAIN if need > facts.limit else LIKELY, reason)
     elif others > total / 10 and need <= USABLE * total:
         holders = f": {'; '.join(facts.holders[:3])}" if facts.holders else ""
-        reason = f"Others hold {format_size(others)} of the card's {format_size(total)}{holders}."
-        decisive = others > total / 2 or need > room
+        reason = f"Others hold {format_size(others)} of the GPU's {format_size(total)}{holders}."
+        decisive = others > total / 2 or need > usable
         yield Suspect("gpu-busy", CERTAIN if decisive else POSSIBLE, reason)
 
 
 def _job(facts: LiveFacts) -> Iterator[Suspect]:
     budget = facts.budget
     if budget is None:
-        yield Suspect("model-too-large", LIKELY if facts.piece_size in (None, 1) else POSSIBLE)
-        yield Suspect("batch-too-large", LIKELY if facts.piece_size else POSSIBLE)
+        yield Suspect(
+            "model-too-large", LIKELY if facts.micro_batch_size in (None, 1) else POSSIBLE
+        )
+        yield Suspect("batch-too-large", LIKELY if facts.micro_batch_size else POSSIBLE)
         return
     odds = LIKELY if facts.limit_is_users and facts.on_gpu else CERTAIN
     # Updating the weights takes temporaries, so a model can be too large at under the whole budget.
-    outweighs_a_sample = facts.piece_size == 1 and facts.model > (facts.activations or 0)
-    if facts.model > (0.5 if outweighs_a_sample else USABLE) * budget:
+    outweighs_a_sample = facts.micro_batch_size == 1 and facts.model > (facts.activations or 0)
+    if facts.update is not None or facts.model > (0.5 if outweighs_a_sample else USABLE) * budget:
         yield Suspect("model-too-large", odds)
-    elif facts.piece_size or facts.activations:
+    elif facts.micro_batch_size or facts.activations:
         yield Suspect("batch-too-large", odds)
     if facts.limit and facts.other_tensors > facts.limit / 2:
         yield Suspect("leak", LIKELY)
@@ -65,16 +69,21 @@ def describe_facts(facts: LiveFacts) -> Iterator[str]:
         "weights": facts.parameters,
         f"{optimizer} slots": facts.optimizer_slots,
         "gradients": facts.gradients,
+        "the update's temporaries": max((facts.update or 0) - (facts.gradients or 0), 0),
     }
     if facts.model:
         terms = " + ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
         yield f"The model needs {format_size(facts.model)} at any batch size: {terms}."
     elif facts.needed:
         yield f"The job needs {format_size(facts.needed)}."
-    if facts.piece_size:
-        piece = "A single sample" if facts.piece_size == 1 else f"A batch of {facts.piece_size}"
+    if facts.micro_batch_size:
+        batch = (
+            "A single sample"
+            if facts.micro_batch_size == 1
+            else f"A batch of {facts.micro_batch_size}"
+        )
         more = f"needs {format_size(facts.activations)} more" if facts.activations else None
-        yield f"{piece} {more or 'does not fit'}."
+        yield f"{batch} {more or 'does not fit'}."
     if facts.limit:
         held = ""
         if facts.model and facts.other_tensors > facts.limit / 10:

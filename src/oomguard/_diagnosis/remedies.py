@@ -14,7 +14,7 @@ from oomguard._sizes import GIB, MIB, format_size
 
 _NOT_THE_BATCH = "A smaller batch will not help."
 _CHECKS: dict[Cause, str] = {
-    "gpu-busy": "see who holds the card with `oomguard status`",
+    "gpu-busy": "see who holds the GPU with `oomguard status`",
     "limit-too-low": "look for a memory_limit or memory fraction that can be raised",
     "model-too-large": "size the model with `oomguard.estimate(model)`",
     "batch-too-large": "see whether a batch of 1 fits",
@@ -49,7 +49,7 @@ def remedies_for(cause: Cause, other_causes: list[Cause], case: Case) -> list[st
     if "limit-too-low" in other_causes and case.facts.limit_is_users:
         remedies.append(f"Or raise the limit{_a_limit_that_fits(case)}.")
         other_causes = [other for other in other_causes if other != "limit-too-low"]
-    if case.facts.piece_size == 1:  # that check has been made
+    if case.facts.micro_batch_size == 1:  # that check has been made
         other_causes = [other for other in other_causes if other != "batch-too-large"]
     not_oom = _CHECKS_FOR_NOT_OOM.get(case.clues.symptom.kind)
     checks = [(other, _CHECKS.get(other, not_oom)) for other in other_causes]
@@ -60,11 +60,11 @@ def remedies_for(cause: Cause, other_causes: list[Cause], case: Case) -> list[st
 
 def _gpu_busy(case: Case) -> Iterator[str]:
     yield (
-        "Stop what holds the card, or choose another with CUDA_VISIBLE_DEVICES. "
-        "`oomguard status` lists the holders: often a notebook or an earlier run."
+        "Stop what holds the GPU, or choose another with CUDA_VISIBLE_DEVICES. "
+        "`oomguard status` lists the processes using it: often a notebook or an earlier run."
     )
     wanted = _rounded_up(case.facts.need) if case.facts.need else "80%"
-    yield f'Or take the freest card, or wait: `oomguard.configure(min_free="{wanted}", wait=600)`.'
+    yield f'Or take the freest GPU, or wait: `oomguard.configure(min_free="{wanted}", wait=600)`.'
     if case.before_any_batch or case.clues.symptom.kind is Kind.CONTEXT:
         yield _NOT_THE_BATCH
 
@@ -74,15 +74,15 @@ def _limit_too_low(case: Case) -> Iterator[str]:
         "Remove the limit (memory_limit or per_process_gpu_memory_fraction), "
         f"or raise it{_a_limit_that_fits(case)}. A lower limit never saves memory."
     )
-    yield "To share the card, let the pool grow as needed instead, as `oomguard.configure()` does."
+    yield "To share the GPU, let the pool grow as needed instead, as `oomguard.configure()` does."
     if case.before_any_batch:
         yield f"{_NOT_THE_BATCH} The variables alone exceed the limit."
 
 
 def _a_limit_that_fits(case: Case) -> str:
     card, facts = case.clues.card, case.facts
-    if facts.need > USABLE * (facts.budget or 0):
-        wanted = (facts.need + facts.other_tensors) / USABLE
+    if facts.limit_needed or facts.need > USABLE * (facts.budget or 0):
+        wanted = facts.limit_needed or (facts.need + facts.other_tensors) / USABLE
         if facts.on_gpu and facts.total:
             wanted = min(wanted, USABLE * facts.total - (facts.others or 0))
         return f' to memory_limit="{_rounded_up(wanted)}" or more'
@@ -108,7 +108,7 @@ def _model_too_large(case: Case) -> Iterator[str]:
             "or, after a Flatten, a smaller input or global pooling."
         )
     if facts.optimizer_slots and facts.budget is not None:
-        lighter = facts.model - facts.optimizer_slots
+        lighter = (facts.parameters or 0) + (facts.gradients or 0)
         if lighter < facts.budget:
             yield (
                 "Or use a lighter optimizer: SGD without momentum keeps no slots and Adafactor "
@@ -120,8 +120,8 @@ def _model_too_large(case: Case) -> Iterator[str]:
             f"Adam holds each weight three times{thrice}. "
             "SGD without momentum, or Adafactor, holds it about once."
         )
-    size = f" A device with {format_size(facts.need / USABLE)} would do." if facts.need else ""
-    yield _NOT_THE_BATCH + size
+    enough = facts.limit_needed or facts.need / USABLE
+    yield _NOT_THE_BATCH + (f" A device with {_rounded_up(enough)} would do." if enough else "")
 
 
 def _batch_too_large(case: Case) -> Iterator[str]:
@@ -132,10 +132,12 @@ def _batch_too_large(case: Case) -> Iterator[str]:
     )
     if clues.symptom.kind is Kind.DATA_SOURCE:
         yield from _data_source()
-    elif facts.piece_size == 1 or (not facts.piece_size and clues.shape and clues.shape[0] == 1):
+    elif facts.micro_batch_size == 1 or (
+        not facts.micro_batch_size and clues.shape and clues.shape[0] == 1
+    ):
         yield f"The batch is already one sample, so make each one cheaper: {smaller_samples}"
-    elif facts.piece_size:
-        yield f"Run fewer than {facts.piece_size} samples at a time."
+    elif facts.micro_batch_size:
+        yield f"Run fewer than {facts.micro_batch_size} samples at a time."
         yield f"Or make each sample cheaper: {smaller_samples}"
     else:
         factor = math.ceil(clues.demand / clues.limit) if clues.limit else 0
@@ -143,7 +145,7 @@ def _batch_too_large(case: Case) -> Iterator[str]:
             f"Divide the batch size by {factor} or more" if factor > 2 else "Halve the batch size"
         )
         yield f"{first} until it fits; evaluate and predict in batches too."
-        yield "Or keep the batch: `oomguard.fit` and `oomguard run` run it in pieces."
+        yield "Or keep the batch: `oomguard.fit` and `oomguard run` run it as micro-batches."
 
 
 def _data_source() -> Iterator[str]:
@@ -215,7 +217,7 @@ def _unknown(case: Case) -> Iterator[str]:
         yield "The pool was all but empty: check that the shape which was asked for is intended."
     elif not clues.limit:
         yield "Give `oomguard explain` the whole log: its start and the dump hold the numbers."
-    yield "Run the script with `oomguard run`, which measures the card and the model."
+    yield "Run the script with `oomguard run`, which measures the GPU and the model."
 
 
 def _rounded_up(size: float) -> str:

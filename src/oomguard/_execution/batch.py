@@ -1,20 +1,22 @@
-"""One batch, of any structure, and the pieces that it can be cut into."""
+"""One batch, of any structure, and the micro-batches that it can be cut into."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from oomguard._compat.keras.data import host_tensor
 from oomguard._execution.signature import TENSORS, Signature, spec_of
 from oomguard._planning.sizes import even_bounds
+from oomguard._types import AnyTensor, Nest, Shape
 
 
 class Batch:
     """Dense, ragged and sparse tensors, nested in any way and mixed with Python constants."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Nest) -> None:
         self.data = data
         self._leaves = tf.nest.flatten(data)
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, TENSORS)]
@@ -25,6 +27,12 @@ class Batch:
         if not self.is_dense:
             self.shapes += tuple(tuple(tensor.shape) for tensor in self.tensors)
 
+    @staticmethod
+    def joined(parts: Sequence["Batch"]) -> "Batch":
+        columns = zip(*(part.tensors for part in parts), strict=True)
+        tensors = [concatenate(column) if column[0].shape.rank else column[0] for column in columns]
+        return Batch(parts[0].nest(tensors))
+
     @cached_property
     def _lengths(self) -> list[int]:
         return [length for length in map(_length, self.tensors) if length is not None]
@@ -34,8 +42,7 @@ class Batch:
         return self._lengths[0] if self._lengths else 0
 
     @property
-    def unsplittable(self) -> str | None:
-        """Why the batch cannot be cut, if it cannot."""
+    def why_not_split(self) -> str | None:
         lengths = sorted(set(self._lengths))
         if len(lengths) > 1:
             return f"its tensors have different first dimensions, {lengths}, so no row is a sample"
@@ -49,8 +56,12 @@ class Batch:
     def bytes(self) -> int:
         return sum(part.shape.num_elements() * part.dtype.size for part in self.components)
 
-    def shapes_at(self, size: int) -> list[tuple[int, ...]]:
-        """Returns the shapes of the components of a typical piece of `size` samples."""
+    @property
+    def sample_bytes(self) -> float:
+        return self.bytes / max(self.size, 1)
+
+    def shapes_at(self, size: int) -> list[Shape]:
+        """Returns the shapes of the components of a typical micro-batch of `size` samples."""
         shapes = []
         for tensor in self.tensors:
             parts = [tuple(part.shape) for part in tf.nest.flatten(tensor, expand_composites=True)]
@@ -61,7 +72,7 @@ class Batch:
             shapes += fixed
         return shapes
 
-    def pieces(self, count: int) -> Iterator["Batch"]:
+    def split(self, count: int) -> Iterator["Batch"]:
         return (self.slice(*bounds) for bounds in even_bounds(self.size, count))
 
     def slice(self, start: int, stop: int) -> "Batch":
@@ -69,7 +80,7 @@ class Batch:
             return self
         return Batch(self.nest([_slice(tensor, start, stop) for tensor in self.tensors]))
 
-    def nest(self, tensors: Sequence[Any]) -> Any:
+    def nest(self, tensors: Sequence[AnyTensor]) -> Nest:
         """Returns the batch's structure with `tensors` in place of its own."""
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, TENSORS) else leaf for leaf in self._leaves]
@@ -80,14 +91,26 @@ class Batch:
         return Signature(self.nest(specs))
 
 
-def _length(tensor: Any) -> int | None:
+def concatenate(parts: Sequence[AnyTensor]) -> AnyTensor:
+    """Joins tensors along their first axis, in host memory."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], tf.Tensor):
+        return host_tensor([np.atleast_1d(part) for part in parts])
+    with tf.device("CPU"):
+        if isinstance(parts[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
+        return tf.concat(list(parts), axis=0)
+
+
+def _length(tensor: AnyTensor) -> int | None:
     return tensor.shape[0] if tensor.shape.rank else None
 
 
-def _slice(tensor: Any, start: int, stop: int) -> Any:
+def _slice(tensor: AnyTensor, start: int, stop: int) -> AnyTensor:
     if not tensor.shape.rank:
         return tensor
-    # Cut where the batch lies, so that only the piece travels to the device.
+    # Cut where the batch lies, so that only the micro-batch travels to the device.
     with tf.device(tf.nest.flatten(tensor, expand_composites=True)[0].device):
         if isinstance(tensor, tf.SparseTensor):
             rest = tensor.shape.as_list()[1:]

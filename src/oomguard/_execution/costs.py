@@ -1,106 +1,133 @@
-"""Predicting what a piece needs, so that a batch is split before it fails."""
+"""What each part of a traced step costs, for the planner's memory model."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
 
 import tensorflow as tf
 
+from oomguard._compat.keras import optimizers
 from oomguard._execution.batch import Batch
+from oomguard._execution.executor import Executor
+from oomguard._execution.loss_factors import loss_factors
 from oomguard._execution.rollback import size_of
-from oomguard._footprint.peak import StepMemory
-from oomguard._messages import logger
+from oomguard._execution.trace import TRACING
+from oomguard._execution.update import trace_update
+from oomguard._footprint.dry_run import hollow_variables
+from oomguard._footprint.peak import FunctionSizer, update_may_matter
+from oomguard._planning.memory import Costs, StepPeak
+from oomguard._planning.plan import Plan
+from oomguard._types import Shape
 
-if TYPE_CHECKING:
-    from oomguard._execution.executor import Executor
-
-_Shapes = tuple[tuple[int, ...], ...]
-_Measure = Callable[[StepMemory, _Shapes], int]
+# XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
+_XLA_UNCERTAINTY = 1.25
 
 
-class Planner:
-    """Sizes one traced program's graphs for any piece, and corrects itself from measured peaks.
+class StepCosts(Costs):
+    """The costs of running `batch`, whose images are at `scale`, with `budget` bytes free.
 
-    Sizes are bytes on top of what is in use between steps. One that cannot be estimated is 0,
-    which leaves the decision to a real allocation.
+    Args:
+        can_rebuild: Whether smaller images may give the model fewer weights.
     """
 
-    def __init__(self, program: "Executor") -> None:
-        self._program = program
-        self._batch_on_device = "CPU" in program.step.device
-        self._correction = 1.0
-        self._memories: dict[tuple[Any, bool], StepMemory] = {}
-        self._estimate = lru_cache(self._estimate_afresh)
+    def __init__(
+        self, executor: Executor, batch: Batch, scale: float, budget: int, can_rebuild: bool
+    ) -> None:
+        self._executor, self._batch, self._trace = executor, batch, executor.traces.deferred
+        self._scale, self._budget, self._can_rebuild = scale, budget, can_rebuild
+        self._gradients = size_of(self._trace.weights)
+        # The gradients, their sums, and the earlier values of the variables that the step writes.
+        self.guard_overhead = 2 * self._gradients + size_of(executor.traces.whole.written)
+        self._unbuilt = [
+            call for call in self._trace.calls if not optimizers.is_built(call.optimizer)
+        ]
 
-    def need(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
-        """What a piece of `size` needs: alone, or with its gradients added to the batch's."""
-        return round(self._piece(StepMemory.peak, batch, size, accumulated) * self._correction)
+    def variables(self, plan: Plan) -> int | None:
+        if plan.scale != self._scale and self._can_rebuild:
+            return None
+        return self._slots_and_update[0]
 
-    def least_pool(self, batch: Batch, size: int, *, accumulated: bool = False) -> int:
-        """What must be free for the allocator to place that piece's largest tensors."""
-        pool = self._piece(StepMemory.least_pool, batch, size, accumulated)
-        # XLA's largest tensor is nearly all of the peak, so what corrects one corrects the other.
-        return round(pool * self._correction) if self._program.step.jit_compile else pool
+    def update(self, plan: Plan) -> int | None:
+        if plan.scale != self._scale and self._can_rebuild:
+            return None
+        return self._slots_and_update[1]
 
-    def update(self, batch: Batch) -> int:
-        """What the update needs: every gradient, and its temporaries."""
-        program = self._program
-        if not program.piece.calls:
-            return 0
-        return self._estimate(StepMemory.peak, program.update, tuple(self._gradient_shapes(batch)))
+    def freed_early(self, plan: Plan) -> int:
+        return self._gradients - max((size_of([it]) for it in self._trace.weights), default=0)
 
-    def learn(self, estimated: int, measured: int) -> None:
-        if estimated and measured:
-            self._correction *= measured / estimated
-
-    def _piece(self, measure: _Measure, batch: Batch, size: int, accumulated: bool) -> int:
-        program, piece = self._program, self._program.piece
-        if accumulated:
+    def step(self, plan: Plan) -> StepPeak | None:
+        executor, trace, batch, size = (
+            self._executor,
+            self._trace,
+            self._batch,
+            plan.micro_batch_size,
+        )
+        if trace.function is None:
+            return None
+        is_split, xla = size < batch.size, executor.step.jit_compile
+        if is_split and plan.accumulate:
             # XLA hands over all its gradients at once; otherwise each is added as it appears.
-            jit = program.step.jit_compile
-            function, held = (
-                piece.traced if jit else program.accumulation.adder(piece),
-                self._sums(),
-            )
+            function = trace.function if xla else executor.accumulation.adder(trace)
+            held = self._dense_gradients + size_of(trace.written)
         else:
-            function, held = program.whole_piece.traced, size_of(program.whole_piece.written)
-        weights = (2 + len(piece.weighing.divisors),)
-        # Splitting a batch that fits has a price. Splitting a little finer has next to none.
-        peak = self._estimate(
-            measure, function, (*batch.shapes_at(size), weights), size < batch.size
-        )
-        already_there = batch.bytes * size // max(batch.size, 1) if self._batch_on_device else 0
-        return peak and max(peak - already_there, 1) + held
+            function, held = executor.traces.whole.function, size_of(executor.traces.whole.written)
+        factors = loss_factors(totals=[0] * len(trace.rescaling.divisors)).shape
+        # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
+        memory = executor.sizer.memory_of(function, cautious=is_split)
+        live, pool = memory.peak_and_pool([*batch.shapes_at(size), factors])
 
-    def _sums(self) -> int:
-        piece = self._program.piece
-        dense = size_of([spec for spec in piece.gradient_specs if isinstance(spec, tf.TensorSpec)])
-        return dense + size_of(piece.written)
+        if "CPU" in executor.step.device:  # The batch is in use on the device already.
+            held -= batch.bytes * size // max(batch.size, 1)
+        correction = executor.calibration.correction
+        live, pool = (max(part + held, 1) for part in (live, pool))
+        live = round(live * (correction or 1))
+        # XLA's largest tensor is nearly all of the peak, so what corrects one corrects the other.
+        pool = round(pool * (correction or 1)) if xla else min(pool, 2 * live)
+        if plan.scale != self._scale:
+            # All but the gradients goes with the images' area.
+            activations = max(live - self._gradients, 0)
+            live, pool = live - round(activations * (1 - (plan.scale / self._scale) ** 2)), 0
+        return StepPeak(live, pool, _XLA_UNCERTAINTY if xla and is_split and not correction else 1)
 
-    def _gradient_shapes(self, batch: Batch) -> list[tuple[int, ...]]:
+    @cached_property
+    def _slots_and_update(self) -> tuple[int, int | None]:
+        """Slots that do not exist yet are built with no storage, so that the plan comes first."""
+        step = self._executor.step
+        if step.eager or not self._unbuilt:
+            return 0, self._size_update(self._executor.sizer)
+        with TRACING, hollow_variables(*(call.optimizer for call in self._unbuilt)) as run:
+            for call in self._unbuilt:
+                run.build_slots(call.optimizer, call.variables)
+            # A strategy has made each variable once for each of its replicas.
+            copies = step.local_replicas or 1
+            return size_of(run.variables) // copies, self._size_update(
+                FunctionSizer(step.jit_compile)
+            )
+
+    def _size_update(self, sizer: FunctionSizer) -> int | None:
+        executor = self._executor
+        if not self._trace.calls:
+            return 0
+        if executor.step.local_replicas:
+            # Tracing a reduction in one worker alone would put its collectives out of step.
+            return 2 * self._dense_gradients  # The replica's own, and the reduced ones.
+        if executor.step.eager or executor.traces.has_peers:
+            return None
+        if not update_may_matter(self._gradients, self._budget):
+            return self._dense_gradients
+        update = trace_update(self._trace) if self._unbuilt else executor.update
+        return sizer.memory_of(update).peak(self._gradient_shapes())
+
+    @property
+    def _dense_gradients(self) -> int:
+        return size_of([s for s in self._trace.gradient_specs if isinstance(s, tf.TensorSpec)])
+
+    def _gradient_shapes(self) -> list[Shape]:
         # A sparse gradient has a row for each lookup, and the batch's integers bound those.
-        lookups = max(
-            (p.shape.num_elements() for p in batch.components if p.dtype.is_integer),
-            default=batch.size,
-        )
-        shapes: list[tuple[int, ...]] = []
-        for spec, weight in zip(
-            self._program.piece.gradient_specs, self._program.piece.weights, strict=True
-        ):
+        integers = [part for part in self._batch.components if part.dtype.is_integer]
+        lookups = max((part.shape.num_elements() for part in integers), default=self._batch.size)
+        shapes: list[Shape] = []
+        for spec, weight in zip(self._trace.gradient_specs, self._trace.weights, strict=True):
             is_sparse = isinstance(spec, tf.IndexedSlicesSpec)
             shapes += (
                 [(lookups, *weight.shape[1:]), (lookups,)] if is_sparse else [tuple(weight.shape)]
             )
         return shapes
-
-    def _estimate_afresh(
-        self, measure: _Measure, traced: Any, shapes: _Shapes, cautious: bool = False
-    ) -> int:
-        try:
-            if (key := (traced, cautious)) not in self._memories:
-                jit_compile = self._program.step.jit_compile
-                self._memories[key] = StepMemory(traced, jit_compile=jit_compile, cautious=cautious)
-            return measure(self._memories[key], shapes)
-        except Exception:
-            logger.debug("could not estimate the step's memory", exc_info=True)
-            return 0

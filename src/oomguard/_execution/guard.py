@@ -1,257 +1,272 @@
-"""The loop that sees a batch through: route it, run it, and on a shortage take the next remedy."""
+"""The loop that sees a batch through: plan it, run it, and plan again if memory runs out."""
 
 import gc
-from collections.abc import Hashable
-from typing import Any
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import tensorflow as tf
 
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
 from oomguard._errors import OutOfMemoryError
+from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
-from oomguard._execution.executor import Executor
-from oomguard._execution.microbatch.exactness import audit, find_summed_outputs
-from oomguard._execution.microbatch.outputs import join_pieces
+from oomguard._execution.executor import Executor, executor_for
+from oomguard._execution.history import History
+from oomguard._execution.microbatch.exactness import check_exactness, find_summed_outputs
+from oomguard._execution.microbatch.finite import NonFiniteSplitError
+from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
-from oomguard._execution.reporter import Narrator
-from oomguard._execution.routing import Route, Router
 from oomguard._execution.step import Step
-from oomguard._execution.stop import release_tensors
-from oomguard._execution.update import UpdateCutShortError, cut_short_on_shortage
-from oomguard._images.scaling import Scaling
-from oomguard._planning import sizes as ladder
+from oomguard._execution.stop import release_tensors, stop_run
+from oomguard._execution.update import UpdateCutShortError
+from oomguard._images.scale import Scale
+from oomguard._images.scaling import NEEDS_A_BUILDER, Scaling
+from oomguard._messages import caveat
+from oomguard._planning.calibration import has_eased, is_worth_switching
+from oomguard._planning.plan import Plan, Stop
+from oomguard._planning.planner import next_plan, stop_for, why_it_does_not_fit
+from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import micro_batch_count
 from oomguard._policy import Policy
+from oomguard._report import Reporter
+from oomguard._types import Nest
 
-_MOST_ROUTES = 1024
+_MOST_SHAPES = 1024
 _RUNS_WORTH_A_TRACE = 10
-# XLA compiles the step again for each size of piece, which a few pieces less do not repay.
-_SHARE_WORTH_COMPILING = 2 / 3
+
+# Without accumulation: the size and the outputs of each micro-batch that has made its update.
+_Done = list[tuple[int, Nest]]
+
+
+@dataclass
+class _Adopted:
+    """The plan for batches of one shape.
+
+    Attributes:
+        budget: What was free for the step when the plan was adopted.
+        is_estimated: Whether it rests on an estimate, which a measured peak can correct.
+        runs: How many batches have run by it.
+    """
+
+    executor: Executor
+    plan: Plan
+    budget: int
+    is_estimated: bool
+    runs: int = 0
 
 
 class GuardedStep:
-    """Runs `step` on one device, a batch at a time."""
+    """Runs `step` on one device, a batch at a time.
+
+    Args:
+        executors: Carries traces from one run to the next.
+    """
 
     def __init__(
         self,
         step: Step,
         policy: Policy,
         monitor: Monitor,
-        scaling: Scaling | None = None,
-        programs: list[Executor] | None = None,
+        scaling: Scaling,
+        executors: list[Executor] | None = None,
     ) -> None:
-        """`programs` carries traces from one run to the next."""
-        self.step = step
-        self.narrator = Narrator(step, monitor.report, scaling)
-        self._policy, self._monitor, self._scaling = policy, monitor, scaling
-        self._router = Router(policy)
-        self._programs = [] if programs is None else programs
-        self._routes: dict[Hashable, Route] = {}
+        self.step, self.reporter = step, Reporter(monitor.report, step.phase)
+        self._monitor, self._scaling = monitor, scaling
+        self._executors = [] if executors is None else executors
+        self._history = History(policy, scaling, self.reporter)
+        self._announcer = Announcer(self.reporter)
+        self._adopted: dict[Hashable, _Adopted] = {}
+        self._largest_batch = 0
 
-    def __call__(self, data: Any, variant: Hashable = None) -> Any:
-        """Returns the step's outputs for `data`.
-
-        Args:
-            variant: Tells apart batches that differ in more than their shapes.
-        """
-        # Under plain halving, the size and the outputs of each piece that has made its update.
-        done: list[tuple[int, Any]] = []
-        is_retry = False
+    def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
+        """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
+        failed: list[Plan] = []
+        done: _Done = []
+        cause = None
         while True:
-            route = batch = None
+            plan = None
             try:
-                batch = Batch(self._scaling.apply(data) if self._scaling else data)
-                key = (batch.shapes, variant)
-                if (route := self._routes.get(key)) is None:
-                    if not is_retry:  # Never within a batch, so that its attempts come to an end.
-                        self._router.forget_eased_failures(self.available())
-                    route = self._new_route(key, batch)
-                    if self._remedy_ahead(route, data, batch):
+                batch = Batch(self._scaling.apply(data))
+                key = batch.shapes, variant
+                if (adopted := self._adopted.get(key)) is None:
+                    executor = self.executor_for(batch)
+                    chosen, now = self.choose(executor, batch, failed, cause)
+                    if chosen.scale < now.step.scale:
+                        self._downscale(chosen, now, data)
                         continue
-                outputs = self._run(route, batch, done)
+                    if not self.step.eager:  # Only now, so that the plan can say where they go.
+                        executor.build_slots()
+                    plan = chosen
+                    adopted = self._adopt(key, executor, plan, now, batch)
+                plan = adopted.plan
+                outputs = self._run(adopted, batch, done)
+            except NonFiniteSplitError as error:
+                self._stop_splitting(str(error), batch)
             except UpdateCutShortError as error:
-                self._monitor.report.failed_allocations += 1
-                shortage = error.__cause__
-                raise self.narrator.stop(shortage, route, batch, intact=False) from shortage
+                self.reporter.report.failed_allocations += 1
+                stop = stop_for(self._situation(batch, failed), update_failed=True)
+                self.stop(error.__cause__, stop, weights_intact=False)
             except Exception as error:
                 if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
                     raise
-                self._monitor.report.failed_allocations += 1
-                release_tensors(error)
-                if not (
-                    route and batch and is_recoverable(error) and self._remedy(route, data, batch)
-                ):
-                    raise self.narrator.stop(error, route, batch) from error
-                is_retry = True
+                self.reporter.report.failed_allocations += 1
+                release_tensors(cause := error)
+                if plan is None or not is_recoverable(error):
+                    self.stop(error)
+                failed.append(plan)
+                self._history.note_failure(plan, batch, self._budget())
+                self._forget_plans(key)
             else:
-                self._follow_up(key, route, batch)
+                self._learn(key, adopted, batch)
                 return outputs
 
-    def program_for(self, batch: Batch) -> Executor:
-        return Executor.serving(self.step, batch, self._programs)
+    def executor_for(self, batch: Batch) -> Executor:
+        return executor_for(self.step, batch, self._executors)
+
+    def choose(
+        self,
+        executor: Executor,
+        batch: Batch,
+        failed: Sequence[Plan] = (),
+        cause: Exception | None = None,
+    ) -> tuple[Plan, Situation]:
+        """Asks the planner, and ends the run with `cause` if it has no plan left."""
+        budget = self._budget()
+        if not failed:  # Never within a batch, so that its attempts come to an end.
+            self._history.forget_failures(budget)
+        now = self._history.situation(executor, batch, failed, budget)
+        if self.reporter.step == 0 and now.peak(now.whole) > budget and gc.collect():
+            # A discarded model holds its memory until Python's collector gets round to it.
+            now = replace(now, budget=self._budget())
+        plan = next_plan(now)
+        if isinstance(plan, Stop):
+            self.stop(cause, plan)
+        return plan, now
+
+    def stop(
+        self, cause: BaseException | None, stop: Stop | None = None, *, weights_intact: bool = True
+    ) -> NoReturn:
+        device, facts = self.step.device, self.step.model_facts()
+        stop_run(self.reporter, cause, stop, device=device, weights_intact=weights_intact, **facts)
 
     @property
     def graph(self) -> tf.Graph:
         """The step as it was last traced, for display; empty if it never was."""
-        traced = self._programs and not self.step.eager and self._programs[-1].piece.traced
-        return traced.graph if traced else tf.Graph()
+        is_traced = self._executors and not self.step.eager
+        return self._executors[-1].traces.deferred.function.graph if is_traced else tf.Graph()
 
     def release(self) -> None:
-        """Frees what is kept on the device from one step to the next."""
-        for program in self._programs:
-            program.release()
+        for executor in self._executors:
+            executor.release()
 
-    def available(self) -> int:
-        return self._monitor.read(self.step.device).available
+    def _adopt(
+        self, key: Hashable, executor: Executor, plan: Plan, now: Situation, batch: Batch
+    ) -> _Adopted:
+        if not plan.guarded:
+            executor.dry_run_unguarded(batch)
+        if executor.traces.waits_for_peers:
+            self.reporter.event_once("unguarded", reason=executor.traces.why_not_split)
+        self._announcer.adopted(plan, now, batch.shapes)
+        # Validation has sizes of its own, and a short last batch says nothing about the memory.
+        if batch.bytes >= self._largest_batch and not self.step.is_validation:
+            self._largest_batch = batch.bytes
+            self.reporter.plan(plan)
 
-    def check_room_for_slots(self, program: Executor) -> None:
-        """Stops before allocating an optimizer's state that cannot fit."""
-        # Sizing the slots takes a dry run, and hardly any optimizer has four for a weight.
-        if not program.needs_slots() or 4 * program.gradient_bytes <= self.available():
-            return
-        gc.collect()
-        if self.step.sizes().get("optimizer_slots", 0) > self.available():
-            raise self.narrator.stop(None, None, None)
+        variables = now.memory.variables(plan) or 0
+        is_estimated = plan.guarded and now.policy.plan_ahead and now.memory.step(plan) is not None
+        if is_estimated and plan == now.whole:
+            executor.calibration.note_fit(batch.shapes_at(batch.size), now.peak(plan) - variables)
+        if len(self._adopted) == _MOST_SHAPES:
+            self._adopted.clear()
+        self._adopted[key] = _Adopted(executor, plan, now.budget - variables, is_estimated)
+        return self._adopted[key]
 
-    def _new_route(self, key: Hashable, batch: Batch) -> Route:
-        program = self.program_for(batch)
-        if not self.step.eager:
-            self.check_room_for_slots(program)
-            program.build_slots()
-        if len(self._routes) == _MOST_ROUTES:
-            self._routes.clear()
-        route = self._router.route(program, batch, self.available())
-        if self.narrator.finished == 0 and (route.pieces > 1 or self._is_tight(route)):
-            # A discarded model holds its memory until Python's collector gets round to it.
-            gc.collect()
-            route = self._router.route(program, batch, self.available())
-        self._routes[key] = route
-        return route
-
-    def _run(self, route: Route, batch: Batch, done: list[tuple[int, Any]]) -> Any:
-        program = route.program
-        if route.runs == 0:
-            self.narrator.route_taken(route, batch)
-        elif route.runs == 1 and route.need:
+    def _run(self, adopted: _Adopted, batch: Batch, done: _Done) -> Nest:
+        executor, plan, size = adopted.executor, adopted.plan, adopted.plan.micro_batch_size
+        if adopted.runs == 1 and adopted.is_estimated:
             # The first run's peak includes compiling and autotuning. The second's is measured.
             self._monitor.read(self.step.device, new_peak=True)
-        if route.stock:
-            with cut_short_on_shortage():
-                return program.stock(batch)
-        if route.pieces == 1 and not done:
-            if route.runs == _RUNS_WORTH_A_TRACE and batch.is_dense:
-                program.fix_shapes(batch)
-            return self._run_as_one_update(program, batch, 1)
+        if plan.accumulate and not done:
+            if size < batch.size:
+                self.reporter.caveats(*check_exactness(executor.accumulation, batch, size))
+            elif adopted.runs == _RUNS_WORTH_A_TRACE and plan.guarded and batch.is_dense:
+                executor.fix_shapes(batch)
+            return self._run_as_one_update(executor, plan, batch)
 
-        size = ladder.piece_size(batch.size, route.pieces)
-        if route.accumulate:
-            if program.caveats is None:
-                program.caveats = audit(program, batch, size)
-            self.narrator.caveats(program.caveats)
-            return self._run_as_one_update(program, batch, route.pieces)
-
-        self.narrator.caveats(["each piece makes an update of its own, as a smaller batch would"])
-        if program.summed_outputs is None:
-            program.summed_outputs = find_summed_outputs(program, batch, size)
+        is_nested = executor.traces.deferred.updates_by_itself
+        reason = "the step's update cannot be deferred" if is_nested else "accumulate=False"
+        self.reporter.caveats(caveat("update-per-micro-batch", reason=reason))
+        summed = find_summed_outputs(executor.accumulation, batch, size)
         while (start := sum(samples for samples, _ in done)) < batch.size:
             part = batch.slice(start, min(start + size, batch.size))
-            done.append((part.size, self._run_as_one_update(self.program_for(part), part, 1)))
+            done.append((part.size, self.executor_for(part).run_part(plan, part, batch)))
         sizes, outputs = zip(*done, strict=True)
-        running = program.piece.running_outputs
-        return join_pieces(outputs, sizes, running, summed=program.summed_outputs)
+        return join_outputs(outputs, sizes, executor.traces.deferred.running_outputs, summed=summed)
 
-    def _run_as_one_update(self, program: Executor, batch: Batch, pieces: int) -> Any:
-        return program.run(batch, pieces)
+    def _run_as_one_update(self, executor: Executor, plan: Plan, batch: Batch) -> Nest:
+        return executor.run(plan, batch)
 
-    def _is_tight(self, route: Route) -> bool:
-        # An update that fails cannot be undone, so one that only might fit counts too.
-        budget = route.available * (1 - self._policy.headroom)
-        return route.update_need > budget or route.need > route.available
-
-    def _remedy_ahead(self, route: Route, data: Any, batch: Batch) -> bool:
-        """Acts on estimates that no split satisfies. Returns whether the batch has changed."""
-        if not self._is_tight(route):
-            return False
-        if route.is_worth_trying_stock and self._try_stock(route, batch):
-            return False
-        if route.update_need > route.available:
-            del self._routes[next(key for key, known in self._routes.items() if known is route)]
-            if self._scaling:
-                self._scaling.rebuild_if_possible(
-                    self.step.phase, ladder.HALF_THE_AREA, self.narrator.finished, for_weights=True
-                )
-            raise self.narrator.stop(None, route, batch)
-        return route.need > route.available and self._try_downscale(route, data)
-
-    def _remedy(self, route: Route, data: Any, batch: Batch) -> bool:
-        """Takes the next remedy after a failure, if there is one. Those that are exact go first."""
-        route.available = self.available()
-        self._router.note_failure(batch, route.pieces, route.available)
-        self.narrator.failed(route, batch)
-        if route.pieces < route.most_pieces:
-            self._forget_routes()
-            return True
-        return self._try_stock(route, batch) or self._try_downscale(route, data)
-
-    def _try_stock(self, route: Route, batch: Batch) -> bool:
-        """Turns recovery off for this route if only the guard's own copies do not fit."""
-        program, size = route.program, ladder.piece_size(batch.size, route.pieces)
-        if program.has_peers or self.step.phase != "train":
-            return False
-        try:
-            is_tight = route.update_need > route.available * (1 - self._policy.headroom)
-            if not (
-                is_tight
-                or ladder.stock_may_fit(batch.size, size, route.available, program.safety_bytes)
-            ):
-                return False
-            program.rehearse_stock(batch)
-        except Exception as error:
-            if not is_recoverable(error):
-                raise
-            self._monitor.report.failed_allocations += 1
-            release_tensors(error)
-            return False
-        route.stock, route.pieces, route.runs, route.need = True, 1, 0, 0
-        return True
-
-    def _try_downscale(self, route: Route, data: Any) -> bool:
-        if not self._scaling or route.program.has_peers:
-            return False
-        budget = route.available * (1 - self._policy.headroom)
-        fixed = 0 if self.step.eager else route.program.safety_bytes
-        factor = ladder.shrink_factor(route.need, fixed, budget)
-        programs: list[Executor] = []
-
-        def trace(smaller: Any) -> None:
-            _ = Executor.serving(self.step, Batch(smaller), programs).piece
-
-        if not self._scaling.shrink(self.step.phase, data, factor, trace, self.narrator.finished):
-            return False
-        self._programs[:], self._routes = programs, {}
-        self._router = Router(self._policy)
-        self.narrator.downscaled()
-        return True
-
-    def _follow_up(self, key: Hashable, route: Route, batch: Batch) -> None:
-        """Learns from a batch that went well, and lets pieces grow if there is room."""
-        route.runs += 1
-        self.narrator.finished += 1
-        is_cut = route.pieces > 1
+    def _learn(self, key: Hashable, adopted: _Adopted, batch: Batch) -> None:
+        """Corrects the estimates by a batch that went well, and lets micro-batches grow."""
+        adopted.runs += 1
+        self.reporter.step += 1
+        self._scaling.rebuild = None  # A new model would lose what this one has learnt.
+        plan = adopted.plan
+        count = micro_batch_count(batch.size, plan.micro_batch_size)
         if self.step.phase == "train":
-            self._monitor.most_pieces = max(self._monitor.most_pieces, route.pieces)
-        if not (is_cut or route.runs <= 2 or self._monitor.is_due()):
+            self._monitor.most_micro_batches = max(self._monitor.most_micro_batches, count)
+        if not (count > 1 or adopted.runs <= 2 or self._monitor.is_due()):
             return
         memory = self._monitor.read(self.step.device)
-        if (is_cut or route.stock) and ladder.has_eased(route.available, memory.available):
-            self._forget_routes()
-            self._routes.pop(key, None)
-        elif route.runs == 2 and route.need and memory.peak and memory.in_use is not None:
-            self._router.learn(route, batch, memory.peak - memory.in_use)
-            if is_cut:
-                replanned = self._router.route(route.program, batch, memory.available)
-                share = _SHARE_WORTH_COMPILING if self.step.jit_compile else 1
-                if replanned.pieces < route.pieces * share:
-                    self._routes[key] = replanned
+        if (count > 1 or not plan.guarded) and has_eased(adopted.budget, memory.available):
+            self._forget_plans(key)
+        elif (
+            adopted.runs == 2 and adopted.is_estimated and memory.peak and memory.in_use is not None
+        ):
+            model = self._history.memory_model(adopted.executor, batch, adopted.budget)
+            adopted.executor.calibration.learn(
+                model, plan, memory.peak - memory.in_use, adopted.budget
+            )
+            if count > 1 and is_worth_switching(
+                batch.size, plan, next_plan(self._situation(batch)), compiles=self.step.jit_compile
+            ):
+                del self._adopted[key]
 
-    def _forget_routes(self) -> None:
-        self._routes = {key: route for key, route in self._routes.items() if route.stock}
+    def _downscale(self, plan: Plan, now: Situation, data: Nest) -> None:
+        """Shrinks the images, or leaves the reason why not with `Scaling`, for the next plan."""
+        scaling, reason = self._scaling, why_it_does_not_fit(now)
+        executors: list[Executor] = []
+
+        def objection(scale: Scale) -> str | None:
+            try:
+                _ = executor_for(self.step, Batch(scale.apply(data)), executors).traces.deferred
+            except (ValueError, tf.errors.OpError) as error:
+                return None if is_out_of_memory(error) else NEEDS_A_BUILDER
+            return None
+
+        if scaling.rebuild and now.floor(now.smallest) > now.budget:
+            scaling.refusal = scaling.rebuild(plan.scale, reason, needs_fewer_weights=True)
+        elif scaling.shrink(data, plan.scale, objection, self.reporter, reason):
+            self._executors[:], self._adopted, self._largest_batch = executors, {}, 0
+            self._history.forget_failures(math.inf)
+        elif scaling.rebuild and scaling.refusal == NEEDS_A_BUILDER:
+            scaling.refusal = scaling.rebuild(plan.scale, reason, needs_fewer_weights=False)
+
+    def _stop_splitting(self, reason: str, batch: Batch) -> None:
+        if self._history.why_not_split:  # Only the rest of a batch that was partly run is left.
+            self.stop(None, stop_for(self._situation(batch)))
+        self._history.why_not_split, self._adopted = reason, {}
+        self.reporter.event("kept-whole", reason=reason)
+
+    def _forget_plans(self, key: Hashable) -> None:
+        """Has all shapes planned again, except others that run unguarded, which took a dry run."""
+        self._adopted.pop(key, None)
+        self._adopted = {shape: it for shape, it in self._adopted.items() if not it.plan.guarded}
+
+    def _situation(self, batch: Batch, failed: Sequence[Plan] = ()) -> Situation:
+        return self._history.situation(self.executor_for(batch), batch, failed, self._budget())
+
+    def _budget(self) -> int:
+        return self._monitor.read(self.step.device).available

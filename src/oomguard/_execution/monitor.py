@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import psutil
 
 from oomguard._devices.memory import Memory, measure, reset_peak
-from oomguard._report import Report, record, record_reading
+from oomguard._report import Report, Reporter
 from oomguard._sizes import MIB, format_size
 
 _SECONDS_BETWEEN_READINGS = 0.25
@@ -22,12 +22,12 @@ class Monitor:
     """Reads the memory of the devices that a run's steps use, and keeps its `report`.
 
     Attributes:
-        most_pieces: The most that a training batch of this epoch was cut into.
+        most_micro_batches: The most that a training batch of this epoch was split into.
     """
 
     def __init__(self, report: Report) -> None:
         self.report = report
-        self.most_pieces = 1
+        self.most_micro_batches = 1
         self._devices: set[str] = set()
         self._last_reading = 0.0
         self._epoch_peak = 0
@@ -53,7 +53,7 @@ class Monitor:
             in_use, peak, budget = memory.in_use, memory.peak, memory.capacity
             self.report.peak = max(self.report.peak or 0, peak)
         self._epoch_peak = max(self._epoch_peak, peak)
-        record_reading(self.report, in_use, peak, budget)
+        Reporter(self.report).reading(in_use, peak, budget)
         if new_peak:
             reset_peak(device)
         return memory
@@ -63,7 +63,7 @@ class Monitor:
 
     def begin_epoch(self) -> None:
         self.read_all(new_peak=True)
-        self._epoch_peak, self.most_pieces = 0, 1
+        self._epoch_peak, self.most_micro_batches = 0, 1
 
     def end_epoch(self, step: int) -> dict[str, float]:
         """Returns the entries for the epoch's logs, and warns once of memory that keeps growing."""
@@ -73,12 +73,12 @@ class Monitor:
             if not self._warned_of_leak and keeps_growing(history, _LEAK_BYTES[place]):
                 self._warned_of_leak = True
                 rate = format_size((history[-1] - history[0]) / _LEAK_EPOCHS)
-                message = (
-                    f"{place} memory has grown by about {rate} in each of the last {_LEAK_EPOCHS} "
-                    "epochs; look for a callback or data source that keeps tensors or builds graphs"
-                )
-                record(self.report, "leak", message, phase="train", step=step)
-        return {"peak_memory_mib": round(self._epoch_peak / MIB, 1), "pieces": self.most_pieces}
+                reporter = Reporter(self.report, "train", step)
+                reporter.event("leak", place=place, rate=rate, epochs=_LEAK_EPOCHS)
+        return {
+            "peak_memory_mib": round(self._epoch_peak / MIB, 1),
+            "pieces": self.most_micro_batches,
+        }
 
 
 def keeps_growing(history: Sequence[int], least: int) -> bool:

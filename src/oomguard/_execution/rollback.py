@@ -7,12 +7,12 @@ variable and all, on running out of memory.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.keras.optimizers import before_fused_updates
 from oomguard._compat.tensorflow.variables import before_each_write, restore_value, shared_value
+from oomguard._types import Optimizer
 
 
 class Snapshot:
@@ -36,7 +36,7 @@ class Snapshot:
             restore_value(variable, value)
 
     @contextmanager
-    def growing(self, optimizers: Sequence[Any]) -> Iterator[None]:
+    def growing(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Adds each variable that eager code in the block is about to write."""
         with before_each_write(self.add), before_fused_updates(optimizers, self.add):
             yield
@@ -58,7 +58,7 @@ class Snapshot:
 
 
 def is_tally(variable: tf.Variable) -> bool:
-    """Whether replicas would add up their changes, as metrics do. Pieces then do the same."""
+    """Whether replicas would add up their changes, as for metrics. Micro-batches do the same."""
     return bool(variable.aggregation == tf.VariableAggregation.SUM)
 
 

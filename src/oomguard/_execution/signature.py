@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import tensorflow as tf
+
+from oomguard._types import AnyTensor, Nest
 
 TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
@@ -14,7 +15,7 @@ TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 class Signature:
     """The batches that one trace serves: a batch's structure, with specs for its tensors."""
 
-    structure: Any
+    structure: Nest
 
     @property
     def specs(self) -> list[tf.TypeSpec]:
@@ -24,7 +25,7 @@ class Signature:
     def has_any_size(self) -> bool:
         return all(spec.shape[0] is None for spec in self.specs if spec.shape.rank)
 
-    def nest(self, tensors: Sequence[Any]) -> Any:
+    def nest(self, tensors: Sequence[AnyTensor]) -> Nest:
         remaining = iter(tensors)
         return tf.nest.map_structure(
             lambda leaf: next(remaining) if isinstance(leaf, tf.TypeSpec) else leaf, self.structure
@@ -48,10 +49,10 @@ class Signature:
         return constants_of(self.structure) == constants_of(other.structure)
 
 
-def constants_of(data: Any) -> Hashable:
+def constants_of(data: Nest) -> Hashable:
     """Returns a key for all that a trace of `data` depends on, but for its tensors' shapes."""
 
-    def key(leaf: Any) -> object:
+    def key(leaf: AnyTensor) -> object:
         if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
             leaf = leaf.values[0]
         if isinstance(leaf, (*TENSORS, tf.TypeSpec)):
@@ -78,7 +79,7 @@ class _Identity:
         return id(self.value)
 
 
-def spec_of(tensor: Any, any_size: bool) -> tf.TypeSpec:
+def spec_of(tensor: AnyTensor, any_size: bool) -> tf.TypeSpec:
     shape = tensor.shape.as_list()
     if any_size and shape:
         shape[0] = None

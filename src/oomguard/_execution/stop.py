@@ -1,53 +1,69 @@
-"""The error for when no remedy is left."""
+"""The one exit from a run that no remedy can save."""
 
-import dataclasses
 import gc
-import logging
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 from oomguard._devices.facts import live_facts
 from oomguard._diagnosis.explain import diagnose
+from oomguard._diagnosis.facts import Facts, LiveFacts
+from oomguard._diagnosis.result import Diagnosis
 from oomguard._errors import OutOfMemoryError
 from oomguard._footprint.variables import Variables
-from oomguard._report import Report, record
+from oomguard._planning.plan import Stop
+from oomguard._report import Reporter
+from oomguard._types import Optimizer
 
-# No word in a `Policy` helps against the others.
+# No `Policy` setting helps against the other causes.
 _CAUSES_OF_SIZE = ("model-too-large", "batch-too-large", "unknown-oom", "fragmentation")
 
 
-def final_error(
-    cause: BaseException | None,
-    report: Report,
+def stop_run(
+    reporter: Reporter,
+    cause: BaseException | Diagnosis | None,
+    stop: Stop | None = None,
     *,
     device: str | None = None,
-    advice: Sequence[str] = (),
     weights_intact: bool = True,
-    phase: str = "setup",
-    step: int = 0,
     **facts: Any,
-) -> OutOfMemoryError:
-    """Diagnoses the shortage and ends `report` with it.
+) -> NoReturn:
+    """Diagnoses the failure, ends the report with it, and raises `OutOfMemoryError`.
 
     Args:
-        cause: TensorFlow's error, or None when stopping ahead of one.
-        advice: What else the caller could have allowed.
-        facts: Fields of `LiveFacts`.
+        cause: TensorFlow's error; None when stopping ahead of one; or a diagnosis made elsewhere.
+        stop: What the planner knows, if it was asked.
+        facts: Other fields of `LiveFacts`.
     """
-    diagnosis = diagnose(cause, live_facts(device, **facts))
-    if diagnosis.cause in _CAUSES_OF_SIZE or cause is None:
-        diagnosis = dataclasses.replace(diagnosis, remedies=[*diagnosis.remedies, *advice])
-    message = f"stopping, with nothing left to try ({diagnosis.cause})"
-    record(report, "stop", message, phase=phase, step=step, level=logging.ERROR)
-    error = OutOfMemoryError(diagnosis, report, weights_intact)
+    if isinstance(cause, Diagnosis):
+        diagnosis, cause = cause, None
+    else:
+        live = live_facts(device, **facts)
+        diagnosis = diagnose(cause, _with_estimates(live, stop) if stop else live)
+    if stop and (diagnosis.cause in _CAUSES_OF_SIZE or cause is None):
+        diagnosis = replace(diagnosis, remedies=[*diagnosis.remedies, *stop.advice])
+    reporter.event("stop", cause=diagnosis.cause)
+    error = OutOfMemoryError(diagnosis, reporter.report, weights_intact)
     error.__cause__ = cause
-    return error
+    raise error
 
 
-def facts_of(variables: Variables, optimizer: object) -> dict[str, Any]:
-    """Returns a model's sizes as fields of `LiveFacts`."""
+def _with_estimates(facts: LiveFacts, stop: Stop) -> LiveFacts:
+    blames_the_batch = stop.update is None
+    activations = stop.step and max(stop.step - (facts.gradients or 0), 0)
+    return replace(
+        facts,
+        # A diagnosis expects all of the model's variables to be part of what is in use.
+        in_use=facts.in_use and facts.in_use + stop.variables,
+        micro_batch_size=(stop.micro_batch_size or None) if blames_the_batch else None,
+        activations=(activations or facts.activations) if blames_the_batch else None,
+        update=stop.update,
+        limit_needed=stop.budget_needed and (facts.in_use or 0) + stop.budget_needed,
+    )
+
+
+def facts_of(variables: Variables, optimizer: Optimizer = None) -> Facts:
     return {
         "parameters": variables.parameters,
         "optimizer_slots": variables.optimizer_slots,

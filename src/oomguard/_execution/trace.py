@@ -1,11 +1,11 @@
-"""The user's step with its updates held back: a function from a piece to its gradients."""
+"""The user's step with its updates deferred: a function from samples to their gradients."""
 
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,52 +14,46 @@ from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
-from oomguard._execution.microbatch.loss_factors import WEIGHTS_SPEC, Weighing, piece_weights
+from oomguard._execution.loss_factors import FACTORS_SPEC, Rescaling, loss_factors
 from oomguard._execution.rollback import Snapshot, is_tally
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
+from oomguard._graph.operations import COLLECTIVES, RANDOM
+from oomguard._graph.walk import consumers, reach
+from oomguard._types import AnyTensor, ConcreteFunction, Function, Gradient, Nest, Variable
 
-# Tracing patches Keras' classes, so replicas take turns.
+# Keras' layers and optimizers change as they are traced, so replicas take turns.
 TRACING = threading.RLock()
-_COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
-_RANDOM_OPERATIONS = {
-    "Multinomial",
-    "RandomShuffle",
-    "RandomStandardNormal",
-    "RandomUniform",
-    "RandomUniformInt",
-    "TruncatedNormal",
-}
 
 
 class NestedUpdateError(Exception):
     """The step updates inside a loop, a branch or another function, out of reach."""
 
 
-class PieceResult(NamedTuple):
+class StepResult(NamedTuple):
     """`gradients` is flat, and leaves out the weights that have none."""
 
-    gradients: list[Any]
-    outputs: Any
+    gradients: list[Gradient]
+    outputs: Nest
 
 
 @dataclass
 class _Observed:
     """What the latest call or trace of the step did."""
 
-    weighing: Weighing
+    rescaling: Rescaling
     calls: list[ApplyCall] = field(default_factory=list)
-    gradients: list[list[Any]] = field(default_factory=list)
+    gradients: list[list[Gradient]] = field(default_factory=list)
     operations_before: list[int] = field(default_factory=list)
     sparse_rows: list[tf.Tensor] = field(default_factory=list)
     output_count: int = 0
 
 
-class Piece:
-    """Traces the step once for all sizes of piece or, if it is eager, watches one call.
+class TracedStep:
+    """Traces the step once for all batch sizes or, if it is eager, watches one call.
 
     Attributes:
-        traced: The concrete function of (tensors, weights); None for an eager step.
+        function: The concrete function of (tensors, loss factors); None for an eager step.
         written: The variables that a call may change.
     """
 
@@ -69,25 +63,25 @@ class Piece:
         signature: Signature,
         usual_size: int,
         example: Batch | None,
-        hold_updates: bool,
+        defer_updates: bool,
     ) -> None:
         self.step, self.signature = step, signature
-        self._hold_updates = hold_updates
+        self._defer_updates = defer_updates
         self._usual_size = usual_size
-        self.traced: functions.ConcreteFunction | None = None
+        self.function: ConcreteFunction = None
         if example:
             snapshot = Snapshot()
             with snapshot.restored(), snapshot.growing(step.optimizers):
-                self._call(example.tensors, piece_weights())
+                self._call(example.tensors, loss_factors())
             self.written = snapshot.variables
         else:
-            self.traced = self.compile(self._call, signature.specs, WEIGHTS_SPEC, xla=True)
-            self.written = functions.written_variables(self.traced)
+            self.function = self.compile(self._call, signature.specs, FACTORS_SPEC, xla=True)
+            self.written = functions.written_variables(self.function)
 
-    def __call__(self, tensors: list[Any], weights: tf.Tensor) -> PieceResult:
-        return PieceResult(*(self.traced or self._call)(tensors, weights))
+    def __call__(self, tensors: list[AnyTensor], factors: tf.Tensor) -> StepResult:
+        return StepResult(*(self.function or self._call)(tensors, factors))
 
-    def compile(self, function: Callable[..., Any], *specs: Any, xla: bool = False) -> Any:
+    def compile(self, function: Function, *specs: Nest, xla: bool = False) -> ConcreteFunction:
         """Traces `function`, with XLA if asked and the step uses it. Eager steps stay eager."""
         if self.step.eager:
             return function
@@ -98,11 +92,11 @@ class Piece:
             registry.forget_all_reduce_gradients(keeping=known)
         return traced
 
-    def _call(self, tensors: list[Any], weights: tf.Tensor) -> PieceResult:
+    def _call(self, tensors: list[AnyTensor], factors: tf.Tensor) -> StepResult:
         step, graph = self.step, tf.compat.v1.get_default_graph()
-        seen = _Observed(Weighing(step, weights, tensors, self._usual_size))
+        seen = _Observed(Rescaling(step, factors, tensors, self._usual_size))
 
-        def hold(call: ApplyCall, gradients: list[Any]) -> None:
+        def hold(call: ApplyCall, gradients: list[Gradient]) -> None:
             if tf.compat.v1.get_default_graph() is not graph:
                 raise NestedUpdateError
             seen.calls.append(call)
@@ -110,12 +104,12 @@ class Piece:
             seen.operations_before.append(len(graph.get_operations()))
 
         holding: AbstractContextManager[None] = nullcontext()
-        if self._hold_updates:
-            holding = optimizers.held_updates(step.optimizers, hold)
+        if self._defer_updates:
+            holding = optimizers.deferred_updates(step.optimizers, hold)
         function = step.function
         if step.autograph and not step.eager:
             function = functions.with_autograph(function)
-        with variables_created_eagerly(), step.surroundings(), seen.weighing.applied(), holding:
+        with variables_created_eagerly(), step.surroundings(), seen.rescaling.applied(), holding:
             outputs = function(self.signature.nest(tensors))
 
         gradients = [_bare(g) for listed in seen.gradients for g in listed if g is not None]
@@ -126,11 +120,11 @@ class Piece:
             tf.size(g.indices) for g in gradients if isinstance(g, tf.IndexedSlices)
         ]
         self._seen = seen  # Only now: an eager call that fails has seen half a step.
-        return PieceResult(gradients, outputs)
+        return StepResult(gradients, outputs)
 
     @property
-    def weighing(self) -> Weighing:
-        return self._seen.weighing
+    def rescaling(self) -> Rescaling:
+        return self._seen.rescaling
 
     @property
     def calls(self) -> list[ApplyCall]:
@@ -155,98 +149,94 @@ class Piece:
             if spec is not None
         ]
 
-    def apply(self, gradients: Sequence[Any]) -> None:
-        """Makes the calls that were held back."""
+    def apply(self, gradients: Sequence[Gradient]) -> None:
+        """Makes the calls that were deferred."""
         remaining = iter(gradients)
         for call, specs in zip(self.calls, self._seen.gradients, strict=True):
             pairs = zip(call.variables, specs, strict=True)
-            call.replay(
-                [spec and _with_shape_of(weight, next(remaining)) for weight, spec in pairs]
-            )
+            given = [spec and _with_shape_of(weight, next(remaining)) for weight, spec in pairs]
+            with functions.one_variable_at_a_time():
+                call.replay(given)
 
     @property
     def updates_by_itself(self) -> bool:
-        """Whether it trains weights by some means that could not be held back."""
+        """Whether it trains weights by some means that could not be deferred."""
         held = {id(part.handle) for part in _components(self.weights)}
         return any(v.trainable and id(v.handle) not in held for v in self.written)
 
     @cached_property
     def ends_with_updates(self) -> bool:
         """Whether the updates can wait until the end: nothing after one uses what it changes."""
-        if self.traced is None or self.step.is_stock:
+        if self.function is None or self.step.is_built_in:
             return True
-        operations = self.traced.graph.get_operations()
+        operations = self.function.graph.get_operations()
         position = {op: index for index, op in enumerate(operations)}
         for call, before in zip(self.calls, self._seen.operations_before, strict=True):
             changed = [*map(optimizers.raw, call.variables), *optimizers.state_of(call.optimizer)]
-            users = functions.operations_using(self.traced, _components(changed))
+            users = functions.operations_using(self.function, _components(changed))
             if any(position[op] >= before for op in users):
                 return False
         return True
 
     @cached_property
     def divisors(self) -> Callable[[Batch], list[tf.Tensor]]:
-        """Computes what a piece adds to each loss's divisor."""
-        return self._only(lambda: self.weighing.divisors)
+        """Computes what a micro-batch adds to each loss's divisor."""
+        return self._only(lambda: self.rescaling.divisors)
 
     @cached_property
     def sparse_rows(self) -> Callable[[Batch], list[tf.Tensor]]:
-        """Computes how many rows a piece gives each sparse gradient."""
+        """Computes how many rows a micro-batch gives each sparse gradient."""
         return self._only(lambda: self._seen.sparse_rows)
 
     def _only(self, wanted: Callable[[], list[tf.Tensor]]) -> Callable[[Batch], list[tf.Tensor]]:
         """Cuts the step down to the `wanted` tensors, which seldom need the model."""
-        weights = piece_weights()
-        if self.traced is None:
-            return lambda piece: self(piece.tensors, weights) and wanted()
+        factors = loss_factors()
+        if self.function is None:
+            return lambda part: self(part.tensors, factors) and wanted()
         with TRACING:
-            function = functions.pruned(self.traced, wanted())
-        return lambda piece: functions.call_flat(function, [*piece.components, weights])
+            function = functions.pruned(self.function, wanted())
+        return lambda part: functions.call_flat(function, [*part.components, factors])
 
     @cached_property
     def running_outputs(self) -> list[bool]:
-        """For each output, whether it is a metric's running result rather than the piece's own."""
+        """For each output, whether it is a metric's running result, which covers earlier calls."""
         tallies = [variable for variable in self.written if is_tally(variable)]
-        if self.traced is None:
+        if self.function is None:
             return [bool(tallies)] * self._seen.output_count
-        return self._outputs_after(functions.operations_using(self.traced, tallies))
+        return self._outputs_after(functions.operations_using(self.function, tallies))
 
     @cached_property
     def outputs_of_batch(self) -> list[bool]:
         """For each output, whether the batch can affect it."""
-        if self.traced is None:
+        if self.function is None:
             return [True] * self._seen.output_count
         arguments = tf.nest.flatten(self.signature.specs, expand_composites=True)
-        return self._outputs_after([t.op for t in self.traced.graph.inputs[: len(arguments)]])
+        return self._outputs_after([t.op for t in self.function.graph.inputs[: len(arguments)]])
 
     def _outputs_after(self, sources: list[tf.Operation]) -> list[bool]:
-        assert self.traced
-        reached = set(sources)
-        for op in self.traced.graph.get_operations():
-            if any(tensor.op in reached for tensor in op.inputs):
-                reached.add(op)
-        outputs = tf.nest.flatten(self.traced.graph.structured_outputs[1])
+        reached = reach(sources, consumers)
+        outputs = tf.nest.flatten(self.function.graph.structured_outputs[1])
         return [isinstance(output, tf.Tensor) and output.op in reached for output in outputs]
 
     @property
     def has_collectives(self) -> bool:
-        return any(kind.startswith(_COLLECTIVES) for kind in self.operation_types)
+        return any(kind.startswith(COLLECTIVES) for kind in self.operation_types)
 
     @property
     def has_random_kernels(self) -> bool:
-        """Whether it draws numbers from a state that lives in its trace, and in no variable."""
-        return bool(self.operation_types & _RANDOM_OPERATIONS)
+        """Whether it has random ops that keep their state in the kernel, and not in a variable."""
+        return any(map(RANDOM.fullmatch, self.operation_types))
 
     @cached_property
     def operation_types(self) -> set[str]:
-        if self.traced is None:
+        if self.function is None:
             return set()
-        graph = self.traced.graph.as_graph_def()
+        graph = self.function.graph.as_graph_def()
         bodies = [graph.node, *(function.node_def for function in graph.library.function)]
         return {node.op for nodes in bodies for node in nodes}
 
 
-def _spec(gradient: Any) -> tf.TypeSpec | None:
+def _spec(gradient: Gradient) -> tf.TypeSpec | None:
     if gradient is None:
         return None
     if isinstance(gradient, tf.IndexedSlices):
@@ -255,13 +245,13 @@ def _spec(gradient: Any) -> tf.TypeSpec | None:
     return tf.TensorSpec(gradient.shape, gradient.dtype)
 
 
-def _bare(gradient: Any) -> Any:
+def _bare(gradient: Gradient) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(gradient.values, gradient.indices)
     return tf.convert_to_tensor(gradient)
 
 
-def _with_shape_of(weight: Any, gradient: Any) -> Any:
+def _with_shape_of(weight: Variable, gradient: Gradient) -> Gradient:
     """Optimizers need a sparse gradient's dense shape as a constant, which no argument is."""
     if isinstance(gradient, tf.IndexedSlices):
         shape = tf.constant(list(weight.shape), gradient.indices.dtype)
@@ -269,6 +259,6 @@ def _with_shape_of(weight: Any, gradient: Any) -> Any:
     return gradient
 
 
-def _components(variables: Sequence[Any]) -> list[tf.Variable]:
+def _components(variables: Sequence[Variable]) -> list[tf.Variable]:
     """A distributed variable has one for each replica."""
     return [part for variable in variables for part in getattr(variable, "values", [variable])]

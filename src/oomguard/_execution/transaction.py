@@ -1,64 +1,62 @@
-"""A whole batch in one call: note the state, compute, and only then write."""
-
-from collections.abc import Callable
-from typing import Any
+"""A whole batch in one call: snapshot the state, compute, and only then write."""
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import functions
 from oomguard._compat.tensorflow.variables import local_variable, restore_value, shared_value
 from oomguard._execution.batch import Batch
-from oomguard._execution.microbatch.loss_factors import piece_weights
-from oomguard._execution.trace import Piece
-from oomguard._execution.update import cut_short_on_shortage
+from oomguard._execution.loss_factors import loss_factors
+from oomguard._execution.trace import TracedStep
+from oomguard._execution.update import cut_short_on_oom
+from oomguard._types import AnyTensor, ConcreteFunction, Nest
 
 _IDLE, _COMPUTING, _UPDATING = range(3)
 
 
 class Transaction:
-    """The path of a batch that fits, so it must cost no more than the stock step.
+    """The path of a batch that fits, so it must cost no more than the unguarded step.
 
-    It does inside one graph what `Snapshot`, a piece and an update would do in three calls. A
-    variable records how far the graph got, which tells a failure what can still be undone.
+    It does inside one graph what `Snapshot`, a traced step and its update would do in three calls.
+    A variable records how far the graph got, which tells a failure what can still be undone.
     """
 
-    def __init__(self, piece: Piece, update: Callable[[list[Any]], None] | None) -> None:
-        self._piece, self._update = piece, update
+    def __init__(self, trace: TracedStep, update: ConcreteFunction | None) -> None:
+        self._step, self._update = trace, update
         self._stage = local_variable(tf.constant(_IDLE, tf.int64))
         self._saved: list[tf.Variable] = []
-        for variable in piece.written:
+        for variable in trace.written:
             with tf.device(variable.device):
                 self._saved.append(local_variable(tf.zeros([], variable.dtype)))
-        self._run = piece.compile(self._trace, piece.signature.specs)
+        self._run = trace.compile(self._trace, trace.signature.specs)
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> Nest:
         try:
             return functions.call_flat(self._run, batch.components)
         except Exception:
             stage = int(self._stage.numpy())
             self._enter(_IDLE)
             if stage == _UPDATING:
-                with cut_short_on_shortage():
+                with cut_short_on_oom():
                     raise
             if stage == _COMPUTING:
-                for variable, saved in zip(self._piece.written, self._saved, strict=True):
+                for variable, saved in zip(self._step.written, self._saved, strict=True):
                     restore_value(variable, shared_value(saved))
             raise
 
     def release(self) -> None:
-        """Drops the state noted before the last step, which can be a whole copy of the weights."""
+        """Drops the snapshot from before the last step, which can be a copy of the weights."""
         for saved in self._saved:
             restore_value(saved, tf.zeros([], saved.dtype))
 
-    def _enter(self, stage: int) -> Any:
+    def _enter(self, stage: int) -> tf.Operation:
         return restore_value(self._stage, tf.constant(stage, tf.int64))
 
-    def _trace(self, tensors: list[Any]) -> Any:
-        pairs = zip(self._piece.written, self._saved, strict=True)
+    def _trace(self, tensors: list[AnyTensor]) -> Nest:
+        pairs = zip(self._step.written, self._saved, strict=True)
         with tf.control_dependencies([restore_value(s, shared_value(v)) for v, s in pairs]):
             computing = self._enter(_COMPUTING)
         with tf.control_dependencies([computing]):
-            result = self._piece(tensors, piece_weights())
+            result = self._step(tensors, loss_factors())
         # Once a call is inlined, waiting for it means waiting for its writes, not its results.
         call = _last_call()
         finished = [call, *map(tf.identity, call.outputs)]

@@ -1,20 +1,19 @@
-"""The one real update that follows a batch's gradients."""
+"""The optimizer's update, which is the one part of a step that cannot be undone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from oomguard._compat.tensorflow import functions
 from oomguard._diagnosis.classify import is_out_of_memory
-from oomguard._execution.trace import Piece
+from oomguard._execution.trace import TracedStep
+from oomguard._types import ConcreteFunction
 
 
 class UpdateCutShortError(Exception):
-    """Memory ran out after writing had begun. The shortage is the `__cause__`."""
+    """Memory ran out after writing had begun. The out-of-memory error is the `__cause__`."""
 
 
 @contextmanager
-def cut_short_on_shortage() -> Iterator[None]:
+def cut_short_on_oom() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -23,11 +22,6 @@ def cut_short_on_shortage() -> Iterator[None]:
         raise
 
 
-def compile_update(piece: Piece) -> Any:
-    """Returns a function of the piece's flat gradients that makes the calls it held back."""
-
-    def update(gradients: list[Any]) -> None:
-        with functions.one_variable_at_a_time():
-            piece.apply(gradients)
-
-    return piece.compile(update, piece.gradient_specs, xla=True)
+def trace_update(trace: TracedStep) -> ConcreteFunction:
+    """Returns a function of the flat gradients that makes the calls which `trace` deferred."""
+    return trace.compile(trace.apply, trace.gradient_specs, xla=True)

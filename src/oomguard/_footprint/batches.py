@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras.sizing import is_keras_object
 from oomguard._compat.tensorflow import pipelines
-from oomguard._footprint.dry_run import state_kept
+from oomguard._footprint.dry_run import random_state_kept
 from oomguard._types import Nest
 
 
@@ -26,7 +26,7 @@ def describe(x: Nest, y: Nest, batch_size: int | None) -> BatchSpecs:
     if isinstance(x, tf.data.Dataset):
         return _describe_dataset(x, batch_size)
     if is_keras_object(x) and hasattr(x, "__getitem__"):  # A `Sequence` or a `PyDataset`
-        with state_kept(x):
+        with random_state_kept(x):
             return _describe_batch(x[0])
     if isinstance(x, tf.data.Iterator):
         return BatchSpecs(_as_tuple(x.element_spec))
@@ -50,7 +50,7 @@ def _describe_dataset(dataset: tf.data.Dataset, batch_size: int | None) -> Batch
         raise ValueError(
             "Cannot read a batch of this dataset without consuming it. Pass one batch as `x`."
         ) from error
-    with state_kept():
+    with random_state_kept():
         first = next(iter(copy), None)
     if first is None:
         raise ValueError("`x` should have at least one batch. Received an empty dataset.")

@@ -1,19 +1,19 @@
 """Building and tracing models with no memory behind them, and no trace left afterwards."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras import sizing
+from oomguard._compat.keras import optimizers, sizing
 from oomguard._compat.keras.object_state import ObjectState
-from oomguard._compat.keras.optimizers import raw
 from oomguard._compat.tensorflow import graphs
 from oomguard._patching import patched
 from oomguard._sizes import KIB
+from oomguard._types import Function, Optimizer, Variable
 
 _SMALL = 64 * KIB
 _VARIABLE_OPTIONS = ("name", "trainable", "constraint", "synchronization", "aggregation")
@@ -36,13 +36,24 @@ class DryRun:
             yield
         self.symbolic.enter_context(self.graph.as_default())
 
-    def is_allocated(self, variable: Any) -> bool:
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """Those that have been created so far."""
+        return list(self._created.values())
+
+    def build_slots(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+        # Inside a strategy's scope, so that the creator is asked for each replica's copy.
+        strategy = optimizers.strategy_of(optimizer) or tf.distribute.get_strategy()
+        with strategy.scope(), tf.variable_creator_scope(self.create_variable):
+            optimizers.build(optimizer, variables)
+
+    def is_allocated(self, variable: Variable) -> bool:
         """Whether `variable` was there before the dry run."""
-        stored = raw(variable)
+        stored = optimizers.raw(variable)
         copies = stored.values if isinstance(stored, tf.distribute.DistributedValues) else [stored]
         return id(copies[0]) not in self._created
 
-    def create_variable(self, next_creator: Callable[..., Any], **options: Any) -> tf.Variable:
+    def create_variable(self, next_creator: Function, **options: Any) -> tf.Variable:
         value = options["initial_value"]
         dtype = options.get("dtype") and tf.as_dtype(options["dtype"]).base_dtype
         if callable(value) or not tf.is_tensor(value):
@@ -61,28 +72,58 @@ class DryRun:
         return variable
 
 
-@contextmanager
-def state_kept(*subjects: object) -> Iterator[None]:
-    """On leaving, `subjects`, the random state and Keras' layer names are as they were."""
+def remember_random_state(*subjects: object) -> Callable[[], None]:
+    """Returns what puts back every random generator, Keras' layer names, and `subjects`."""
+    python, numpy, restore_globals = random.getstate(), np.random.get_state(), _remember(*subjects)
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        restore_globals()
+
+    return restore
+
+
+def _remember(*subjects: object) -> Callable[[], None]:
+    """Returns what puts back `subjects`, and the global state of TensorFlow and Keras."""
     attributes = [*graphs.random_state(), *sizing.global_state()]
     values = [getattr(owner, name, None) for owner, name in attributes]
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(ObjectState([*subjects, *values]).restore)
+    objects = ObjectState([*subjects, *values])
+
+    def restore() -> None:
         for (owner, name), value in zip(attributes, values, strict=True):
-            stack.callback(setattr, owner, name, value)
+            setattr(owner, name, value)
+        objects.restore()
+
+    return restore
+
+
+@contextmanager
+def random_state_kept(*subjects: object) -> Iterator[None]:
+    restore = remember_random_state(*subjects)
+    try:
         yield
+    finally:
+        restore()
+
+
+@contextmanager
+def hollow_variables(*subjects: object) -> Iterator[DryRun]:
+    """Whatever the block builds takes no memory, and what it does to `subjects` is undone.
+
+    Python's and NumPy's generators are left alone, as an input pipeline may be drawing from them.
+    """
+    run = DryRun()
+    with ExitStack() as stack:
+        stack.callback(_remember(*subjects))
+        stack.enter_context(graphs.traces_discarded())
+        stack.enter_context(tf.variable_creator_scope(run.create_variable))
+        stack.enter_context(run.symbolic).enter_context(run.graph.as_default())
+        yield run
 
 
 @contextmanager
 def dry_run(*subjects: object) -> Iterator[DryRun]:
-    """Whatever the block builds takes no memory, and what it does to `subjects` is undone."""
-    run = DryRun()
-    with ExitStack() as stack:
-        stack.enter_context(state_kept(*subjects))
-        stack.enter_context(graphs.graph_resets_ignored())
-        stack.enter_context(graphs.traces_discarded())
-        stack.enter_context(tf.variable_creator_scope(run.create_variable))
-        stack.enter_context(run.symbolic).enter_context(run.graph.as_default())
+    """As `hollow_variables`, for a user's code, which may draw numbers or clear the session."""
+    with random_state_kept(), graphs.graph_resets_ignored(), hollow_variables(*subjects) as run:
         yield run

@@ -15,7 +15,7 @@ class Fact(NamedTuple):
     """A tensor's shape; its value if it is small; what it holds if it is a list or an optional."""
 
     shape: Shape
-    value: Array | None = None
+    value: "Array | None" = None
     element: "Fact | None" = None
     length: int | None = None
 
@@ -32,7 +32,7 @@ class Fact(NamedTuple):
 UNKNOWN = Fact(None)
 
 
-def of_value(value: Array | np.generic | int) -> Fact:
+def of_value(value: "Array | np.generic | int") -> Fact:
     return Fact(np.shape(value), np.asarray(value))
 
 

@@ -2,35 +2,33 @@
 
 from collections.abc import Iterable, Sequence
 
-import tensorflow as tf
-
 from oomguard._footprint.allocator import Buffer, allocator_peak, least_pool
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._types import ConcreteFunction
 
-# XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
-_XLA_MARGIN = 1.25
+# No built-in optimizer's update takes more copies of the gradients than this.
+_MOST_COPIES_IN_AN_UPDATE = 12
 
 
 class StepMemory:
     """Sizes a function that was traced once, with unknown dimensions, without running it.
 
     Args:
-        cautious: Whether to expect bad luck with the CPU's threads and XLA's layout.
+        cautious: Whether to expect bad luck with the CPU's threads.
     """
 
     def __init__(
         self,
-        function: tf.types.experimental.ConcreteFunction,
+        function: ConcreteFunction,
         *,
         jit_compile: bool,
         cautious: bool = False,
     ) -> None:
         self._cautious = cautious
-        self._margin = _XLA_MARGIN if cautious and jit_compile else 1.0
         self._program = read_function(function.graph, compiled=jit_compile)
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
@@ -48,11 +46,12 @@ class StepMemory:
         Args:
             input_shapes: A full shape for each flat input that is not a capture, in order.
         """
-        return int(allocator_peak(self._buffers(input_shapes), self._program) * self._margin)
+        return allocator_peak(self._buffers(input_shapes), self._program)
 
-    def least_pool(self, input_shapes: Sequence[Sequence[int]]) -> int:
-        """Returns the free bytes that the largest tensors need, which can be twice their size."""
-        return int(least_pool(self._buffers(input_shapes), self._program) * self._margin)
+    def peak_and_pool(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
+        """Also returns the free bytes that the largest tensors need, up to twice their size."""
+        buffers = self._buffers(input_shapes)
+        return allocator_peak(buffers, self._program), least_pool(buffers, self._program)
 
     def _buffers(self, input_shapes: Sequence[Sequence[int]]) -> list[Buffer]:
         if len(input_shapes) != self._fed:
@@ -73,3 +72,22 @@ class StepMemory:
     def _at_typical_batch(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
         has_batch = tensor.traced_shape and tensor.traced_shape[0] is None
         return (TYPICAL_BATCH, *shape[1:]) if has_batch else shape
+
+
+class FunctionSizer:
+    """Reads the graph of each of a step's functions once."""
+
+    def __init__(self, jit_compile: bool) -> None:
+        self._jit_compile = jit_compile
+        self._read: dict[tuple[ConcreteFunction, bool], StepMemory] = {}
+
+    def memory_of(self, function: ConcreteFunction, *, cautious: bool = False) -> StepMemory:
+        if (function, cautious) not in self._read:
+            memory = StepMemory(function, jit_compile=self._jit_compile, cautious=cautious)
+            self._read[function, cautious] = memory
+        return self._read[function, cautious]
+
+
+def update_may_matter(gradients: int, budget: int) -> bool:
+    """Whether an update is worth tracing and sizing, which takes seconds for a deep model."""
+    return _MOST_COPIES_IN_AN_UPDATE * gradients > budget

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import tensorflow as tf
 from oomguard._compat.keras import optimizers, sizing
 from oomguard._compat.keras.models import layers_of, optimizers_of
 from oomguard._footprint.dry_run import DryRun, dry_run
+from oomguard._types import Builder, Model, Nest, Variable
 
 
 class Weight(NamedTuple):
@@ -58,7 +59,7 @@ class Variables:
         return self.parameters + self.optimizer_slots + self.gradients
 
 
-def size_model(model: Any, inputs: Any = None) -> Variables:
+def size_model(model: Model, inputs: Nest = None) -> Variables:
     """Sizes `model` and leaves it as it is.
 
     Args:
@@ -70,7 +71,7 @@ def size_model(model: Any, inputs: Any = None) -> Variables:
         return count_variables(model, run)
 
 
-def size_builder(build: Callable[[Any], Any], input_shape: Any, inputs: Any = None) -> Variables:
+def size_builder(build: Builder, input_shape: Nest, inputs: Nest = None) -> Variables:
     """Sizes the model that `build(input_shape)` would return, without allocating it.
 
     Args:
@@ -82,14 +83,14 @@ def size_builder(build: Callable[[Any], Any], input_shape: Any, inputs: Any = No
         return count_variables(model, run)
 
 
-def call_builder(build: Callable[[Any], Any], input_shape: Any) -> Any:
+def call_builder(build: Builder, input_shape: Nest) -> Any:
     model = build(input_shape)
     if not sizing.is_model(model):
         raise TypeError(f"A builder should return a compiled Keras model. Received: {model!r}")
     return model
 
 
-def build_hollow(build: Callable[[Any], Any], input_shape: Any, run: DryRun) -> Any:
+def build_hollow(build: Builder, input_shape: Nest, run: DryRun) -> Any:
     try:
         return call_builder(build, input_shape)
     except Exception:  # Perhaps it needs values, to `adapt` a layer. If not, it raises again.
@@ -98,7 +99,7 @@ def build_hollow(build: Callable[[Any], Any], input_shape: Any, run: DryRun) -> 
         return call_builder(build, input_shape)
 
 
-def count_variables(model: Any, run: DryRun) -> Variables:
+def count_variables(model: Model, run: DryRun) -> Variables:
     """Adds up the variables that `model` and its optimizers have now."""
     owners = {key: name for layer, name in layer_names(model) for key in _distinct(layer.weights)}
     trained = _distinct(model.trainable_weights)
@@ -135,7 +136,7 @@ def add_up(weights: Sequence[Weight], slots: int, unallocated_slots: int) -> Var
     )
 
 
-def layer_names(model: Any) -> list[tuple[Any, str]]:
+def layer_names(model: Model) -> list[tuple[Any, str]]:
     """The layers that `summary` lists, with nested models opened: "backbone/conv1"."""
     named = []
     for layer in model.layers:
@@ -145,7 +146,7 @@ def layer_names(model: Any) -> list[tuple[Any, str]]:
     return named
 
 
-def placeholders(specs: Any) -> Any:
+def placeholders(specs: Nest) -> Any:
     """Returns symbolic tensors nested like `specs`."""
     return tf.nest.map_structure(
         lambda spec: spec and tf.compat.v1.placeholder(spec.dtype, spec.shape),
@@ -154,7 +155,7 @@ def placeholders(specs: Any) -> Any:
     )
 
 
-def build_variables(model: Any, inputs: Any, run: DryRun) -> None:
+def build_variables(model: Model, inputs: Nest, run: DryRun) -> None:
     """Creates the weights and slots that a first step would."""
     if inputs is not None and not all(layer.built for layer in layers_of(model)):
         # A model with its own `train_step` need not have a `call`.
@@ -162,8 +163,7 @@ def build_variables(model: Any, inputs: Any, run: DryRun) -> None:
             model(placeholders(inputs))
     # With several optimizers, only tracing the step shows which one updates which weights.
     if len(only := optimizers_of(model)) == 1 and model.trainable_weights:
-        with model.distribute_strategy.scope(), tf.variable_creator_scope(run.create_variable):
-            optimizers.build(only[0], model.trainable_weights)
+        run.build_slots(only[0], model.trainable_weights)
 
 
 def _specs(shapes: Any) -> Any:
@@ -174,11 +174,11 @@ def _specs(shapes: Any) -> Any:
     return [_specs(shape) for shape in shapes]
 
 
-def _distinct(variables: Iterable[Any]) -> dict[int, Any]:
+def _distinct(variables: Iterable[Variable]) -> dict[int, Any]:
     weights = filter(tf.is_tensor, variables)  # Keras 2 also lists vocabularies, kept on the host.
     return {id(optimizers.raw(variable)): variable for variable in weights}
 
 
-def _bytes(variable: Any) -> int:
+def _bytes(variable: Variable) -> int:
     stored = optimizers.raw(variable)
     return math.prod(stored.shape.as_list()) * stored.dtype.size

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras.data import host_tensor
+from oomguard._types import AnyTensor, Array, Nest
 
 ImageSize = tuple[int, int]
 
@@ -18,7 +18,7 @@ _MOST_CHANNELS_OF_BYTES = 4
 
 
 class CannotDownscaleError(Exception):
-    """Says why not, as a clause."""
+    """Gives the reason, as a clause that completes a sentence."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Scale:
     def factor(self) -> float:
         return math.sqrt(math.prod(self.size) / math.prod(self.original))
 
-    def apply(self, data: Any) -> Any:
+    def apply(self, data: Nest) -> Nest:
         inputs, labels = _parts(data)
         source = image_size(inputs)
         if source is None or source == self.size:
@@ -79,20 +79,25 @@ def smaller_sizes(original: ImageSize, factor: float, min_scale: float) -> Itera
 
 
 def choose_scale(
-    data: Any, factor: float, min_scale: float, accepts: Callable[[Scale], str | None]
+    data: Nest,
+    factor: float,
+    min_scale: float,
+    objection: Callable[[Scale], str | None],
+    below: float = 1,
 ) -> Scale:
-    """Returns the first scale near `factor` that `accepts` has no objection to."""
+    """Returns the first scale near `factor`, and under `below`, that meets no `objection`."""
     original, blended = inspect_images(data)
-    objection = f"min_scale={min_scale} allows no smaller size"
+    refusal = f"min_scale={min_scale} allows no smaller size"
     for size in smaller_sizes(original, factor, min_scale):
         scale = Scale(original, size, blended)
-        if (found := accepts(scale)) is None:
-            return scale
-        objection = found
-    raise CannotDownscaleError(objection)
+        if scale.factor < below:
+            if (found := objection(scale)) is None:
+                return scale
+            refusal = found
+    raise CannotDownscaleError(refusal)
 
 
-def inspect_images(data: Any) -> tuple[ImageSize, frozenset[int]]:
+def inspect_images(data: Nest) -> tuple[ImageSize, frozenset[int]]:
     """Returns the images' size and the labels to blend, unless shrinking might corrupt `data`."""
     inputs, labels = _parts(data)
     size = image_size(inputs)
@@ -113,31 +118,31 @@ def inspect_images(data: Any) -> tuple[ImageSize, frozenset[int]]:
     )
 
 
-def image_size(inputs: list[Any]) -> ImageSize | None:
+def image_size(inputs: list[AnyTensor]) -> ImageSize | None:
     for leaf in inputs:
         if _rank(leaf) == 4 and _is_image(leaf, tuple(leaf.shape[1:3])):
             return leaf.shape[1], leaf.shape[2]
     return None
 
 
-def _parts(data: Any) -> tuple[list[Any], list[Any]]:
+def _parts(data: Nest) -> tuple[list[AnyTensor], list[AnyTensor]]:
     if isinstance(data, tuple | list):
         return tf.nest.flatten(data[0]), tf.nest.flatten(data[1:])
     return tf.nest.flatten(data), []
 
 
-def _rank(leaf: Any) -> int:
+def _rank(leaf: AnyTensor) -> int:
     return len(getattr(leaf, "shape", ()))
 
 
-def _is_image(leaf: Any, size: tuple[int, ...]) -> bool:
+def _is_image(leaf: AnyTensor, size: tuple[int, ...]) -> bool:
     if not isinstance(leaf, tf.Tensor) or _rank(leaf) != 4 or min(size) < _SMALLEST_IMAGE:
         return False
     is_bytes = leaf.dtype == tf.uint8 and leaf.shape[3] <= _MOST_CHANNELS_OF_BYTES
     return tuple(leaf.shape[1:3]) == size and (leaf.dtype.is_floating or is_bytes)
 
 
-def _ratio_to_images(leaf: Any, size: ImageSize) -> float | None:
+def _ratio_to_images(leaf: AnyTensor, size: ImageSize) -> float | None:
     """For a label that covers the image at its resolution, or at a power of two of it."""
     if not isinstance(leaf, tf.Tensor) or _rank(leaf) not in (3, 4):
         return None
@@ -149,7 +154,7 @@ def _ratio_to_images(leaf: Any, size: ImageSize) -> float | None:
     return None
 
 
-def _may_be_coordinates(leaf: Any) -> bool:
+def _may_be_coordinates(leaf: AnyTensor) -> bool:
     if _rank(leaf) != 2 or not isinstance(leaf, tf.Tensor):
         return _rank(leaf) >= 2
     in_pairs = leaf.shape[1] == 4 or (leaf.dtype.is_floating and leaf.shape[1] % 2 == 0)
@@ -157,7 +162,7 @@ def _may_be_coordinates(leaf: Any) -> bool:
     return in_pairs and bool(np.abs(np.asarray(leaf)).max(initial=0) > 1)
 
 
-def _is_mask(values: np.ndarray[Any, Any]) -> bool:
+def _is_mask(values: Array) -> bool:
     return values.dtype.kind != "f" or bool(np.all(values == np.round(values)))
 
 
@@ -167,7 +172,7 @@ def _aligned(size: ImageSize, factor: float, alignment: int) -> ImageSize:
 
 
 def _resize(images: tf.Tensor, size: ImageSize, blend: bool) -> tf.Tensor:
-    """Works on the host, an image at a time, since the device is what is short."""
+    """Works on the host, an image at a time, since the device is what lacks memory."""
     if not blend:
         rows, columns = (
             ((np.arange(new) + 0.5) * old / new).astype(int)

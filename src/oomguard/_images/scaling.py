@@ -1,126 +1,94 @@
-"""The image size in force for a run, shared by training and validation."""
+"""The image size in force for a run, and the one way to lower it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
-import tensorflow as tf
-
-from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._images.scale import CannotDownscaleError, Scale, choose_scale, inspect_images
-from oomguard._report import Report, record, record_caveat
+from oomguard._messages import caveat
+from oomguard._report import Reporter
+from oomguard._types import Nest
 
-_NEEDS_A_BUILDER = (
+TRAINED_SCALES: WeakKeyDictionary[object, Scale] = WeakKeyDictionary()
+"""The size that each downscaled model or Estimator was trained at, kept off its own state."""
+
+NEEDS_A_BUILDER = (
     "the model takes one size. Pass a builder, `build(input_shape)`, in its place, which can be "
     "called again until the first step has run, unless `x` is a generator"
 )
 
 
-class RebuildSmallerError(Exception):
-    """The model takes only one size, but its builder can be called for another.
-
-    Attributes:
-        for_weights: Whether only fewer weights would help.
-    """
-
-    def __init__(self, factor: float, for_weights: bool) -> None:
-        super().__init__(factor, for_weights)
-        self.factor, self.for_weights = factor, for_weights
+class Rebuild(Protocol):
+    def __call__(self, factor: float, reason: str, *, needs_fewer_weights: bool) -> str | None:
+        """Starts the run again with a model for smaller images, or returns why it cannot."""
 
 
 class Scaling:
     """Applies the scale, and lowers it on request.
 
-    Args:
-        phase: The only phase that may lower it. Validation follows training.
-        obstacle: Why the model's inputs may not be images, whatever their shape.
-        can_rebuild: Whether the model came from a builder.
+    Attributes:
+        refusal: Why the images cannot be made smaller, once that is known.
+        rebuild: How to get a smaller model, while nothing is trained and there is a builder.
     """
 
     def __init__(
-        self,
-        report: Report,
-        min_scale: float,
-        phase: str,
-        scale: Scale | None = None,
-        *,
-        obstacle: str | None = None,
-        can_rebuild: bool = False,
+        self, min_scale: float = 1, scale: Scale | None = None, refusal: str | None = None
     ) -> None:
-        self._report, self._min_scale, self._phase = report, min_scale, phase
-        self._obstacle, self._can_rebuild = obstacle, can_rebuild
-        self._refusal: str | None = None
-        self.scale = scale
-        if scale:
-            report.scale, report.image_size = scale.factor, scale.size
+        self._min_scale, self.scale, self.refusal = min_scale, scale, refusal
+        self.rebuild: Rebuild | None = None
 
-    def apply(self, data: Any) -> Any:
+    @property
+    def factor(self) -> float:
+        return self.scale.factor if self.scale else 1.0
+
+    def apply(self, data: Nest) -> Nest:
         return self.scale.apply(data) if self.scale else data
 
-    def shrink(
-        self, phase: str, data: Any, by: float, trace: Callable[[Any], None], finished: int
-    ) -> bool:
-        """Lowers the scale `by` a factor, if allowed, to a size on which `trace` succeeds."""
-        if self._min_scale == 1 or phase != self._phase:
-            return False
-        current = self.scale
-        now = current.factor if current else 1.0
-        model_objected = False
-
-        def objection(scale: Scale) -> str | None:
-            nonlocal model_objected
-            if scale.factor >= now:
-                return f"min_scale={self._min_scale} allows no smaller size"
-            self.scale = scale
-            try:
-                trace(scale.apply(data))
-            except (ValueError, tf.errors.OpError) as error:
-                if not is_out_of_memory(error):
-                    self.scale, model_objected = current, True
-                    return "the model takes no smaller images"
-            return None
-
-        try:
-            if self._obstacle:
-                raise CannotDownscaleError(self._obstacle)
-            choose_scale(data, now * by, self._min_scale, objection)
-        except CannotDownscaleError as refusal:
-            if model_objected:
-                self.rebuild_if_possible(phase, by, finished)
-            self._refusal = _NEEDS_A_BUILDER if model_objected else str(refusal)
-            return False
-        self.announce("the smallest piece does not fit", phase=phase, step=finished)
-        return True
-
-    def rebuild_if_possible(
-        self, phase: str, by: float, finished: int, *, for_weights: bool = False
-    ) -> None:
-        """Asks the builder for a smaller model, if there is one and nothing has been trained."""
-        is_allowed = self._min_scale < 1 and (self.scale or not self._obstacle)
-        if is_allowed and self._can_rebuild and phase == self._phase and finished == 0:
-            now = self.scale.factor if self.scale else 1.0
-            raise RebuildSmallerError(now * by, for_weights) from None
-
-    def announce(self, reason: str, *, phase: str = "setup", step: int = 0) -> None:
-        assert self.scale
-        self._report.scale, self._report.image_size = self.scale.factor, self.scale.size
-        sizes = " to ".join(f"{h}×{w}" for h, w in (self.scale.original, self.scale.size))
-        record(
-            self._report,
-            "downscale",
-            f"{reason}; shrinking images from {sizes}",
-            phase=phase,
-            step=step,
-        )
-        record_caveat(self._report, "the images are downscaled", phase=phase, step=step)
-
-    def advice(self, data: Any) -> list[str]:
-        """What to tell a user whose run ends although, or because, this remedy exists."""
-        if self._refusal:
-            return [f"The images were not downscaled further: {self._refusal}."]
+    def why_not_downscale(self, data: Nest) -> str | None:
         try:
             inspect_images(data)
-        except CannotDownscaleError:
-            return []
-        if self._min_scale < 1 or self._obstacle:
-            return []
-        return ["Allow smaller images, with Policy(min_scale=0.5) for example."]
+        except CannotDownscaleError as refusal:
+            return str(refusal)
+        return self.refusal
+
+    def nearest(self, data: Nest, factor: float, objection: Callable[[Scale], str | None]) -> Scale:
+        """Returns a smaller scale near `factor` to which there is no `objection`.
+
+        While a scale is being judged it is in force, so that the model can be traced under it.
+        """
+        present = self.scale
+
+        def judged(scale: Scale) -> str | None:
+            self.scale = scale
+            try:
+                return objection(scale)
+            finally:
+                self.scale = present
+
+        return choose_scale(data, factor, self._min_scale, judged, below=self.factor)
+
+    def shrink(
+        self,
+        data: Nest,
+        factor: float,
+        objection: Callable[[Scale], str | None],
+        reporter: Reporter,
+        reason: str,
+    ) -> bool:
+        """Adopts the nearest scale and says so. If there is none, sets `refusal`."""
+        try:
+            self.scale, self.refusal = self.nearest(data, factor, objection), None
+        except CannotDownscaleError as refusal:
+            self.refusal = str(refusal)
+            return False
+        self.announce(reporter, reason)
+        return True
+
+    def announce(self, reporter: Reporter, reason: str | None = None) -> None:
+        """Puts the scale, if there is one, in the report; with a `reason`, as an event too."""
+        if self.scale:
+            reporter.report.scale, reporter.report.image_size = self.factor, self.scale.size
+        if self.scale and reason:
+            before, after = (f"{h}×{w}" for h, w in (self.scale.original, self.scale.size))
+            reporter.event("downscale", reason=reason, before=before, after=after)
+            reporter.caveats(caveat("downscaled"))

@@ -19,18 +19,21 @@ from oomguard._execution.monitor import Monitor
 from oomguard._execution.replicas import DistributedStep
 from oomguard._execution.signature import constants_of
 from oomguard._execution.step import Step
+from oomguard._images.scaling import Scaling
+from oomguard._messages import caveat
 from oomguard._policy import Policy, policy_or_default
 from oomguard._report import Report
+from oomguard._types import Function, Optimizer
 
 
 def step(
-    *optimizers: Any, policy: Policy | None = None, jit_compile: bool = False
-) -> Callable[[Callable[..., Any]], "GuardedLoopStep"]:
+    *optimizers: Optimizer, policy: Policy | None = None, jit_compile: bool = False
+) -> Callable[[Function], "GuardedLoopStep"]:
     """Guards a function that computes gradients from a batch and applies them with `optimizers`.
 
     It takes the place of `@tf.function`. Every tensor or array argument is cut along its first
-    axis. Of the values returned, a metric's result is the last piece's, a tensor with a row for
-    each sample is concatenated, a total is added up, and any other number is averaged.
+    axis. Of the values returned, a metric's result is the last micro-batch's, a tensor with a row
+    for each sample is concatenated, a total is added up, and any other number is averaged.
 
     >>> weight, optimizer = tf.Variable(0.0), tf.keras.optimizers.SGD(0.25)
     >>> @step(optimizer)
@@ -59,7 +62,11 @@ class GuardedLoopStep:
     """
 
     def __init__(
-        self, function: Any, optimizers: tuple[Any, ...], policy: Policy, jit_compile: bool
+        self,
+        function: Function,
+        optimizers: tuple[Optimizer, ...],
+        policy: Policy,
+        jit_compile: bool,
     ) -> None:
         python, wants_xla = unwrapped(function)
         functools.update_wrapper(self, python)
@@ -89,18 +96,23 @@ class GuardedLoopStep:
         python = self._python
         described = Step(
             function=lambda data: python(*data[0], **data[1]),
+            name=python.__name__,
             phase="train",
             device=training_device(),
             keras=keras_of(self._optimizers[0]),
             optimizers=self._optimizers,
             jit_compile=self._jit_compile,
             eager=tf.config.functions_run_eagerly(),
-            doubts=[f"the step `{python.__name__}` may depend on the whole batch"],
+            caveats=[caveat("own-step", name=python.__name__)],
             has_peers=any(map(optimizer_tools.reduces_across_processes, self._optimizers)),
         )
-        if self._strategy:
-            return DistributedStep(self._strategy, described, self._policy, Monitor(self.report))
-        return GuardedStep(described, self._policy, Monitor(self.report))
+        scaling = Scaling(refusal="`@oomguard.step` cannot tell which arguments are images")
+        arguments = described, self._policy, Monitor(self.report), scaling
+        return (
+            DistributedStep(self._strategy, *arguments)
+            if self._strategy
+            else GuardedStep(*arguments)
+        )
 
 
 def _as_tensor(value: Any) -> Any:

@@ -14,8 +14,7 @@ from typing import Any
 from oomguard._integrations.on_import import on_import
 from oomguard._patching import patched
 from oomguard._policy import Policy
-
-Method = Callable[..., Any]
+from oomguard._types import Estimator, Function, Model
 
 
 def guard_everything(configure_devices: Callable[[], object], policy: Policy) -> None:
@@ -40,40 +39,42 @@ def guard_everything(configure_devices: Callable[[], object], policy: Policy) ->
     on_import("tensorflow_estimator.python.estimator.estimator", guard_estimator)
 
 
-def _guarded_keras_method(model_class: type, name: str, policy: Policy) -> Method:
-    stock = getattr(model_class, name)
-    signature = inspect.signature(stock)
+def _guarded_keras_method(model_class: type, name: str, policy: Policy) -> Function:
+    original = getattr(model_class, name)
+    signature = inspect.signature(original)
 
-    @functools.wraps(stock)
-    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(original)
+    def guarded(model: Model, *args: Any, **kwargs: Any) -> Any:
         from oomguard._integrations.keras import methods
         from oomguard._integrations.keras.callback import has_guard
 
         if has_guard(signature.bind_partial(model, *args, **kwargs).arguments.get("callbacks")):
-            return stock(model, *args, **kwargs)
+            return original(model, *args, **kwargs)
         overridden = getattr(getattr(model, name), "__func__", None) is not guarded
-        with _past_overrides(model, name, stock) if overridden else nullcontext():
+        with _past_overrides(model, name, original) if overridden else nullcontext():
             return getattr(methods, name)(model, *args, policy=policy, **kwargs)
 
     return guarded
 
 
-def _guarded_train(stock: Method, policy: Policy) -> Method:
-    @functools.wraps(stock)
-    def guarded(estimator: Any, *args: Any, **kwargs: Any) -> Any:
+def _guarded_train(original: Function, policy: Policy) -> Function:
+    @functools.wraps(original)
+    def guarded(estimator: Estimator, *args: Any, **kwargs: Any) -> Any:
         from oomguard._integrations.tf1.attempt import Attempt
         from oomguard._integrations.tf1.train import train
 
         # The script has called `oomguard.train` itself.
         if any(isinstance(hook, Attempt) for hook in kwargs.get("hooks") or ()):
-            return stock(estimator, *args, **kwargs)
-        with _past_overrides(estimator, "train", stock):
+            return original(estimator, *args, **kwargs)
+        with _past_overrides(estimator, "train", original):
             train(estimator, *args, policy=policy, **kwargs)
         return estimator
 
     return guarded
 
 
-def _past_overrides(instance: object, name: str, stock: Method) -> AbstractContextManager[None]:
-    """A subclass's own method has run by now, so the harness's call goes to the stock one."""
-    return patched(instance, name, MethodType(stock, instance))
+def _past_overrides(
+    instance: object, name: str, original: Function
+) -> AbstractContextManager[None]:
+    """A subclass's own method has run by now, so oomguard's call goes to the base class's."""
+    return patched(instance, name, MethodType(original, instance))

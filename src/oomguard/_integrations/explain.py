@@ -13,7 +13,7 @@ _LONGEST_PATH = 4096
 def explain(error_or_text: BaseException | str) -> Diagnosis:
     """Says whether an exception or a log is out of memory, why, and what to do.
 
-    For an exception, the state of the card in this process counts as evidence too.
+    For an exception, the state of the GPU in this process counts as evidence too.
 
     >>> explain("OOM when allocating tensor with shape[512,64,224,224] and type float").cause
     'batch-too-large'
@@ -34,14 +34,14 @@ def explain(error_or_text: BaseException | str) -> Diagnosis:
 
 
 def _explain_error(error: BaseException) -> Diagnosis:
-    """Frameworks wrap errors in their own, so the first shortage among the causes is the one."""
+    """Frameworks wrap errors in their own, so this looks through the chain of causes."""
     chain = [error]
     while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
         chain.append(chain[-1].__cause__)
-    shortage = next(filter(is_out_of_memory, chain), None)
-    if shortage is None or isinstance(shortage, MemoryError) or diagnosis_of(shortage):
-        return diagnose(shortage or error)
+    oom = next(filter(is_out_of_memory, chain), None)
+    if oom is None or isinstance(oom, MemoryError) or diagnosis_of(oom):
+        return diagnose(oom or error)
     from oomguard._devices.facts import live_facts  # imports TensorFlow, as the error already has
 
-    card = re.search(r"GPU_(\d+)_bfc", str(shortage))
-    return diagnose(shortage, live_facts(f"GPU:{card[1]}" if card else None))
+    gpu = re.search(r"GPU_(\d+)_bfc", str(oom))
+    return diagnose(oom, live_facts(f"GPU:{gpu[1]}" if gpu else None))

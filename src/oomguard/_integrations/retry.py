@@ -10,8 +10,13 @@ from typing import Any, TypeVar
 from oomguard._diagnosis.classify import diagnosis_of, is_out_of_memory, is_recoverable
 from oomguard._diagnosis.explain import diagnose
 from oomguard._diagnosis.result import Diagnosis
+from oomguard._messages import caveat
+from oomguard._planning.memory import Costs, MemoryModel
+from oomguard._planning.plan import Plan, Split, StepTraits, Stop
+from oomguard._planning.planner import next_plan
+from oomguard._planning.situation import Situation
 from oomguard._policy import Policy, policy_or_default
-from oomguard._report import Report, record, record_caveat
+from oomguard._report import Report, Reporter
 
 _Result = TypeVar("_Result")
 
@@ -38,7 +43,7 @@ def retry(
         )
     if batch_size < 1:
         raise ValueError(f"`batch_size` should be 1 or more. Received: {batch_size}")
-    least = policy_or_default(policy).min_batch_size
+    chosen = Policy(min_batch_size=policy_or_default(policy).min_batch_size)
 
     def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
         name, position = _size_parameter(function)
@@ -53,7 +58,7 @@ def retry(
             if name in kwargs:
                 raise TypeError(f"`{name}` comes from `@oomguard.retry`. Leave it out of the call.")
             report = guarded.report = Report()
-            return _halve_until_it_fits(call, int(batch_size), least, report)
+            return _restart_until_it_fits(call, int(batch_size), chosen, Reporter(report))
 
         return guarded
 
@@ -75,41 +80,43 @@ def _size_parameter(function: Callable[..., Any]) -> tuple[str, int | None]:
     return name, None if by_name else names.index(name)
 
 
-def _halve_until_it_fits(
-    call: Callable[[int], _Result], size: int, least: int, report: Report
+def _restart_until_it_fits(
+    call: Callable[[int], _Result], asked: int, policy: Policy, reporter: Reporter
 ) -> _Result:
     # TensorFlow is imported by the call, not by decorating, so that `configure` can come between.
-    from oomguard._execution.stop import final_error, release_tensors
+    from oomguard._execution.stop import release_tensors, stop_run
     from oomguard._integrations.retry_cleanup import Leftovers
 
-    asked, leftovers = size, Leftovers()
-    failures: list[Diagnosis] = []
+    # The function is opaque, so nothing can be estimated, and only failures decide.
+    traits = StepTraits(batch_size=asked, split=Split.RESTART)
+    memory = MemoryModel(Costs(), asked, policy.headroom)
+    plan, leftovers = Plan(asked), Leftovers()
+    failed: list[Plan] = []
+    diagnoses: list[Diagnosis] = []
     while True:
+        size = plan.micro_batch_size
         try:
             result = call(size)
         except Exception as error:
             if diagnosis_of(error) or not is_out_of_memory(error):
                 raise
-            report.failed_allocations += 1
-            failures.append(diagnose(error))
+            reporter.report.failed_allocations += 1
+            failed.append(plan)
+            diagnoses.append(diagnose(error))
             leftovers.discard()
             release_tensors(error)
-            if reason := _why_not_the_batch(error, failures, size):
-                record(report, "advice", f"a smaller batch will not help: {reason}")
-                raise final_error(error, report) from error
-            if size <= least:
-                raise final_error(error, report, piece_size=size) from error
-            smaller = max(size // 2, least)
-            record(
-                report,
-                "split",
-                f"a batch of {size} ran out of memory; starting again with {smaller}",
-            )
-            size = smaller
+            if reason := _why_not_the_batch(error, diagnoses, size):
+                reporter.event("not-the-batch", reason=reason)
+                stop_run(reporter, error)
+            chosen = next_plan(Situation(failed, memory, 0, traits, policy))
+            if isinstance(chosen, Stop):
+                stop_run(reporter, error, chosen)
+            plan = chosen
+            reporter.event("retry", failed=size, size=plan.micro_batch_size)
         else:
-            report.piece_size = size
+            reporter.plan(plan)
             if size != asked:
-                record_caveat(report, f"the batch size is {size}, not {asked}")
+                reporter.caveats(caveat("smaller-batch", size=size, asked=asked))
             return result
         gc.collect()  # Only now is the error gone, which holds the failed graph and its variables.
 
@@ -117,7 +124,7 @@ def _halve_until_it_fits(
 def _why_not_the_batch(error: Exception, failures: list[Diagnosis], size: int) -> str | None:
     latest = failures[-1]
     if not is_recoverable(error):
-        return "the shortage is outside TensorFlow's pool"
+        return "what ran out is not TensorFlow's own pool"
     shapes = [failure.tensor_shape for failure in failures[-3:]]
     # Noise for a batch looks like a weight's initial value, until a smaller batch fails on it too.
     shape = latest.tensor_shape

@@ -1,104 +1,54 @@
-"""Which piece size or image size to try next. Pure arithmetic."""
+"""The sizes that a batch can be split into, and a search among them."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-# How much more memory there must be before a size that failed is worth another try.
-_RELIEF = 1.25
-_LEAST_SHRINK = 0.97
-HALF_THE_AREA = math.sqrt(0.5)
+from oomguard._planning.plan import Split
 
 
-@dataclass(frozen=True)
-class Failure:
-    """A piece that ran out of memory.
-
-    Attributes:
-        sample_bytes: The size of one of its samples, which stands for their length or resolution.
-        available: What was free for the step at the time.
-    """
-
-    samples: int
-    sample_bytes: float
-    available: int
-
-    def rules_out(self, samples: int, sample_bytes: float) -> bool:
-        """Whether another piece costs no less, be the cost linear or quadratic in length."""
-        ratio = sample_bytes / self.sample_bytes if self.sample_bytes else 1.0
-        return samples * min(ratio, ratio**2) >= self.samples
+def micro_batch_count(batch_size: int, micro_batch_size: int) -> int:
+    return math.ceil(batch_size / micro_batch_size) if batch_size else 1
 
 
-def has_eased(before: int, now: int) -> bool:
-    return now > before * _RELIEF
-
-
-def still_relevant(failures: Sequence[Failure], available: int) -> list[Failure]:
-    """Forgets the failures that happened with much less memory than there is now."""
-    return [failure for failure in failures if not has_eased(failure.available, available)]
-
-
-def even_bounds(size: int, count: int) -> list[tuple[int, int]]:
-    """Cuts `size` samples into `count` runs that differ by at most one, the longer ones first.
+def even_bounds(batch_size: int, count: int) -> list[tuple[int, int]]:
+    """Cuts a batch into `count` runs that differ by at most one sample, the longer ones first.
 
     >>> even_bounds(10, 3)
     [(0, 4), (4, 7), (7, 10)]
     """
-    length, longer = divmod(size, count)
+    length, longer = divmod(batch_size, count)
     return list(itertools.pairwise(i * length + min(i, longer) for i in range(count + 1)))
 
 
-def piece_size(size: int, count: int) -> int:
-    return math.ceil(size / count)
+def allowed_sizes(batch_size: int, split: Split, least: int) -> list[int]:
+    """Returns the batch size, then each smaller size that leaves no micro-batch under `least`.
 
-
-def most_pieces(size: int, min_batch_size: int) -> int:
-    return max(size // min_batch_size, 1)
-
-
-def fewest_pieces(size: int, most: int, fits: Callable[[int], bool], guess: int) -> int | None:
-    """Returns the smallest count from 2 to `most` whose pieces fit, or None.
-
-    Asking `fits` is slow, so the search spreads out from `guess`.
+    >>> [allowed_sizes(10, split, least=2) for split in Split]
+    [[10, 5, 4, 3, 2], [10, 5, 2], [10, 5, 2]]
     """
-    too_few, enough, stride = 1, most + 1, 1
-    while too_few + 1 < enough:
-        count = guess if too_few < guess < enough else (too_few + enough) // 2
-        if fits(piece_size(size, count)):
-            enough, guess = count, count - stride
+    sizes = [batch_size]
+    while sizes[-1] > least:
+        if split is Split.RESTART:
+            sizes.append(max(sizes[-1] // 2, least))
+        elif batch_size // (count := micro_batch_count(batch_size, sizes[-1] - 1)) >= least:
+            sizes.append(math.ceil(batch_size / count))
         else:
-            too_few, guess = count, count + stride
+            break
+    return [size for size in sizes if split is not Split.EQUAL or batch_size % size == 0]
+
+
+def largest_that_fits(
+    sizes: Sequence[int], fits: Callable[[int], bool], guess: float
+) -> int | None:
+    """Searches `sizes`, which descend. Asking `fits` is slow, so it spreads out from `guess`."""
+    too_large, enough, stride = -1, len(sizes), 1
+    index = min(sum(size > guess for size in sizes), len(sizes) - 1)
+    while too_large + 1 < enough:
+        index = index if too_large < index < enough else (too_large + enough) // 2
+        if fits(sizes[index]):
+            enough, index = index, index - stride
+        else:
+            too_large, index = index, index + stride
         stride *= 2
-    return enough if enough <= most else None
-
-
-def avoiding(
-    failures: Sequence[Failure], size: int, sample_bytes: float, count: int, most: int
-) -> int:
-    """Starts from `count` pieces, and halves them until they are smaller than what has failed."""
-    while count < most and any(
-        failure.rules_out(piece_size(size, count), sample_bytes) for failure in failures
-    ):
-        count = min(math.ceil(size / math.ceil(piece_size(size, count) / 2)), most)
-    return count
-
-
-def stock_may_fit(size: int, piece: int, available: int, safety_bytes: int) -> bool:
-    """Whether the guard's own `safety_bytes` could be why a piece failed and the batch would not.
-
-    The piece's activations took at least what the guard left, and the batch's take that in
-    proportion.
-    """
-    return safety_bytes > 0 and (available - safety_bytes) * size <= available * piece
-
-
-def shrink_factor(need: int, fixed: int, budget: float) -> float:
-    """Returns by how much to multiply an image's sides for `need` to come down to `budget`.
-
-    All of `need` but `fixed` goes with the area. Where the estimate has proved wrong, or there is
-    none, the area is halved.
-    """
-    if fixed < budget < need:
-        return min(math.sqrt((budget - fixed) / (need - fixed)), _LEAST_SHRINK)
-    return HALF_THE_AREA
+    return sizes[enough] if enough < len(sizes) else None

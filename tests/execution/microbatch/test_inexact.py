@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
+from oomguard._compat.keras import losses
 from tests.support.jobs import (
     BATCH,
     REACTIVE,
@@ -12,6 +13,7 @@ from tests.support.jobs import (
     Job,
     classifier,
     classify,
+    codes,
     compiled,
     flat,
     hidden,
@@ -102,6 +104,11 @@ class Worst(keras.metrics.Sum):
         super().update_state(tf.reduce_max(predictions))
 
 
+def softmax_over_the_batch(x):
+    shares = layers.Softmax(axis=-2)(layers.GlobalAveragePooling1D()(x))
+    return hidden(layers.Multiply()([x, layers.Reshape((1, 4))(shares)]))
+
+
 def own(kind, **options):
     return Job(lambda: classifier(kind=kind, metrics=None, **options))
 
@@ -129,9 +136,9 @@ UNVOUCHED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("job", UNVOUCHED.values(), ids=UNVOUCHED)
 def test_own_steps_and_losses_come_out_right_but_are_not_called_exact(job, pool):
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE)
 
@@ -141,11 +148,11 @@ def test_own_steps_and_losses_come_out_right_but_are_not_called_exact(job, pool)
 
 
 @pytest.mark.parametrize("kind", [Alternating, NestedUpdate])
-def test_a_step_that_cannot_wait_for_its_update_is_stock_while_it_fits(kind):
+def test_a_step_that_cannot_wait_for_its_update_is_plain_while_it_fits(kind):
     job = own(kind)
     run = job.guarded()
 
-    job.assert_same(run, job.stock(), tolerance=1e-5)
+    job.assert_same(run, job.plain(), tolerance=1e-5)
     assert run.report.exact
 
 
@@ -153,51 +160,51 @@ def test_a_step_that_needs_a_static_batch_size_is_traced_for_each(pool):
     with pool.leaving(TIGHT_MIB):
         run = own(StaticBatch).guarded()
 
-    assert run.report.piece_size < BATCH
-    own(OwnStep).assert_same(run, own(OwnStep).stock())
+    assert run.report.micro_batch_size < BATCH
+    own(OwnStep).assert_same(run, own(OwnStep).plain())
 
 
 @pytest.mark.slow
 def test_several_optimizers_each_make_one_update_a_batch(pool):
     job = own(Alternating)
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE)
 
     assert run.iterations == int(run.model.second.iterations.numpy()) == reference.iterations
     assert job.distance(run, reference) < 0.2
-    assert any("wait for the last piece" in caveat for caveat in run.report.caveats)
+    assert "deferred-updates" in codes(run.report.caveats)
 
 
-def test_an_update_out_of_reach_is_made_for_each_piece(pool):
+def test_an_update_out_of_reach_is_made_for_each_micro_batch(pool):
     with pool.leaving(TIGHT_MIB):
         run = own(NestedUpdate).guarded()
 
     assert run.iterations > 6
-    assert any("update of its own" in caveat for caveat in run.report.caveats)
+    assert codes(run.report.caveats) == ["update-per-micro-batch"]
 
 
 @pytest.mark.slow
-def test_plain_halving_is_training_on_the_pieces(pool):
+def test_plain_halving_is_training_on_the_micro_batches(pool):
     job = Job()
     even = {"x": job.data()["x"][:192], "y": job.data()["y"][:192]}
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails(**even, batch_size=96)
+        job.assert_plain_fails(**even, batch_size=96)
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(
             oomguard.Policy(plan_ahead=False, accumulate=False), **even, batch_size=96
         )
 
-    assert run.report.piece_size < 96
-    job.assert_same(run, job.stock(**even, batch_size=run.report.piece_size))
+    assert run.report.micro_batch_size < 96
+    job.assert_same(run, job.plain(**even, batch_size=run.report.micro_batch_size))
     assert not run.report.exact
 
 
 def test_moving_statistics_keep_their_pace(pool, caplog):
     job = with_layer(lambda: layers.BatchNormalization(momentum=0.8))
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded()
 
@@ -205,11 +212,11 @@ def test_moving_statistics_keep_their_pace(pool, caplog):
     expected = [flat([weight]) for weight in reference.model.non_trainable_weights]
     np.testing.assert_allclose(mean, expected[0], rtol=1e-4)
     np.testing.assert_allclose(variance, expected[1], rtol=1e-2)
-    assert [caveat.split()[0] for caveat in run.report.caveats] == ["BatchNorm"]
+    assert codes(run.report.caveats)[0] == "batch-norm"
     assert caplog.text.count("BatchNorm") == 1
 
 
-def test_each_piece_gets_its_own_dropout_mask(pool):
+def test_each_micro_batch_gets_its_own_dropout_mask(pool):
     class Probe(keras.Model):
         def predict_step(self, data):
             return self(data[0] if isinstance(data, tuple) else data, training=True)
@@ -220,31 +227,50 @@ def test_each_piece_gets_its_own_dropout_mask(pool):
     with pool.leaving(8):
         rows = oomguard.predict(model, np.ones((96, 64, 4)), 96, verbose=0, callbacks=[guard])
 
-    assert guard.report.piece_size < 96
+    assert guard.report.micro_batch_size < 96
     assert len(np.unique(rows, axis=0)) == 96
-    assert any("Dropout" in caveat for caveat in guard.report.caveats)
+    assert "random-draws" in codes(guard.report.caveats)
 
 
 @pytest.mark.parametrize(
-    ("job", "reason"),
+    ("job", "code"),
     [
-        (with_layer(Centre), "mixes samples"),
-        (with_layer(lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), "mixes samples"),
-        (with_loss(lambda y, p: crossentropy(y, p) / tf.reduce_max(p)), "rest of the batch"),
+        (with_layer(Centre), "mixes-samples"),
+        (with_layer(lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), "mixes-samples"),
+        (with_loss(lambda y, p: crossentropy(y, p) / tf.reduce_max(p)), "own-loss"),
         (
             Job(lambda: classifier(metrics=[lambda y, p: tf.reduce_max(p)])),
-            "averaged over pieces",
+            "averaged-metric",
         ),
-        (Job(lambda: classifier(metrics=[Worst()])), "one piece at a time"),
-        (with_layer(Annealed), "taken to be a mean"),
+        (Job(lambda: classifier(metrics=[Worst()])), "own-metric"),
+        (with_layer(Annealed), "added-loss"),
+        (Job(lambda: classifier(middle=softmax_over_the_batch)), "mixes-samples"),
     ],
-    ids=["layer", "lambda", "loss", "metric", "metric-class", "added-loss"],
+    ids=["layer", "lambda", "loss", "metric", "metric-class", "added-loss", "negative-axis"],
 )
-def test_coupled_samples_are_noticed(job, reason, pool):
+def test_coupled_samples_are_noticed(job, code, pool):
     with pool.leaving(TIGHT_MIB):
         report = job.guarded(epochs=1).report
 
-    assert any(reason in caveat for caveat in report.caveats), report.caveats
+    assert code in codes(report.caveats)
+
+
+def test_one_caveat_hides_no_other(pool):
+    def middle(x):
+        return hidden(layers.Dropout(0.1)(layers.BatchNormalization()(x)))
+
+    with pool.leaving(TIGHT_MIB):
+        report = Job(lambda: classifier(middle=middle, metrics=[Worst()])).guarded(epochs=1).report
+
+    assert {"batch-norm", "random-draws", "own-metric"} <= set(codes(report.caveats))
+
+
+def test_a_keras_whose_losses_cannot_be_watched_is_not_called_exact(pool, monkeypatch):
+    monkeypatch.setattr(losses, "_REDUCERS", [("losses.loss", "renamed")] * 2)
+    with pool.leaving(TIGHT_MIB):
+        report = Job().guarded(epochs=1).report
+
+    assert codes(report.caveats) == ["unseen-loss"]
 
 
 def test_text_that_is_padded_by_the_batch_is_noticed():
@@ -254,7 +280,7 @@ def test_text_that_is_padded_by_the_batch_is_noticed():
     texts = tf.data.Dataset.from_tensors((["a b"] * 4096, [0] * 4096))
     history = oomguard.fit(model, texts, verbose=0, policy=oomguard.Policy(headroom=0.995))
 
-    assert "output_sequence_length" in history.report.caveats[0]
+    assert "text-padding" in codes(history.report.caveats)
 
 
 @pytest.mark.slow
@@ -266,9 +292,9 @@ def test_mixed_precision_is_as_close_as_float16_allows(pool):
         return compiled(keras.Model(inputs, classify(features)), optimizer)
 
     job = Job(build)
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE)
 

@@ -1,4 +1,4 @@
-"""Where stock `fit` dies, the guarded one ends with the uncapped run's weights and History."""
+"""Where plain `fit` dies, the guarded one ends with the uncapped run's weights and History."""
 
 import functools
 
@@ -218,7 +218,7 @@ EXACT = [
     case("validation-split", options={"validation_split": 0.45}),
     case("pandas", table_model, table),
     case("dataset", data=dataset),
-    # Stock Keras 2 counts one more update, for the step that finds the end of the data.
+    # Plain Keras 2 counts one more update, for the step that finds the end of the data.
     case("dataset-of-unknown-length", data=unsized_dataset, updates=6),
     case("generator", data=generator),
     case("sequence", data=lambda: {"x": Batches(), "shuffle": False}),
@@ -239,9 +239,9 @@ EXACT = [
 @pytest.mark.slow
 @pytest.mark.parametrize("job", EXACT)
 def test_recovers_from_a_real_failure(job, pool):
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded(REACTIVE)
 
@@ -253,19 +253,19 @@ def test_recovers_from_a_real_failure(job, pool):
 
 @pytest.mark.parametrize("job", COMMON)
 def test_splits_ahead_of_any_failure(job, pool):
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB):
         run = job.guarded()
 
     assert run.report.failed_allocations == 0
-    assert run.report.piece_size < BATCH
+    assert run.report.micro_batch_size < BATCH
     job.assert_same(run, reference)
     assert run.report.exact, run.report.caveats
 
 
 @pytest.mark.parametrize("job", COMMON)
 def test_changes_nothing_when_the_batch_fits(job):
-    reference, run = job.stock(), job.guarded()
+    reference, run = job.plain(), job.guarded()
 
     job.assert_same(run, reference, tolerance=1e-5)
-    assert (run.report.events, run.report.piece_size) == ([], BATCH)
+    assert (run.report.events, run.report.micro_batch_size) == ([], BATCH)

@@ -27,12 +27,12 @@ def refuses_to_split_a_step_that_reduces_by_itself(pool, x, y):
         gradients = horovod.DistributedGradientTape(tape).gradient(loss, model.trainable_weights)
         model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
 
-    # With this headroom, the second rank would plan pieces, and reduce once for each.
+    # With this headroom, the second rank would plan micro-batches, and reduce once for each.
     with pool.leaving(8 * TIGHT_MIB) if hvd.rank() == 1 else nullcontext():
         step(x[:BATCH], y[:BATCH])
 
     assert [event.action for event in step.report.events] == ["stock"]
-    assert step.report.piece_size == BATCH
+    assert step.report.micro_batch_size == BATCH
 
 
 def rank(folder):
@@ -43,7 +43,7 @@ def rank(folder):
         lambda: classifier(hvd.DistributedOptimizer(keras.optimizers.legacy.Adam(0.01))),
         lambda: arrays() | {"x": x, "y": y},
     )
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB) if hvd.rank() == 1 else nullcontext():
         run = job.guarded(REACTIVE)
 
@@ -54,16 +54,16 @@ def rank(folder):
 
 def test_ranks_reduce_once_an_update_however_each_splits(pool, tmp_path):
     with pool.leaving(TIGHT_MIB):
-        Job().assert_stock_fails()
+        Job().assert_plain_fails()
     launcher = ["-m", "horovod.runner.launch", "--gloo", "-np", 2, "-H", "localhost:2"]
     ranks = isolation.python(
         *launcher, sys.executable, __file__, tmp_path, env=memory.CAPPED_CPU, timeout=300
     )
     assert ranks.returncode == 0, ranks.stderr[-6000:]
 
-    roomy, short = (pickle.loads((tmp_path / name).read_bytes()) for name in "01")
-    assert (roomy[0] == short[0]).all()
-    assert (roomy[1].failed_allocations, roomy[1].piece_size) == (0, BATCH)
+    spared, short = (pickle.loads((tmp_path / name).read_bytes()) for name in "01")
+    assert (spared[0] == short[0]).all()
+    assert (spared[1].failed_allocations, spared[1].micro_batch_size) == (0, BATCH)
     assert short[1].failed_allocations >= 1
 
 

@@ -50,11 +50,11 @@ def fit_evaluate_predict():
     pool, strategy = two_cpus()
     job = mirrored(strategy)
     x, y = sequences(2 * GLOBAL_BATCH + 1)
-    reference = job.stock(validation_data=(x, y))
+    reference = job.plain(validation_data=(x, y))
     size = 2 * GLOBAL_BATCH
     expected = reference.model.evaluate(x, y, size, 0), reference.model.predict(x, size, 0)
     with pool.leaving(TIGHT_MIB, for_data=2):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB, for_data=2):
         run = job.guarded(REACTIVE, validation_data=(x, y))
         results = (
@@ -79,11 +79,11 @@ def mixed_precision_through_the_callback():
 
     pool, strategy = two_cpus()
     job, guard = mirrored(strategy, build, 2 * GLOBAL_BATCH + 51), oomguard.OOMGuard(REACTIVE)
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(TIGHT_MIB, for_data=2):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB, for_data=2):
-        run = job.stock(callbacks=[guard])
+        run = job.plain(callbacks=[guard])
 
     job.assert_same(run, reference)
     assert guard.report.failed_allocations >= 1
@@ -92,14 +92,29 @@ def mixed_precision_through_the_callback():
 def weights_made_in_the_first_step():
     pool, strategy = two_cpus()
     job = mirrored(strategy, lambda: compiled(Unbuilt()))
-    reference = job.stock()
+    reference = job.plain()
     with pool.leaving(2 * TIGHT_MIB, for_data=2):
         run = job.guarded(oomguard.Policy(headroom=0.75))
 
     job.assert_same(run, reference)
-    assert run.report.piece_size < BATCH
+    assert run.report.micro_batch_size < BATCH
     for first, second in map(strategy.experimental_local_results, map(raw, run.model.weights)):
         np.testing.assert_array_equal(first, second)
+
+
+def own_step_returns_a_plain_loss():
+    class OwnStep(keras.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                losses = keras.losses.sparse_categorical_crossentropy(data[1], self(data[0]))
+                loss = tf.nn.compute_average_loss(losses, global_batch_size=GLOBAL_BATCH)
+            weights = self.trainable_weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return {"own": loss}
+
+    _, strategy = two_cpus()
+    job = mirrored(strategy, lambda: classifier(kind=OwnStep, metrics=None), 2 * GLOBAL_BATCH)
+    job.assert_same(job.guarded(), job.plain())
 
 
 def custom_loop():
@@ -125,7 +140,7 @@ def custom_loop():
         losses = [float(strategy.reduce("SUM", run(batch), None)) for batch in distributed]
         return flat(model.trainable_weights), losses
 
-    def stock(step, _):
+    def plain(step, _):
         return tf.function(lambda batch: strategy.run(step, (batch,)))
 
     def guarded(step, optimizer):
@@ -135,9 +150,9 @@ def custom_loop():
         run = oomguard.step(optimizer)(step)
         return lambda batch: strategy.run(run, (batch,))
 
-    reference = train(stock)
+    reference = train(plain)
     with pool.leaving(TIGHT_MIB, for_data=2), pytest.raises(tf.errors.ResourceExhaustedError):
-        train(stock)
+        train(plain)
     for wrap in (guarded, guarded_within_run):
         with pool.leaving(TIGHT_MIB, for_data=2):
             weights, losses = train(wrap)
@@ -161,7 +176,7 @@ def what_cannot_be_split_is_left_whole():
     job = mirrored(strategy, build, 2 * GLOBAL_BATCH)
     run = job.guarded()
 
-    job.assert_same(run, job.stock())
+    job.assert_same(run, job.plain())
     assert run.actions() == ["stock"]
     assert "synchronised" in run.report.events[0].message
 
@@ -172,6 +187,7 @@ def what_cannot_be_split_is_left_whole():
         fit_evaluate_predict,
         mixed_precision_through_the_callback,
         weights_made_in_the_first_step,
+        own_step_returns_a_plain_loss,
         custom_loop,
         what_cannot_be_split_is_left_whole,
     ],

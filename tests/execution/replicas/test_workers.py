@@ -72,10 +72,10 @@ def with_a_loop(strategy, model, dataset, policy):
 
 
 def worker(index):
-    """Trains three times: stock with room, guarded when short, and guarded with no remedy."""
+    """Trains three times: plain with room, guarded when short, and guarded with no remedy."""
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     pool = memory.Pool()
-    # Stock Keras 3 cannot `fit` under this strategy.
+    # Plain Keras 3 cannot `fit` under this strategy.
     train = with_a_loop if KERAS3 else with_fit
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
@@ -104,15 +104,18 @@ def worker(index):
 @pytest.mark.smoke
 def test_each_worker_splits_by_its_own_memory_and_all_stop_together(pool):
     with pool.leaving(TIGHT_MIB):
-        Job().assert_stock_fails()  # One worker's share. In the cluster this would hang the other.
-    roomy, short = on_two_workers(worker)
+        Job().assert_plain_fails()  # One worker's share. In the cluster this would hang the other.
+    spared, short = on_two_workers(worker)
 
-    for reference, guarded, error in (roomy, short):
+    for reference, guarded, error in (spared, short):
         assert distance(guarded["weights"], reference["weights"], reference["initial"]) < 1e-3
         np.testing.assert_allclose(guarded["losses"], reference["losses"], rtol=1e-3)
         assert error.weights_intact
-    np.testing.assert_array_equal(roomy[1]["weights"], short[1]["weights"])
-    assert (roomy[1]["report"].failed_allocations, roomy[1]["report"].piece_size) == (0, BATCH)
+    np.testing.assert_array_equal(spared[1]["weights"], short[1]["weights"])
+    assert (spared[1]["report"].failed_allocations, spared[1]["report"].micro_batch_size) == (
+        0,
+        BATCH,
+    )
     assert short[1]["report"].failed_allocations >= 1
-    assert "Another worker" in str(roomy[2])
+    assert "Another worker" in str(spared[2])
     assert "min_batch_size" in str(short[2])

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.func_graph import FuncGraph
 
 import oomguard
 from tests.support import isolation
@@ -40,18 +41,18 @@ def recorder(seen):
 @pytest.mark.smoke
 def test_the_callback_recovers_and_others_see_the_original_batches(pool):
     job, guard, expected, seen = Job(), oomguard.OOMGuard(REACTIVE), [], []
-    reference = job.stock(callbacks=[recorder(expected)])
+    reference = job.plain(callbacks=[recorder(expected)])
     with pool.leaving(TIGHT_MIB):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(TIGHT_MIB):
-        run = job.stock(callbacks=[guard, recorder(seen)])
+        run = job.plain(callbacks=[guard, recorder(seen)])
 
     job.assert_same(run, reference)
     np.testing.assert_allclose(seen, expected, rtol=1e-4)
     assert guard.report.failed_allocations >= 1
 
 
-def test_memory_and_pieces_reach_the_logs_from_the_first_epoch(pool, tmp_path, caplog):
+def test_memory_and_micro_batches_reach_the_logs_from_the_first_epoch(pool, tmp_path, caplog):
     with pool.leaving(TIGHT_MIB):
         run = Job().guarded(callbacks=[keras.callbacks.CSVLogger(str(tmp_path / "log.csv"))])
 
@@ -120,8 +121,8 @@ def test_one_guard_serves_several_runs(pool):
     first = guard.report
     model.evaluate(arrays()["x"], arrays()["y"], verbose=0, callbacks=[guard])
 
-    assert first.piece_size < BATCH
-    assert (guard.report.events, guard.report.piece_size) == ([], 32)
+    assert first.micro_batch_size < BATCH
+    assert (guard.report.events, guard.report.micro_batch_size) == ([], 32)
 
 
 def test_compiling_again_in_a_callback_takes_effect():
@@ -148,7 +149,7 @@ def test_a_model_with_its_own_loop_is_left_alone():
     job = Job(lambda: classifier(kind=OwnLoop))
     run = job.guarded()
 
-    job.assert_same(run, job.stock())
+    job.assert_same(run, job.plain())
     assert run.actions() == ["stock"]
 
 
@@ -188,7 +189,7 @@ def test_twenty_models_in_a_row_hold_no_memory(pool):
 
 
 def test_keras_is_as_it_was_afterwards(pool):
-    owners = [keras.losses.Loss, keras.metrics.Mean, tf.Graph]
+    owners = [keras.losses.Loss, keras.metrics.Mean, FuncGraph]
     model = Job().model()
     before = [dict(vars(owner)) for owner in owners]
     with pool.leaving(TIGHT_MIB):

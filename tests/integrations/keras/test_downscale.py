@@ -8,7 +8,7 @@ import oomguard
 from tests.support.jobs import Job, compiled, flat, keras, layers
 
 HEIGHT, WIDTH = 256, 192
-ROOM_MIB = 9
+FREE_MIB = 9
 SHRINK = oomguard.Policy(min_scale=0.25)
 
 
@@ -55,15 +55,15 @@ def unet(shape):
 @pytest.mark.parametrize("shape", [(None, None, 1), (HEIGHT, WIDTH, 1)], ids=["free", "fixed"])
 def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     x, y = images()
-    with pool.leaving(ROOM_MIB):
-        room, before = ROOM_MIB * 2**20, pool.in_use()
+    with pool.leaving(FREE_MIB):
+        budget, before = FREE_MIB * 2**20, pool.in_use()
         run = Job(lambda: pooled(shape), data).guarded(
             SHRINK, validation_data=(x, y), validation_batch_size=1
         )
         predictions = oomguard.predict(run.model, x, 1, verbose=0)
 
     assert run.report.failed_allocations == 0
-    assert run.report.peak - before > 0.6 * room
+    assert run.report.peak - before > 0.6 * budget
     assert 0.25 < run.report.scale < 1
     assert not run.report.exact
     assert run.history["val_loss"][-1] == pytest.approx(
@@ -79,7 +79,7 @@ def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
 def test_shrinks_after_a_real_failure(pool):
     job = Job(lambda: pooled((HEIGHT, WIDTH, 1)), data, {"batch_size": 1})
     with pool.leaving(20, for_data=2):
-        job.assert_stock_fails()
+        job.assert_plain_fails()
     with pool.leaving(20, for_data=2):
         run = job.guarded(oomguard.Policy(plan_ahead=False, min_scale=0.25))
 
@@ -102,7 +102,7 @@ def test_masks_follow_and_skip_connections_line_up(pool):
         return keras.losses.sparse_categorical_crossentropy(y, p)
 
     model = compiled(unet((HEIGHT, WIDTH, 1)), loss=loss)
-    with pool.leaving(ROOM_MIB):
+    with pool.leaving(FREE_MIB):
         history = oomguard.fit(model, x, masks, sample_weight=masks + 1, verbose=0, policy=SHRINK)
         height, width = oomguard.predict(model, x, verbose=0).shape[1:3]
 
@@ -121,7 +121,7 @@ def test_masks_follow_and_skip_connections_line_up(pool):
 def test_the_final_error_says_what_would_help(policy, advice, pool):
     model = flattened((HEIGHT, WIDTH, 1), 1, wide)
     before = flat(model.weights)
-    with pool.leaving(ROOM_MIB), pytest.raises(oomguard.OutOfMemoryError, match=advice):
+    with pool.leaving(FREE_MIB), pytest.raises(oomguard.OutOfMemoryError, match=advice):
         oomguard.fit(model, **data(), verbose=0, policy=policy)
 
     np.testing.assert_array_equal(flat(model.weights), before)
@@ -132,7 +132,7 @@ def test_boxes_are_refused(pool):
     model = keras.Sequential([pooled((HEIGHT, WIDTH, 1)), layers.Dense(4)])
     compiled(model, loss="mse", metrics=None)
     boxes = np.tile(np.float32([10, 20, 100, 120]), (4, 1))
-    with pool.leaving(ROOM_MIB), pytest.raises(oomguard.OutOfMemoryError, match="coordinates"):
+    with pool.leaving(FREE_MIB), pytest.raises(oomguard.OutOfMemoryError, match="coordinates"):
         oomguard.fit(model, images()[0], boxes, verbose=0, policy=SHRINK)
 
 
@@ -141,7 +141,7 @@ def test_a_builder_that_fits_gives_the_model_it_would_have_built():
     keras.utils.set_random_seed(0)
     history = oomguard.fit(pooled, **job.arguments())
 
-    np.testing.assert_allclose(flat(history.model.weights), job.stock().weights, atol=1e-6)
+    np.testing.assert_allclose(flat(history.model.weights), job.plain().weights, atol=1e-6)
 
 
 def test_a_builder_gets_smaller_images_when_one_sample_does_not_fit(pool):
@@ -149,7 +149,7 @@ def test_a_builder_gets_smaller_images_when_one_sample_does_not_fit(pool):
         x, y = images()
         yield from zip(x[:, None], y[:, None], strict=True)
 
-    with pool.leaving(ROOM_MIB):
+    with pool.leaving(FREE_MIB):
         history = oomguard.fit(
             lambda shape: flattened(shape, 1, wide),
             batches(),
@@ -188,7 +188,7 @@ def test_a_builder_is_called_again_after_a_real_failure(pool):
 
 
 @pytest.mark.slow
-def test_a_builder_is_called_again_when_no_room_is_left_for_the_update(pool):
+def test_a_builder_is_called_again_when_no_memory_is_left_for_the_update(pool):
     ballast = []
 
     def squeeze(logs):

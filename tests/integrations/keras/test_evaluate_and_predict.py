@@ -43,17 +43,17 @@ def test_recovers_from_a_real_failure(method, pool):
 
 
 @pytest.mark.slow
-def test_validation_has_a_piece_size_of_its_own(pool):
+def test_validation_has_a_micro_batch_size_of_its_own(pool):
     job = Job(options={"batch_size": 16, "validation_batch_size": LARGE})
     validation = {"validation_data": sequences(LARGE, seed=1)}
-    reference = job.stock(**validation)
+    reference = job.plain(**validation)
     with pool.leaving(20):
-        job.assert_stock_fails(**validation)
+        job.assert_plain_fails(**validation)
     with pool.leaving(20):
         run = job.guarded(REACTIVE, **validation)
 
     job.assert_same(run, reference)
-    assert (run.actions("train"), run.report.piece_size) == ([], 16)
+    assert (run.actions("train"), run.report.micro_batch_size) == ([], 16)
     assert "split" in run.actions("evaluate")
 
 
@@ -81,29 +81,29 @@ def large_arrays():
     return Job(build, lambda: {"x": x, "y": x[:, 0], "validation_split": 0.5, "shuffle": False})
 
 
-STOCK_ON_LARGE_ARRAYS = """
+PLAIN_ON_LARGE_ARRAYS = """
 from tests.integrations.keras.test_evaluate_and_predict import TIGHT_MIB, large_arrays, memory
 
 with memory.Pool().leaving(TIGHT_MIB):
-    large_arrays().stock()
+    large_arrays().plain()
 """
 
 
 @pytest.mark.slow
 def test_arrays_larger_than_the_device_train_at_the_same_batch_size(pool):
     # Apart, since TensorFlow crashes when the CPU allocator refuses an array.
-    control = isolation.python("-c", STOCK_ON_LARGE_ARRAYS, env=memory.CAPPED_CPU)
+    control = isolation.python("-c", PLAIN_ON_LARGE_ARRAYS, env=memory.CAPPED_CPU)
     assert control.returncode != 0
     assert "ran out of memory trying to allocate 16.00MiB" in control.stderr
 
     job = large_arrays()
-    reference = job.stock()
+    reference = job.plain()
     del reference.model
     with pool.leaving(TIGHT_MIB):
         run = job.guarded()
 
     job.assert_same(run, reference)
-    assert (run.report.events, run.report.piece_size) == ([], 32)
+    assert (run.report.events, run.report.micro_batch_size) == ([], 32)
 
 
 def ending_with(function):
@@ -117,7 +117,7 @@ def test_predictions_that_are_not_one_row_a_sample_are_joined(pool):
     with pool.leaving(5):
         predictions = oomguard.predict(model, x, 96, 0, callbacks=[guard])
 
-    assert guard.report.piece_size < 96
+    assert guard.report.micro_batch_size < 96
     np.testing.assert_array_equal(predictions, expected)
 
 
@@ -138,4 +138,4 @@ def test_plans_ahead(steps_per_execution, pool):
 
     assert logs == pytest.approx(expected[1], rel=1e-5)
     assert guard.report.failed_allocations == 0
-    assert guard.report.piece_size < BATCH
+    assert guard.report.micro_batch_size < BATCH

@@ -102,9 +102,13 @@ def both_ways(pool, make, inputs=input_fn, policy=None, mib=TIGHT_MIB, steps=5):
     return report, apart
 
 
-def assert_stock_fails(pool, mib, unguarded, inputs=input_fn):
+def assert_plain_fails(pool, mib, unguarded, inputs=input_fn):
     with pool.leaving(mib), pytest.raises(tf.errors.ResourceExhaustedError):
         unguarded.train(inputs, steps=1)
+
+
+def caveats(report):
+    return [caveat.code for caveat in report.caveats]
 
 
 def actions(report):

@@ -1,4 +1,4 @@
-"""Models whose pieces cannot add up to the batch, and what the report says of them."""
+"""Models whose micro-batches cannot add up to the batch, and what the report says of them."""
 
 import pytest
 import tensorflow as tf
@@ -8,8 +8,6 @@ from tests.integrations.tf1 import jobs
 from tests.integrations.tf1.jobs import BATCH, TIGHT_MIB, actions, both_ways, v1
 
 pytestmark = [jobs.needs_estimator, pytest.mark.slow]
-
-PLAIN = "halving plainly, with an update for each piece"
 
 
 def guarded(pool, estimator, input_fn=jobs.input_fn, **policy):
@@ -21,7 +19,7 @@ def guarded(pool, estimator, input_fn=jobs.input_fn, **policy):
 
 def test_plain_halving_is_training_with_the_smaller_batch(pool):
     estimator = jobs.estimator()
-    assert guarded(pool, estimator, accumulate=False).caveats == [PLAIN]
+    assert jobs.caveats(guarded(pool, estimator, accumulate=False)) == ["update-per-micro-batch"]
     reference = jobs.estimator().train(lambda: jobs.input_fn().unbatch().batch(15), steps=4)
     assert jobs.distance(estimator, reference) < 1e-4
 
@@ -46,7 +44,7 @@ def step_first(loss):
 )
 def test_a_step_that_cannot_accumulate_halves_plainly_and_says_why(pool, parts, reason):
     [caveat] = guarded(pool, jobs.estimator(**parts), headroom=0.5).caveats
-    assert caveat.startswith(PLAIN) and reason in caveat
+    assert caveat.code == "update-per-micro-batch" and reason in caveat
 
 
 def test_batch_norm_is_named_and_its_averages_move_once_a_step(pool):
@@ -61,24 +59,24 @@ def test_batch_norm_is_named_and_its_averages_move_once_a_step(pool):
 
     estimator = jobs.estimator(model=model, update=update)
     caveats = guarded(pool, estimator).caveats
-    assert "statistics of a piece" in caveats[0] and "`norm/moving_mean`" in caveats[1]
+    assert caveats[0].code == "batch-statistics" and "`norm/moving_mean`" in caveats[1]
     assert estimator.get_variable_value("norm/moving_mean") == pytest.approx(1 - 0.5**4)
 
 
 @pytest.mark.parametrize(
-    ("mix", "caveat"),
+    ("mix", "codes"),
     [
-        (lambda x: tf.nn.dropout(x, 0.1), "random layers"),
-        (lambda x: x + tf.reverse(x, [0]), "the model mixes samples"),
+        (lambda x: tf.nn.dropout(x, 0.1), ["random-draws", "unchecked"]),
+        (lambda x: x + tf.reverse(x, [0]), ["mixes-samples"]),
     ],
 )
-def test_what_differs_between_pieces_is_a_caveat(pool, mix, caveat):
+def test_what_differs_between_micro_batches_is_a_caveat(pool, mix, codes):
     report = guarded(pool, jobs.estimator(model=lambda features: mix(jobs.network(features))))
-    assert len(report.caveats) == 1 and caveat in report.caveats[0]
+    assert jobs.caveats(report) == codes
 
 
 @pytest.mark.parametrize("source", ["shape", "params"])
-def test_a_model_that_needs_a_fixed_size_is_built_for_the_pieces(pool, source):
+def test_a_model_that_needs_a_fixed_size_is_built_for_the_micro_batches(pool, source):
     def model_fn(features, labels, mode, params):
         size = params["batch_size"] if source == "params" else labels.shape[0]
         predicted = tf.reshape(jobs.network(features), [size, jobs.LENGTH])
@@ -93,8 +91,8 @@ def test_a_model_that_needs_a_fixed_size_is_built_for_the_pieces(pool, source):
         return jobs.input_fn().unbatch().batch(BATCH, drop_remainder=True)
 
     report, distance = both_ways(pool, make, input_fn)
-    assert distance < 1e-4 and "needs a fixed size" in report.caveats[0]
-    assert "taken for a mean" in report.caveats[1]
+    assert distance < 1e-4
+    assert jobs.caveats(report) == ["built-smaller", "assumed-reduction", "unchecked"]
 
 
 def test_a_batch_with_no_common_first_axis_runs_whole(pool):
@@ -107,7 +105,7 @@ def test_a_batch_with_no_common_first_axis_runs_whole(pool):
     assert distance < 1e-6 and report.exact
 
 
-def test_other_errors_pass_through_pieces_untouched(pool):
+def test_other_errors_pass_through_micro_batches_untouched(pool):
     def loss(predicted, labels, features):
         return jobs.mean_error(tf.debugging.check_numerics(predicted / 0, "mine"), labels, features)
 

@@ -41,7 +41,9 @@ def flattening(model_dir=None, network=wide):
     )
 
 
-@pytest.mark.parametrize("mib", [MIB, 56], ids=["no room for slots", "none to initialise them"])
+@pytest.mark.parametrize(
+    "mib", [MIB, 56], ids=["no free memory for slots", "none to initialise them"]
+)
 def test_a_model_too_large_is_named_without_allocating_it(pool, mib):
     estimator = flattening()
     with pool.leaving(mib), pytest.raises(oomguard.OutOfMemoryError) as caught:
@@ -52,8 +54,8 @@ def test_a_model_too_large_is_named_without_allocating_it(pool, mib):
     assert estimator.latest_checkpoint() is None
 
 
-def test_stock_training_of_it_dies():
-    # In a child, since TensorFlow crashes if a constant that it folds finds no room.
+def test_plain_training_of_it_dies():
+    # In a child, since TensorFlow crashes if a constant that it folds finds no free memory.
     script = "from tests.integrations.tf1.test_downscale import *; flattening().train(images)"
     cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(MIB), "TF_CPP_MIN_LOG_LEVEL": "1"}
     child = isolation.python("-c", script, env=cap)
@@ -82,7 +84,7 @@ def test_a_real_failure_downscales_in_spite_of_the_runs_own_first_checkpoint(poo
 
     estimator = flattening(network=network)
     policy = oomguard.Policy(min_scale=0.25, plan_ahead=False, min_batch_size=2)
-    jobs.assert_stock_fails(pool, 24, flattening(network=network), images)
+    jobs.assert_plain_fails(pool, 24, flattening(network=network), images)
     with pool.leaving(24):
         report = oomguard.train(estimator, images, policy=policy)
     # The first smaller size can fail too, if the allocator hands one tensor all that is left.
@@ -116,8 +118,8 @@ def test_masks_shrink_with_their_images_when_one_sample_does_not_fit(pool):
 
     estimator = tf.estimator.Estimator(model_fn, config=jobs.run_config()).train(input_fn)
     attributes = dict(vars(estimator))
-    jobs.assert_stock_fails(pool, MIB, estimator, input_fn)
+    jobs.assert_plain_fails(pool, MIB, estimator, input_fn)
     with pool.leaving(MIB):
         report = oomguard.train(estimator, input_fn, policy=SHRINKING)
-    assert report.caveats == ["the images are downscaled"] and 0.25 <= report.scale < 0.8
+    assert jobs.caveats(report) == ["downscaled"] and 0.25 <= report.scale < 0.8
     assert estimator.get_variable_value("global_step") == 2 and vars(estimator) == attributes

@@ -21,7 +21,7 @@ def test_the_job_dies_unguarded(pool):
 def test_a_failure_at_the_first_step(pool):
     report, distance = jobs.both_ways(pool, jobs.estimator, policy=UNPLANNED)
     assert actions(report) == ["split"] and distance < 1e-4 and report.exact
-    assert (report.failed_allocations, report.repeated_steps, report.piece_size) == (1, 0, 15)
+    assert (report.failed_allocations, report.repeated_steps, report.micro_batch_size) == (1, 0, 15)
 
 
 def one_long_batch():
@@ -72,7 +72,7 @@ def test_a_late_failure_resumes_from_the_checkpoint_and_its_place_in_the_input(p
         )
         return estimator, hook, listener, result
 
-    reference, stock_hook, stock_listener, _ = run(tf.estimator.Estimator.train)
+    reference, plain_hook, plain_listener, _ = run(tf.estimator.Estimator.train)
     with pool.leaving(TIGHT_MIB):
         guarded, hook, listener, report = run(oomguard.train)
 
@@ -80,8 +80,8 @@ def test_a_late_failure_resumes_from_the_checkpoint_and_its_place_in_the_input(p
     assert (report.failed_allocations, report.repeated_steps, report.events[0].step) == (1, 2, 7)
     assert guarded.get_variable_value("global_step") == (9 if until else 10)
     assert jobs.distance(guarded, reference) < 1e-4
-    assert hook.losses == pytest.approx(stock_hook.losses[:5] + stock_hook.losses[3:], rel=1e-4)
-    assert sorted(set(listener.saved)) == stock_listener.saved
+    assert hook.losses == pytest.approx(plain_hook.losses[:5] + plain_hook.losses[3:], rel=1e-4)
+    assert sorted(set(listener.saved)) == plain_listener.saved
     assert hook.ended == listener.ended == 1
 
 
@@ -94,10 +94,10 @@ def test_an_input_that_starts_again_in_another_order_is_not_called_exact(pool):
 
     with pool.leaving(TIGHT_MIB):
         report = oomguard.train(jobs.estimator(), input_fn, max_steps=2, policy=UNPLANNED)
-    assert report.caveats == ["the input gave other batches when it was started again"]
+    assert jobs.caveats(report) == ["other-batches"]
 
 
-def test_the_smallest_piece_failing_is_final_and_leaves_the_checkpoint(pool):
+def test_the_smallest_micro_batch_failing_is_final_and_leaves_the_checkpoint(pool):
     estimator = jobs.estimator().train(jobs.input_fn, steps=1)
     before = jobs.weights(estimator)
     with pool.leaving(12), pytest.raises(oomguard.OutOfMemoryError) as caught:

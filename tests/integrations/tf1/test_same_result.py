@@ -53,7 +53,7 @@ def static_network(features):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_losses(pool, loss):
     report, distance = both_ways(pool, lambda: jobs.estimator(LOSSES[loss], model=static_network))
-    assert actions(report) == ["plan"] and report.piece_size < BATCH
+    assert actions(report) == ["plan"] and report.micro_batch_size < BATCH
     assert distance < 1e-4 and report.exact and report.failed_allocations == 0
 
 
@@ -137,7 +137,7 @@ def queue():
 @pytest.mark.parametrize("input_fn", [one_shot_iterator, constants, queue])
 def test_inputs_that_are_not_datasets(pool, input_fn):
     report, distance = both_ways(pool, jobs.estimator, input_fn, mib=TIGHT_MIB + 2)
-    assert actions(report) == ["plan"] and report.piece_size == BATCH // 2 and distance < 1e-4
+    assert actions(report) == ["plan"] and report.micro_batch_size == BATCH // 2 and distance < 1e-4
 
 
 @planned_or_not
@@ -217,5 +217,5 @@ def test_a_job_that_fits_is_built_once_and_left_alone():
     attributes = dict(vars(guarded))
     report = oomguard.train(guarded, jobs.input_fn, steps=2)
     assert built == ["IteratorGetNext"] * 2 and vars(guarded) == attributes
-    assert (report.events, report.piece_size) == ([], BATCH) and report.peak > 15 * 2**20
+    assert (report.events, report.micro_batch_size) == ([], BATCH) and report.peak > 15 * 2**20
     assert jobs.distance(guarded, reference) < 1e-6

@@ -1,4 +1,4 @@
-"""`oomguard.session` on the capped CPU. `tests/simulated/test_graph_mode.py` has it on cards."""
+"""`oomguard.session` on the capped CPU. `tests/simulated/test_graph_mode.py` has it on GPUs."""
 
 import pytest
 import tensorflow as tf
@@ -56,10 +56,10 @@ def test_a_config_keeps_its_settings_and_gains_soft_placement():
     with tf.Graph().as_default() as other, tf.device("/gpu:0"):
         doubled = v1.placeholder_with_default(2.0, []) * 2
     with (
-        v1.Session(graph=other, config=own) as stock,
+        v1.Session(graph=other, config=own) as plain,
         pytest.raises(tf.errors.InvalidArgumentError, match="Cannot assign a device"),
     ):
-        stock.run(doubled)
+        plain.run(doubled)
     with oomguard.session(graph=other, config=own) as session:
         assert session.run(doubled) == 4 and len(session.list_devices()) == 2
     assert own == v1.ConfigProto(device_count={"CPU": 2})
@@ -75,8 +75,8 @@ def test_a_model_too_large_is_named_before_the_initialiser_would_fail(leave_free
     assert error.diagnosis.cause == "model-too-large" and error.__cause__ is None
     assert "wide (16 MiB)" in str(error) and "slots 32 MiB" in str(error)
 
-    with v1.Session() as stock, pytest.raises(tf.errors.ResourceExhaustedError, match="OOM"):
-        stock.run(v1.global_variables_initializer())
+    with v1.Session() as plain, pytest.raises(tf.errors.ResourceExhaustedError, match="OOM"):
+        plain.run(v1.global_variables_initializer())
 
 
 def test_variables_that_are_made_later_are_checked_at_the_next_run(leave_free):

@@ -37,12 +37,12 @@ def test_a_session_config_keeps_its_settings_and_gains_the_defaults_it_displaced
     own = v1.ConfigProto(operation_timeout_in_ms=99_000)
     own.graph_options.rewrite_options.remapping = "OFF"
     before = own.SerializeToString()
-    estimator, stock, guarded = (
+    estimator, plain, guarded = (
         jobs.estimator(session_config=own),
         jobs.ConfigSpy(),
         jobs.ConfigSpy(),
     )
-    estimator.train(jobs.input_fn, [stock], steps=1)
+    estimator.train(jobs.input_fn, [plain], steps=1)
     oomguard.train(estimator, jobs.input_fn, [guarded], steps=1)
 
     def settings(config):
@@ -50,7 +50,7 @@ def test_a_session_config_keeps_its_settings_and_gains_the_defaults_it_displaced
         own_settings = config.operation_timeout_in_ms, rewrites.remapping == rewrites.OFF
         return *own_settings, config.allow_soft_placement, rewrites.meta_optimizer_iterations
 
-    assert settings(stock.config) == (99_000, True, False, 0)
+    assert settings(plain.config) == (99_000, True, False, 0)
     assert settings(guarded.config) == (99_000, True, True, 1)
     assert own.SerializeToString() == estimator.config.session_config.SerializeToString() == before
 

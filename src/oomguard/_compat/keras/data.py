@@ -1,7 +1,7 @@
 """Keeping Keras' input arrays and predictions off the device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -11,14 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._patching import intercepted
-
-_Array = np.ndarray[Any, Any]
+from oomguard._types import AnyTensor, Array, Function
 
 # What TensorFlow's kernels expect of a buffer.
 _ALIGNMENT = 64
 
 
-def host_tensor(parts: list[_Array], dtype: Any = None) -> tf.Tensor:
+def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
     """Joins `parts` into a tensor that takes nothing from a GPU or from a capped CPU allocator."""
     first = parts[0]
     if not (first.ndim and first.size and first.dtype.kind in "iuf"):
@@ -46,13 +45,11 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
             return array
         return host_tensor([array], keras.backend.floatx() if array.dtype.kind == "f" else None)
 
-    def on_host(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_host(original: Function, *args: Any, **kwargs: Any) -> Any:
         with tf.device("CPU"):
             return original(*args, **kwargs)
 
-    def construct(
-        original: Callable[..., Any], adapter: Any, x: Any, y: Any = None, **kw: Any
-    ) -> Any:
+    def construct(original: Function, adapter: Any, x: Any, y: Any = None, **kw: Any) -> Any:
         return on_host(original, adapter, *tf.nest.map_structure(adopt, (x, y)), **kw)
 
     if hasattr(keras, "ops"):
@@ -70,7 +67,7 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
 def predictions_on_host(keras: ModuleType) -> Iterator[None]:
     """Makes `predict` join its batches' outputs in host memory."""
 
-    def join(original: Callable[..., Any], tensors: list[Any]) -> Any:
+    def join(original: Function, tensors: list[AnyTensor]) -> Any:
         dense = all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in tensors)
         if dense and len({tuple(tensor.shape[1:]) for tensor in tensors}) == 1:
             return host_tensor([np.asarray(tensor) for tensor in tensors])

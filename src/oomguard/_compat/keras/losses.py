@@ -1,9 +1,9 @@
 """Seeing how Keras reduces each loss and each scalar metric over a batch."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal
 
@@ -11,6 +11,10 @@ import tensorflow as tf
 
 from oomguard._compat.keras.version import is_from_keras
 from oomguard._patching import intercepted
+from oomguard._types import AnyTensor, Function, Layer, Loss, Metric, Variable
+
+# The private function through which a loss's values pass: Keras 2's, then Keras 3's.
+_REDUCERS = (("utils.losses_utils", "apply_valid_mask"), ("losses.loss", "reduce_weighted_values"))
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,34 @@ class LossTerm:
 
 @contextmanager
 def rescaled_losses(
-    keras: ModuleType, rescale: Callable[[LossTerm, tf.Tensor], tf.Tensor]
+    keras: ModuleType,
+    rescale: Callable[[LossTerm, tf.Tensor], tf.Tensor],
+    note_unseen: Callable[[str], None],
 ) -> Iterator[None]:
-    """Replaces the result of each loss called in the block with `rescale(term, result)`."""
+    """Replaces the result of each loss called in the block with `rescale(term, result)`.
+
+    A loss whose reduction could not be watched is left as it is, and named to `note_unseen`.
+    """
     # For each loss now being called, what it gave Keras to reduce. Losses can call losses.
     calls: list[list[Any]] = []
 
-    def call(original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Function, loss: Loss, *args: Any, **kwargs: Any) -> Any:
         calls.append([])
         try:
             result = original(loss, *args, **kwargs)
         finally:
             seen = calls.pop()
-        return result if calls or not seen else rescale(_describe(loss, *seen), result)
+        if calls:
+            return result
+        if not seen:
+            note_unseen(loss.name)
+        return rescale(_describe(loss, *seen), result) if seen else result
 
     def reduce(
-        original: Callable[..., Any],
-        values: Any,
-        sample_weight: Any = None,
-        mask: Any = None,
+        original: Function,
+        values: AnyTensor,
+        sample_weight: AnyTensor = None,
+        mask: AnyTensor = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
@@ -60,28 +73,31 @@ def rescaled_losses(
             calls[-1][:] = values, sample_weight, mask
         return original(values, sample_weight, mask, *args, **kwargs)
 
-    def weigh(original: Callable[..., Any], values: Any, weight: Any, mask: Any, *args: Any) -> Any:
+    def weigh(
+        original: Function, values: AnyTensor, weight: Variable, mask: AnyTensor, *args: Any
+    ) -> Any:
         weights = reduce(original, values, weight, mask, *args)
         if mask is None or not isinstance(mask, tf.Tensor):
             return weights
-        # Keras 2 divides by the mask's total, which can be zero in a piece of a healthy batch.
+        # Keras 2 divides by the mask's total, which one micro-batch alone can make zero.
         return tf.where(tf.reduce_any(tf.cast(mask, tf.bool)), weights, tf.zeros_like(weights))
 
-    if hasattr(keras, "ops"):
-        inner = intercepted(
-            import_module("keras.src.losses.loss"), "reduce_weighted_values", reduce
-        )
-    else:
-        utilities = import_module(f"{keras.__name__}.src.utils.losses_utils")
-        inner = intercepted(utilities, "apply_valid_mask", weigh)
-    with intercepted(keras.losses.Loss, "__call__", call), inner:
+    is_keras3 = hasattr(keras, "ops")
+    home, name = _REDUCERS[is_keras3]
+    module = sys.modules.get(f"{keras.__name__}.src.{home}")
+    with ExitStack() as stack:
+        stack.enter_context(intercepted(keras.losses.Loss, "__call__", call))
+        if hasattr(module, name):
+            stack.enter_context(intercepted(module, name, reduce if is_keras3 else weigh))
         yield
 
 
-def _describe(loss: Any, values: Any, sample_weight: Any, mask: Any) -> LossTerm:
+def _describe(loss: Loss, values: AnyTensor, sample_weight: AnyTensor, mask: AnyTensor) -> LossTerm:
     function = getattr(loss, "fn", type(loss))
     name = getattr(function, "__name__", loss.name)
-    axis = getattr(loss, "_fn_kwargs", {}).get("axis", -1)
+    # A wrapped function's options are private. If they cannot be read, any axis may be meant.
+    options = getattr(loss, "_fn_kwargs", {"axis": 0} if hasattr(loss, "fn") else {})
+    axis = options.get("axis", -1)
     is_scalar = values.shape.rank == 0 if tf.is_tensor(values) else True
     # Circle loss compares each sample with the others.
     couples = is_scalar or name == "circle" or 0 in tf.nest.flatten(axis)
@@ -116,7 +132,7 @@ def noting_added_losses(
 ) -> AbstractContextManager[None]:
     """Calls `note(layer_name)` when a user's layer calls `add_loss` in the block."""
 
-    def add_loss(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_loss(original: Function, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         # Keras 2 makes a layer of a functional model's `add_loss`.
         if not is_from_keras(type(layer)) or type(layer).__name__ == "AddLoss":
             note(layer.name)
@@ -125,7 +141,7 @@ def noting_added_losses(
     return intercepted(keras.layers.Layer, "add_loss", add_loss)
 
 
-def metrics_of_users(metrics: Sequence[Any]) -> Iterator[str]:
+def metrics_of_users(metrics: Sequence[Metric]) -> Iterator[str]:
     """Yields the name of each metric whose class or function is not Keras' own."""
     for metric in metrics:
         if not (is_from_keras(type(metric)) and is_from_keras(getattr(metric, "_fn", metric))):
@@ -136,7 +152,7 @@ def metrics_of_users(metrics: Sequence[Any]) -> Iterator[str]:
 
 @contextmanager
 def reweighted_means(
-    keras: ModuleType, metrics: Sequence[Any], reweigh: Callable[[Any, Any, Any], Any]
+    keras: ModuleType, metrics: Sequence[Metric], reweigh: Callable[[Any, Any, Any], Any]
 ) -> Iterator[None]:
     """Replaces the weight of each update to a `Mean` with `reweigh(metric, values, weight)`.
 
@@ -145,11 +161,11 @@ def reweighted_means(
     """
 
     def update(
-        original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None
+        original: Function, metric: Metric, values: AnyTensor, sample_weight: AnyTensor = None
     ) -> Any:
         return original(metric, values, reweigh(metric, values, sample_weight))
 
-    def bound_update(metric: Any) -> Callable[..., Any]:
+    def bound_update(metric: Metric) -> Function:
         return lambda original, values, sample_weight=None: original(
             values, reweigh(metric, values, sample_weight)
         )

@@ -4,24 +4,27 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
+from oomguard._compat.tensorflow.replicas import per_replica
 from oomguard._patching import patched
+from oomguard._types import Layer, Model, Nest
 
 # Keras' own layers that run code of the user's, which may mix samples.
 _WRAPPERS_OF_USER_CODE = ("Lambda", "TFOpLambda", "SlicingOpLambda", "AddLoss", "TFSMLayer")
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: Model) -> list[Any]:
     """Returns the model and every layer in it, however deep."""
     return list(model._flatten_layers())
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: Model) -> list[Any]:
     """Returns the optimizers that the model or one of its layers keeps as an attribute."""
     found = {
         id(value): value
@@ -39,57 +42,71 @@ def _members(attribute: Any) -> Sequence[Any]:
     return attribute if isinstance(attribute, list | tuple) else [attribute]
 
 
-def overrides(model: Any, method: str) -> bool:
+def overrides(model: Model, method: str) -> bool:
     """Whether the user replaced one of `keras.Model`'s methods, in a subclass or on the model."""
     return not is_from_keras(getattr(model, method))
 
 
-def keeps_samples_apart(model: Any) -> bool:
+def keeps_samples_apart(model: Model) -> bool:
     """Whether the model is made only of Keras' own layers, none working across the batch axis."""
     for layer in layers_of(model):
         if not is_from_keras(type(layer)) or type(layer).__name__ in _WRAPPERS_OF_USER_CODE:
             return False
         # Keras 3 keeps `keras.ops` calls between layers as operations of their own.
-        if len(getattr(layer, "_operations", ())) > len(getattr(layer, "layers", ())):
-            return False
+        if is_keras3(layer) and isinstance(layer, keras_of(layer).Function):
+            operations = getattr(layer, "operations", None)
+            if operations is None or len(operations) > len(layer.layers):
+                return False
         functions = (getattr(layer, name, None) for name in ("activation", "activity_regularizer"))
         if not all(is_from_keras(function) for function in functions if function):
             return False
-        if 0 in tf.nest.flatten(getattr(layer, "axis", None)):
+        if _may_use_batch_axis(layer):
             return False
     return True
 
 
-def batch_normalizations(model: Any) -> list[str]:
+def _may_use_batch_axis(layer: Layer) -> bool:
+    axes = [axis for axis in tf.nest.flatten(getattr(layer, "axis", None)) if axis is not None]
+    if all(axis > 0 for axis in axes):
+        return False
+    # A negative axis counts from the end, so which one it is depends on the input's rank.
+    try:
+        rank = min(len(tensor.shape) for tensor in tf.nest.flatten(layer.input))
+    except (AttributeError, ValueError):
+        return True
+    return any(axis in (0, -rank) for axis in axes)
+
+
+def batch_normalizations(model: Model) -> list[str]:
     """Returns the names of the layers that normalise by the statistics of a training batch."""
     kind = keras_of(model).layers.BatchNormalization
     return [layer.name for layer in layers_of(model) if isinstance(layer, kind) and layer.trainable]
 
 
-def batch_padders(model: Any) -> list[str]:
+def batch_padders(model: Model) -> list[str]:
     """Returns the names of the layers that pad text to the longest in its batch."""
     return [
         layer.name
         for layer in layers_of(model)
         if isinstance(layer, keras_of(model).layers.TextVectorization)
-        and layer._output_mode == "int"
-        and not (layer._output_sequence_length or layer._ragged)
+        and (options := layer.get_config())["output_mode"] == "int"
+        and not (options["output_sequence_length"] or options["ragged"])
     ]
 
 
-def has_image_layers(model: Any) -> bool:
+def has_image_layers(model: Model) -> bool:
     """Whether a layer treats two axes as space. Rank alone does not make an input an image."""
     kinds = {kind.__name__ for layer in layers_of(model) for kind in type(layer).__mro__}
     return any("2D" in kind or kind == "Resizing" for kind in kinds)
 
 
-def stateful_layers(model: Any) -> list[str]:
+def stateful_layers(model: Model) -> list[str]:
     """Returns the names of the layers that carry a state for each row of the batch."""
     recurrent = keras_of(model).layers.RNN
     return [lay.name for lay in layers_of(model) if isinstance(lay, recurrent) and lay.stateful]
 
 
-def loss_meters(model: Any) -> list[Any]:
+def loss_meters(model: Model) -> list[Any]:
     """Returns the meters that weigh each value of an unreduced loss by the size of its batch.
 
     Those are Keras 2's. Keras 3 takes the values' mean first.
@@ -98,7 +115,7 @@ def loss_meters(model: Any) -> list[Any]:
     return [losses._total_loss_mean, *losses.metrics] if losses else []
 
 
-def output_meters(model: Any) -> list[Any]:
+def output_meters(model: Model) -> list[Any]:
     """Returns the meters that weigh a batch by its static size, and by 1 if that is unknown.
 
     Those are Keras 3's, for each output's loss. Only its first trace knows the size.
@@ -107,11 +124,11 @@ def output_meters(model: Any) -> list[Any]:
     return list(losses.metrics) if losses else []
 
 
-def uses_autograph(model: Any) -> bool:
+def uses_autograph(model: Model) -> bool:
     return not is_keras3(model)
 
 
-def steps_per_call(model: Any) -> int:
+def steps_per_call(model: Model) -> int:
     """Returns how many batches the present call of a step function should run."""
     if is_keras3(model):
         return int(getattr(model, "steps_per_execution", 1))
@@ -120,7 +137,7 @@ def steps_per_call(model: Any) -> int:
     return 1 if steps is None else int(steps.numpy())
 
 
-def look_up_test_function_at_each_step(model: Any) -> None:
+def look_up_test_function_at_each_step(model: Model) -> None:
     """Makes the `evaluate` that is under way heed changes to `model.test_function`.
 
     Keras 3's does. Keras 2's hands it to a local runner before any callback hears of the run.
@@ -134,14 +151,16 @@ def look_up_test_function_at_each_step(model: Any) -> None:
         frame = frame.f_back
 
 
-def lend_graph_to_tensorboard(model: Any, graph: tf.Graph) -> None:
-    """Keras 2's TensorBoard callback wants the graph of a stock step that may never have run."""
-    stock = None if is_keras3(model) else model.train_tf_function
-    if stock is not None and not hasattr(stock, "_concrete_variable_creation_fn"):
-        stock._concrete_variable_creation_fn = SimpleNamespace(graph=graph)  # Until its own trace.
+def lend_graph_to_tensorboard(model: Model, graph: tf.Graph) -> None:
+    """Keras 2's TensorBoard callback wants the graph of Keras' own step, which may not have run."""
+    unguarded = None if is_keras3(model) else model.train_tf_function
+    if unguarded is not None and not hasattr(unguarded, "_concrete_variable_creation_fn"):
+        unguarded._concrete_variable_creation_fn = SimpleNamespace(
+            graph=graph
+        )  # Until its own trace.
 
 
-def batches_of(model: Any, mode: str, source: Any) -> Iterator[Any]:
+def batches_of(model: Model, mode: str, source: Any) -> Iterator[Any]:
     """Yields and counts the batches of one call of `model.{mode}_function(source)`."""
     if is_keras3(model):
         # `predict` has already taken its batches; the others pass an iterator.
@@ -152,7 +171,7 @@ def batches_of(model: Any, mode: str, source: Any) -> Iterator[Any]:
         getattr(model, f"_{mode}_counter").assign_add(1, read_value=False)
 
 
-def _without_optionals(batch: Any) -> Any:
+def _without_optionals(batch: Nest) -> Any:
     """Keras 3 carries an optional input that is absent through `tf.data` as an empty `Optional`."""
     leaves = tf.nest.flatten(batch)
     if not any(isinstance(leaf, tf.experimental.Optional) for leaf in leaves):
@@ -161,13 +180,42 @@ def _without_optionals(batch: Any) -> Any:
     return tf.nest.pack_sequence_as(batch, present)
 
 
-def synchronised_logs(model: Any) -> Callable[[], dict[str, tf.Tensor]] | None:
-    """Returns how to get a step's logs across replicas, or None if they are the replicas' mean."""
-    return None if is_keras3(model) else model.get_metrics_result
+def logs_across_replicas(model: Model) -> Callable[[list[Nest], Sequence[bool]], Nest]:
+    """Returns what joins a step's logs from this worker's replicas, as Keras would.
+
+    That function also takes, for each flat entry, whether it is a metric's running result.
+    """
+
+    def mean(logs: list[Nest], _running: object = None) -> Nest:
+        return tf.nest.map_structure(lambda *values: sum(values) / len(values), *logs)
+
+    if is_keras3(model):
+        return mean
+    training = import_module(f"{keras_of(model).__name__}.src.engine.training")
+    strategy, method = model.distribute_strategy, model.distribute_reduction_method
+    metric_results = tf.function(model.get_metrics_result)
+
+    @tf.function(autograph=False)
+    def reduced(values: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        return training.reduce_per_replica(per_replica(values), strategy, method)
+
+    def join(logs: list[Nest], running: Sequence[bool]) -> Nest:
+        # A metric's result here covers one replica's samples. Whatever else a step returns is
+        # reduced by the model's `distribute_reduction_method`, which by default is a sum.
+        joined = tf.nest.flatten(mean(logs))
+        if plain := [position for position, is_running in enumerate(running) if not is_running]:
+            values = [[flat[position] for position in plain] for flat in map(tf.nest.flatten, logs)]
+            for position, value in zip(plain, reduced(values), strict=True):
+                joined[position] = value
+        result = tf.nest.pack_sequence_as(logs[0], joined)
+        is_metric = tf.nest.pack_sequence_as(logs[0], list(running))
+        return result | {name: it for name, it in metric_results().items() if is_metric.get(name)}
+
+    return join
 
 
 @contextmanager
-def any_input_size(model: Any) -> Iterator[None]:
+def any_input_size(model: Model) -> Iterator[None]:
     """Lets the model, and the models in it, be called on images of another size than declared.
 
     Their layers still check what they are given, so a `Dense` after a `Flatten` objects.

@@ -1,14 +1,17 @@
-"""Holding back an optimizer's update, and building its slots on their own."""
+"""Deferring an optimizer's update, and building its slots on their own."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.keras.object_state import ObjectState
 from oomguard._compat.keras.version import is_keras3
 from oomguard._patching import intercepted
+from oomguard._types import Function, Gradient, Optimizer, Variable
 
 
 @dataclass(frozen=True)
@@ -19,34 +22,32 @@ class ApplyCall:
         replay: Makes the call with the gradients given.
     """
 
-    optimizer: Any
-    variables: list[Any]
-    replay: Callable[[Sequence[Any]], object]
+    optimizer: Optimizer
+    variables: list[Variable]
+    replay: Callable[[Sequence[Gradient]], object]
 
 
 @contextmanager
-def held_updates(
-    optimizers: Sequence[Any], hold: Callable[[ApplyCall, list[Any]], None]
+def deferred_updates(
+    optimizers: Sequence[Optimizer], hold: Callable[[ApplyCall, list[Gradient]], None]
 ) -> Iterator[None]:
     """Passes each update that the block asks of `optimizers` to `hold(call, gradients)` instead."""
 
-    def hooks(optimizer: Any) -> dict[str, Callable[..., Any]]:
+    def hooks(optimizer: Optimizer) -> dict[str, Function]:
         # Horovod averages gradients as it computes them. That belongs with the update.
         reduce = getattr(optimizer, "_allreduce", None)
         reduce_later = False
 
-        def allreduce(_: Callable[..., Any], gradients: Any, variables: Any) -> Any:
+        def allreduce(_: Function, gradients: Any, variables: Any) -> Any:
             nonlocal reduce_later
             reduce_later = True
             return gradients
 
-        def apply_gradients(
-            original: Callable[..., Any], grads_and_vars: Any, *a: Any, **k: Any
-        ) -> Any:
+        def apply_gradients(original: Function, grads_and_vars: Any, *a: Any, **k: Any) -> Any:
             pairs = list(grads_and_vars)
             variables = [variable for _, variable in pairs]
 
-            def replay(gradients: Sequence[Any]) -> None:
+            def replay(gradients: Sequence[Gradient]) -> None:
                 if reduce and reduce_later:
                     gradients = reduce(list(gradients), variables)
                 original(list(zip(gradients, variables, strict=True)), *a, **k)
@@ -54,9 +55,7 @@ def held_updates(
             hold(ApplyCall(optimizer, variables, replay), [gradient for gradient, _ in pairs])
             return tf.no_op()
 
-        def apply(
-            original: Callable[..., Any], grads: Any, trainable_variables: Any = None
-        ) -> None:
+        def apply(original: Function, grads: Any, trainable_variables: Any = None) -> None:
             variables = list(trainable_variables or optimizer._trainable_variables)
             hold(ApplyCall(optimizer, variables, lambda g: original(g, variables)), list(grads))
 
@@ -72,11 +71,11 @@ def held_updates(
 
 @contextmanager
 def shrunk_loss_scales(
-    optimizers: Sequence[Any], shrink: Callable[[Any, tf.Tensor], tf.Tensor]
+    optimizers: Sequence[Optimizer], shrink: Callable[[Optimizer, tf.Tensor], tf.Tensor]
 ) -> Iterator[None]:
     """Replaces each loss that a `LossScaleOptimizer` scales with `shrink(optimizer, scaled)`."""
 
-    def hook(optimizer: Any) -> Callable[..., Any]:
+    def hook(optimizer: Optimizer) -> Function:
         return lambda original, loss: shrink(optimizer, original(loss))
 
     with ExitStack() as stack:
@@ -88,18 +87,20 @@ def shrunk_loss_scales(
 
 @contextmanager
 def before_fused_updates(
-    optimizers: Sequence[Any], notify: Callable[[tf.Variable], None]
+    optimizers: Sequence[Optimizer], notify: Callable[[tf.Variable], None]
 ) -> Iterator[None]:
     """Announces the writes of Keras 2's legacy optimizers, whose kernels call no `assign`."""
 
     def announce(
-        original: Callable[..., Any], gradient: Any, weight: Any, *a: Any, **k: Any
+        optimizer: Optimizer,
+        original: Function,
+        gradient: Gradient,
+        weight: Variable,
+        *a: Any,
+        **k: Any,
     ) -> Any:
-        optimizer = original.__self__  # type: ignore[attr-defined]
-        for variable in (
-            weight,
-            *(optimizer.get_slot(weight, n) for n in optimizer.get_slot_names()),
-        ):
+        slots = [optimizer.get_slot(weight, name) for name in optimizer.get_slot_names()]
+        for variable in (weight, *slots):
             notify(raw(variable))
         return original(gradient, weight, *a, **k)
 
@@ -108,39 +109,38 @@ def before_fused_updates(
             optimizer = outer.inner_optimizer if scales_loss(outer) else outer
             for name in ("_resource_apply_dense", "_resource_apply_sparse_duplicate_indices"):
                 if hasattr(optimizer, name):
-                    stack.enter_context(intercepted(optimizer, name, announce))
+                    stack.enter_context(intercepted(optimizer, name, partial(announce, optimizer)))
         yield
 
 
-def reduces_across_processes(optimizer: Any) -> bool:
+def reduces_across_processes(optimizer: Optimizer) -> bool:
     """Whether it is, or wraps, Horovod's `DistributedOptimizer`."""
     return hasattr(optimizer, "_allreduce")
 
 
-def strategy_of(optimizer: Any) -> tf.distribute.Strategy | None:
+def strategy_of(optimizer: Optimizer) -> tf.distribute.Strategy | None:
     """Returns the strategy in whose scope the optimizer was made."""
     inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
     return getattr(inner, "_distribution_strategy", None)
 
 
-def scales_loss(optimizer: Any) -> bool:
+def scales_loss(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "inner_optimizer")
 
 
-def is_built(optimizer: Any) -> bool:
+def is_built(optimizer: Optimizer) -> bool:
     if is_keras3(optimizer) or not scales_loss(optimizer):
         return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))
     return is_built(optimizer.inner_optimizer)
 
 
-def build(optimizer: Any, variables: Sequence[Any]) -> None:
+def build(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     """Allocates the slots as the first update would, or leaves the optimizer as it was."""
     if is_built(optimizer):
         return
-    parts = [optimizer, optimizer.inner_optimizer] if scales_loss(optimizer) else [optimizer]
+    inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
     with ExitStack() as undo:
-        for part in parts:
-            undo.callback(_restorer(part))
+        undo.callback(ObjectState([optimizer]).restore)
         if is_keras3(optimizer):
             from keras.src.backend import name_scope
 
@@ -149,45 +149,19 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer.built = True
         elif hasattr(optimizer, "build"):
             optimizer.build(list(variables))
-        elif hasattr(parts[-1], "_create_all_weights"):
-            parts[-1]._create_all_weights(variables)
+        elif hasattr(inner, "_create_all_weights"):
+            inner._create_all_weights(variables)
         undo.pop_all()
 
 
-def _restorer(optimizer: Any) -> Callable[[], None]:
-    """Attribute tracking holds containers by identity, so each is refilled in place."""
-    contents: dict[int, tuple[Any, Any]] = {}
-
-    def note(value: Any) -> None:
-        container = getattr(value, "__wrapped__", value) if isinstance(value, dict) else value
-        kind: Any = next((k for k in (list, dict, set) if isinstance(container, k)), None)
-        if kind and id(container) not in contents:
-            contents[id(container)] = container, kind.copy(container)
-            note(getattr(container, "__dict__", None))
-            for member in container.values() if kind is dict else ():
-                note(member)
-
-    for owner in (optimizer, getattr(optimizer, "_tracker", optimizer)):
-        note(vars(owner))
-
-    def restore() -> None:
-        for container, content in contents.values():
-            # Past the wrappers' own methods, which would refuse a checkpoint after a deletion.
-            kind = type(content)
-            kind.clear(container)
-            (kind.extend if kind is list else kind.update)(container, content)
-
-    return restore
-
-
-def state_of(optimizer: Any) -> list[tf.Variable]:
+def state_of(optimizer: Optimizer) -> list[tf.Variable]:
     """Returns the optimizer's slots and counters."""
     variables = optimizer.variables
     # Keras 2's list is also callable; the legacy optimizers have only the method.
     return [raw(variable) for variable in (variables() if callable(variables) else variables)]
 
 
-def raw(variable: Any) -> tf.Variable:
+def raw(variable: Variable) -> tf.Variable:
     """Returns the `tf.Variable` behind a Keras 3 variable or a Keras 2 `AutoCastVariable`."""
     if not isinstance(variable, tf.Variable):
         return variable._value

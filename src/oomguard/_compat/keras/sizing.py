@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.keras.version import is_from_keras, keras, keras_of
-from oomguard._patching import patched
+from oomguard._patching import intercepted
+from oomguard._types import Loss, Model
 
 # Layer-name counters, seed generators and the like, by module. Only some exist in each Keras.
 _GLOBALS = {
@@ -36,7 +37,7 @@ def is_model(instance: object) -> bool:
     return is_keras_object(instance) and isinstance(instance, keras_of(instance).Model)
 
 
-def declared_inputs(model: Any) -> Any:
+def declared_inputs(model: Model) -> Any:
     """Returns the inputs that a functional or sequential model was built for, or None."""
     functional = getattr(model, "_functional", None) or model
     for name in ("_inputs_struct", "_nested_inputs"):
@@ -50,7 +51,7 @@ def declared_inputs(model: Any) -> Any:
     return tf.TensorSpec([None, *shape[1:]]) if is_one_shape else None
 
 
-def loss_name(loss: Any) -> str:
+def loss_name(loss: Loss) -> str:
     """Returns a lower-case name for a loss given as a string, a function or an object."""
     return (
         loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
@@ -74,10 +75,10 @@ def model_from_hdf5(file: Any) -> Any:
     # Keras 2 applies its safe mode to this format only when told to.
     with (
         serialization.SafeModeScope(True),
-        patched(loader, "load_weights_from_hdf5_group", lambda *_, **__: None),
+        intercepted(loader, "load_weights_from_hdf5_group", lambda *_, **__: None),
     ):
         return loader.load_model_from_hdf5(file)
 
 
-def compiles_with_xla(model: Any) -> bool:
+def compiles_with_xla(model: Model) -> bool:
     return getattr(model, "jit_compile", None) is True and not model.run_eagerly

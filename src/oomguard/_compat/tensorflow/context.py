@@ -9,7 +9,7 @@ from tensorflow.python.util import _pywrap_util_port
 
 
 def devices_listed() -> bool:
-    """Whether TensorFlow has asked CUDA for its cards, which fixes their number and order."""
+    """Whether TensorFlow has asked CUDA for its GPUs, which fixes their number and order."""
     return context.context()._physical_devices is not None
 
 
@@ -46,7 +46,7 @@ def base_gpu_options() -> Any:
 
 
 def allow_growth_beside_limits() -> None:
-    """Makes `set_memory_growth` work on a card that has a limit.
+    """Makes `set_memory_growth` work on a GPU that has a limit.
 
     TensorFlow drops growth when a limit follows it and raises when it follows a limit, although
     the allocator supports both at once. Many scripts call it, and must go on working.

@@ -1,6 +1,6 @@
 """Stepping between an Estimator and its `model_fn`, and between a graph and its gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -10,25 +10,24 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import gradients_util
 
 from oomguard._patching import intercepted, patched
+from oomguard._types import ConfigProto, Estimator, Function
 
 
-def model_calls_through(
-    estimator: Any, handler: Callable[..., Any]
-) -> AbstractContextManager[None]:
+def model_calls_through(estimator: Estimator, handler: Function) -> AbstractContextManager[None]:
     """Routes calls of the `model_fn` through `handler(call, features, labels, mode, config)`."""
     return intercepted(estimator, "_call_model_fn", handler)
 
 
-def keep_model_calls_through(estimator: Any, handler: Callable[..., Any]) -> None:
+def keep_model_calls_through(estimator: Estimator, handler: Function) -> None:
     """As `model_calls_through`, for the rest of the estimator's life."""
     estimator._call_model_fn = partial(handler, estimator._call_model_fn)
 
 
-def with_params(estimator: Any, params: dict[str, Any]) -> AbstractContextManager[None]:
+def with_params(estimator: Estimator, params: dict[str, Any]) -> AbstractContextManager[None]:
     return patched(estimator, "_params", params)
 
 
-def with_session_config(estimator: Any, config: Any) -> AbstractContextManager[None]:
+def with_session_config(estimator: Estimator, config: ConfigProto) -> AbstractContextManager[None]:
     return patched(estimator, "_session_config", config)
 
 
@@ -39,13 +38,13 @@ def default_session_config() -> Any:
     return run_config.get_default_session_config()
 
 
-def input_of(estimator: Any, input_fn: Callable[..., Any]) -> tuple[Any, Any, list[Any]]:
+def input_of(estimator: Estimator, input_fn: Function) -> tuple[Any, Any, list[Any]]:
     """Returns the features, the labels and the hooks that start them, in the default graph."""
     return estimator._get_features_and_labels_from_input_fn(input_fn, tf.estimator.ModeKeys.TRAIN)
 
 
 @contextmanager
-def gradients_through(handler: Callable[..., Any]) -> Iterator[None]:
+def gradients_through(handler: Function) -> Iterator[None]:
     """Routes `tf.gradients` and tapes through `handler(differentiate, targets, sources)`.
 
     `differentiate()` returns what the call would have. A call that brings gradients of its own
@@ -86,7 +85,7 @@ def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractConte
     """
     types = {op_type for op_type, _ in factors}
 
-    def lookup(original: Callable[..., Any], registry: Any, op_type: str) -> Any:
+    def lookup(original: Function, registry: Any, op_type: str) -> Any:
         function = original(registry, op_type)
 
         def scaled(op: Any, gradient: tf.Tensor) -> Any:

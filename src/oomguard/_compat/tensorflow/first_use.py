@@ -10,6 +10,7 @@ from tensorflow.python.eager import context
 
 from oomguard._compat.tensorflow.context import allocators_exist
 from oomguard._patching import patched
+from oomguard._types import Function
 
 # Every way of listing or creating devices passes through one of these.
 _DOORS = (
@@ -25,7 +26,7 @@ def before_devices_are_used(action: Callable[[], object]) -> None:
     patches = ExitStack()
     pending = [action]
 
-    def watching(owner: Any, name: str) -> Callable[..., Any]:
+    def watching(owner: Any, name: str) -> Function:
         door = getattr(owner, name)
 
         @functools.wraps(door)

@@ -1,6 +1,6 @@
 """Tracing, inspecting and calling concrete functions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,26 +8,25 @@ import tensorflow as tf
 from tensorflow.python.eager import context, wrap_function
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
 
-from oomguard._patching import patched
-
-ConcreteFunction = Any
+from oomguard._patching import intercepted
+from oomguard._types import ConcreteFunction, Function, Variable
 
 # Smaller tensors are not worth the parallelism that ordering them would cost.
 _LARGE_ELEMENTS = 2**14
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograph(function: Function) -> Function:
     """Returns `function` with its Python control flow converted, as `tf.function` would do."""
     autograph = tf.__internal__.autograph
     context = autograph.control_status_ctx()
     return autograph.tf_convert(function, type(context)(type(context.status).ENABLED))
 
 
-def unwrapped(function: Any) -> tuple[Callable[..., Any], bool]:
+def unwrapped(function: Any) -> tuple[Function, bool]:
     """Returns the Python behind a `tf.function`, and whether that asked for XLA.
 
-    Called as it is, a `tf.function` would keep the trace in which its update is held back.
+    Called as it is, a `tf.function` would keep the trace in which its update is deferred.
     """
     if not hasattr(function, "python_function"):
         return function, False
@@ -63,7 +62,9 @@ def written_variables(function: ConcreteFunction) -> list[tf.Variable]:
     return [variable for variable in graph.variables if id(variable.handle) in written]
 
 
-def operations_using(function: ConcreteFunction, variables: Sequence[Any]) -> list[tf.Operation]:
+def operations_using(
+    function: ConcreteFunction, variables: Sequence[Variable]
+) -> list[tf.Operation]:
     """Returns the top-level operations that read or write one of `variables`."""
     handles = {id(variable.handle) for variable in variables}
     captures = function.graph.captures
@@ -86,9 +87,7 @@ def one_variable_at_a_time() -> Iterator[None]:
     """
     last_write: dict[tf.Graph, tf.Operation] = {}
 
-    original = func_graph.FuncGraph._create_op_internal
-
-    def create(graph: tf.Graph, *args: Any, **kwargs: Any) -> Any:
+    def create(original: Function, graph: tf.Graph, *args: Any, **kwargs: Any) -> Any:
         op = original(graph, *args, **kwargs)
         if op.graph is graph and op.inputs:
             if graph in last_write and any(map(_is_large, op.outputs)):
@@ -97,8 +96,7 @@ def one_variable_at_a_time() -> Iterator[None]:
                 last_write[graph] = op
         return op
 
-    # For every thread, since a strategy traces each replica in one of its own.
-    with patched(func_graph.FuncGraph, "_create_op_internal", create):
+    with intercepted(func_graph.FuncGraph, "_create_op_internal", create):
         yield
 
 

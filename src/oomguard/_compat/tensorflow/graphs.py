@@ -9,7 +9,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 
-from oomguard._patching import patched
+from oomguard._patching import intercepted
+from oomguard._types import Function
 
 
 def called_graph(operation: tf.Operation, name: str) -> tf.Graph:
@@ -35,17 +36,16 @@ def hollow_variable(shape: tf.TensorShape, dtype: tf.DType, **options: Any) -> t
 def traces_discarded() -> Iterator[None]:
     """Has every `tf.function` trace a copy of itself, so that none caches a hollow variable."""
     function_type = type(tf.function(lambda: None))
-    call = function_type.__call__
     copies: dict[Any, Any] = {}
 
-    def call_copy(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_copy(call: Function, function: Any, *args: Any, **kwargs: Any) -> Any:
         if function not in copies:
             # A function restored from a SavedModel has no Python to trace again.
             restored = type(function) is not function_type
             copies[function] = function if restored else function._clone(function.python_function)
         return call(copies[function], *args, **kwargs)
 
-    with patched(function_type, "__call__", call_copy):
+    with intercepted(function_type, "__call__", call_copy):
         yield
 
 
@@ -53,7 +53,10 @@ def traces_discarded() -> Iterator[None]:
 def graph_resets_ignored() -> Iterator[None]:
     """Builders often call Keras' `clear_session`, which refuses to run inside a graph."""
     stack = ops._default_graph_stack
-    with patched(stack, "is_cleared", lambda: True), patched(stack, "reset", lambda: None):
+    with (
+        intercepted(stack, "is_cleared", lambda _: True),
+        intercepted(stack, "reset", lambda _: None),
+    ):
         yield
 
 

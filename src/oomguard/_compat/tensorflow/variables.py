@@ -11,6 +11,7 @@ from tensorflow.python.ops.resource_variable_ops import (
 )
 
 from oomguard._patching import intercepted
+from oomguard._types import Function
 
 _WRITE_PREFIXES = ("assign", "scatter_")
 # Creators run from the highest priority down. A strategy's has 100, and `tf.function`'s 50.
@@ -21,7 +22,7 @@ _AFTER_STRATEGIES = 75
 def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
     """Calls `notify(variable)` ahead of each `assign` or `scatter` that this thread makes."""
 
-    def write(original: Callable[..., Any], variable: tf.Variable, *args: Any, **kw: Any) -> Any:
+    def write(original: Function, variable: tf.Variable, *args: Any, **kw: Any) -> Any:
         notify(variable)
         return original(variable, *args, **kw)
 
@@ -40,7 +41,7 @@ def variables_created_eagerly() -> Iterator[None]:
     trace a second time.
     """
 
-    def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
+    def create(next_creator: Function, **arguments: Any) -> Any:
         if tf.is_symbolic_tensor(arguments["initial_value"]):
             return next_creator(**arguments)
         with tf.init_scope():

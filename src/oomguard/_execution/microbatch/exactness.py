@@ -1,178 +1,163 @@
-"""What splitting does to a particular step's result: read from its trace, or measured."""
+"""The exactness check: how a step's micro-batches add up, and why they may not."""
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras.losses import metrics_of_users
 from oomguard._execution.batch import Batch
-from oomguard._execution.executor import Executor
-from oomguard._execution.microbatch.loss_factors import piece_weights
-from oomguard._execution.microbatch.outputs import concatenate
+from oomguard._execution.loss_factors import loss_factors
+from oomguard._execution.microbatch.accumulation import Accumulation
+from oomguard._execution.microbatch.sketch import TOLERANCE, sample_of, sketches_agree
 from oomguard._execution.rollback import Snapshot, is_random_state
+from oomguard._messages import Caveat, caveat
+from oomguard._types import Array, Gradient, Nest
 
-_Sketch = list[np.ndarray[Any, Any]]
-
-_SKETCH_LENGTH = 1024
-_TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 3e-2
 _NOISE = 0.15
 
 
-def audit(program: Executor, batch: Batch, piece_size: int) -> list[str]:
-    """Works out how the program's pieces add up, and returns each reason why they may not."""
-    sparse_caveats = _find_shared_rows(program, batch.slice(0, max(piece_size // 2, 1)))
-    program.summed = _sums_its_loss(program, batch, piece_size)
-    program.summed_outputs = find_summed_outputs(program, batch, piece_size)
-    caveats = _caveats_of_splitting(program, batch, piece_size)
-    return sparse_caveats + caveats + _caveats_of_metrics(program)
+def check_exactness(accumulation: Accumulation, batch: Batch, size: int) -> list[Caveat]:
+    """Returns each reason why micro-batches of `size` may change the result.
+
+    The first call runs trials, which also tell `accumulation` how to add up the results.
+    """
+    if accumulation.caveats is None:
+        sparse = _find_shared_rows(accumulation, batch.slice(0, max(size // 2, 1)))
+        accumulation.summed = _sums_its_loss(accumulation, batch, size)
+        find_summed_outputs(accumulation, batch, size)
+        found = [*sparse, *_caveats(accumulation, size), *_mixing(accumulation, batch, size)]
+        accumulation.caveats = found
+    return accumulation.caveats
 
 
-def _find_shared_rows(program: Executor, samples: Batch) -> list[str]:
+def find_summed_outputs(accumulation: Accumulation, batch: Batch, size: int) -> set[int]:
+    """Returns the positions of a custom step's totals, which two copies of some samples double.
+
+    Where that is unclear, counts add up, and so do other numbers if the loss does.
+    """
+    trace = accumulation.trace
+    if accumulation.summed_outputs is not None or trace.step.is_built_in:
+        return accumulation.summed_outputs or set()
+    ratios = [math.nan] * len(trace.outputs_of_batch)
+    is_count = [False] * len(ratios)
+    if size > 1:
+        samples = batch.slice(0, size // 2)
+        results = (_outputs(accumulation, Batch.joined([samples] * copies)) for copies in (1, 2))
+        for position, (once, twice) in enumerate(zip(*results, strict=True)):
+            if _is_numeric(once) and (norm := np.linalg.norm(_digest(once))):
+                ratios[position] = float(np.linalg.norm(_digest(twice)) / norm)
+            is_count[position] = _is_numeric(once) and once.dtype.is_integer
+    like_the_loss = accumulation.summed and not trace.rescaling.has_opaque_loss
+
+    def is_summed(position: int) -> bool:
+        if any(abs(ratios[position] / clear - 1) < _NOISE for clear in (1, 2)):
+            return ratios[position] > math.sqrt(2)
+        return trace.outputs_of_batch[position] and (is_count[position] or like_the_loss)
+
+    accumulation.summed_outputs = set(filter(is_summed, range(len(ratios))))
+    return accumulation.summed_outputs
+
+
+def _find_shared_rows(accumulation: Accumulation, samples: Batch) -> list[Caveat]:
     """A second copy of some samples adds no rows to a sparse gradient if they share lookups."""
-    if not any(isinstance(spec, tf.IndexedSlicesSpec) for spec in program.piece.gradient_specs):
+    if not any(isinstance(s, tf.IndexedSlicesSpec) for s in accumulation.trace.gradient_specs):
         return []
-    once, twice = map(program.accumulation.sparse_rows, (samples, _doubled(samples)))
+    once, twice = map(accumulation.sparse_rows, (samples, Batch.joined([samples] * 2)))
     counts = list(zip(once, twice, strict=True))
-    program.accumulation.shared_rows = {i for i, (a, b) in enumerate(counts) if 0 < a == b}
-    if all(b in (a, 2 * a) for a, b in counts):
-        return []
-    return ["a table is read both for each sample and for the batch, so its gradient has more rows"]
+    accumulation.shared_rows = {i for i, (a, b) in enumerate(counts) if 0 < a == b}
+    return [] if all(b in (a, 2 * a) for a, b in counts) else [caveat("sparse-rows")]
 
 
-def _doubled(samples: Batch) -> Batch:
-    return Batch(
-        samples.nest([concatenate([t, t]) if t.shape.rank else t for t in samples.tensors])
-    )
-
-
-def _sums_its_loss(program: Executor, batch: Batch, piece_size: int) -> bool:
+def _sums_its_loss(accumulation: Accumulation, batch: Batch, size: int) -> bool:
     """Finds out whether a loss that the user's own code reduces is a sum or a mean.
 
     Two copies of some samples give twice the gradient of one under a sum, and the same under a
     mean, BatchNorm or not. Random layers blur the ratio, so an unclear one is measured again.
     """
-    half = piece_size // 2
-    if half == 0 or (program.step.is_stock and not program.piece.weighing.has_opaque_loss):
+    half = size // 2
+    if half == 0 or not _reduces_its_own_loss(accumulation):
         return False
     ratios = []
     for start in range(0, batch.size - half + 1, half)[:5]:
-        doubled = _doubled(batch.slice(start, start + half))
-        pairs = zip(_sketch(program, doubled, 1), _sketch(program, doubled, 2), strict=True)
+        doubled = Batch.joined([batch.slice(start, start + half)] * 2)
+        pairs = zip(*(_sketch(accumulation, doubled, count) for count in (1, 2)), strict=True)
         norms = [(np.linalg.norm(together), np.linalg.norm(apart)) for together, apart in pairs]
         usable = [float(together / apart) for together, apart in norms if 0 < apart < math.inf]
         if usable:
             ratios.append(max(usable))
-            if min(abs(ratios[-1] - 1), abs(ratios[-1] - 2)) < _TOLERANCE:
+            if min(abs(ratios[-1] - 1), abs(ratios[-1] - 2)) < TOLERANCE:
                 return ratios[-1] > math.sqrt(2)
     return bool(ratios) and statistics.median(ratios) > math.sqrt(2)
 
 
-def find_summed_outputs(program: Executor, batch: Batch, piece_size: int) -> set[int]:
-    """Returns the positions of a custom step's totals, which two copies of some samples double.
-
-    Where that is unclear, counts add up, and so do other numbers if the loss does.
-    """
-    if program.step.is_stock:
-        return set()
-    piece = program.piece
-    ratios = [math.nan] * len(piece.outputs_of_batch)
-    is_count = [False] * len(ratios)
-    if piece_size > 1:
-        samples = batch.slice(0, piece_size // 2)
-        pairs = zip(_outputs(program, samples), _outputs(program, _doubled(samples)), strict=True)
-        for position, (once, twice) in enumerate(pairs):
-            if _is_numeric(once) and (norm := np.linalg.norm(_digest(once))):
-                ratios[position] = float(np.linalg.norm(_digest(twice)) / norm)
-            is_count[position] = _is_numeric(once) and once.dtype.is_integer
-    like_the_loss = program.summed and not piece.weighing.has_opaque_loss
-
-    def is_summed(position: int) -> bool:
-        if any(abs(ratios[position] / clear - 1) < _NOISE for clear in (1, 2)):
-            return ratios[position] > math.sqrt(2)
-        return piece.outputs_of_batch[position] and (is_count[position] or like_the_loss)
-
-    return set(filter(is_summed, range(len(ratios))))
+def _reduces_its_own_loss(accumulation: Accumulation) -> bool:
+    trace = accumulation.trace
+    return trace.rescaling.has_opaque_loss or not trace.step.is_built_in
 
 
-def _outputs(program: Executor, part: Batch) -> list[Any]:
-    with Snapshot(program.piece.written).restored():
-        return tf.nest.flatten(program.piece_for(part)(part.tensors, piece_weights()).outputs)
+def _caveats(accumulation: Accumulation, size: int) -> Iterator[Caveat]:
+    """Yields those that the trace itself shows."""
+    trace = accumulation.trace
+    yield from (*trace.step.caveats, *trace.rescaling.caveats)
+    if accumulation.summed:
+        yield caveat("assumed-reduction", reduction="sum", reason="it grows with the batch")
+    elif size == 1 and _reduces_its_own_loss(accumulation):
+        yield caveat("assumed-reduction", reduction="mean", reason="one sample cannot show which")
+    if len(trace.calls) > 1 or not trace.ends_with_updates:
+        yield caveat("deferred-updates")
+    if _draws_random_numbers(accumulation):
+        yield caveat("random-draws")
+    if paced := accumulation.paced:
+        yield caveat("moving-state", name=paced[0].name, how="by the micro-batches' mean change")
+    averaged = trace.rescaling.averaged_metrics
+    yield from (caveat("averaged-metric", name=name) for name in averaged)
+    own = (name for name in metrics_of_users(trace.step.metrics()) if name not in averaged)
+    yield from (caveat("own-metric", name=name) for name in own)
 
 
-def _caveats_of_metrics(program: Executor) -> list[str]:
-    averaged = dict.fromkeys(program.piece.weighing.averaged_metrics)
-    own = [name for name in metrics_of_users(program.step.metrics()) if name not in averaged]
-    return [f"the metric `{name}` is averaged over pieces" for name in averaged] + [
-        f"the metric `{name}` sees one piece at a time" for name in own
-    ]
+def _mixing(accumulation: Accumulation, batch: Batch, size: int) -> Iterator[Caveat]:
+    """Compares a micro-batch with its two halves, unless the model is known not to mix samples."""
+    if accumulation.trace.step.keeps_samples_apart and batch.is_dense:
+        return
+    if size == 1:
+        yield caveat("unchecked", reason="a micro-batch is a single sample")
+    elif _draws_random_numbers(accumulation):
+        yield caveat("unchecked", reason="random layers make any two trials differ")
+    else:
+        function = accumulation.trace.function
+        whole, halves = (_sketch(accumulation, batch.slice(0, size), count) for count in (1, 2))
+        if not sketches_agree(whole, halves, function.graph.get_operations() if function else ()):
+            yield caveat("mixes-samples")
 
 
-def _caveats_of_splitting(program: Executor, batch: Batch, piece_size: int) -> list[str]:
-    step, piece = program.step, program.piece
-    caveats = [*step.doubts, *dict.fromkeys(piece.weighing.doubts)]
-    if program.summed:
-        caveats.append("the loss grows with the batch, so its pieces are added, not averaged")
-    elif piece_size == 1 and (piece.weighing.has_opaque_loss or not step.is_stock):
-        caveats.append("the loss is taken to be a mean over samples; one at a time cannot show it")
-    if len(piece.calls) > 1 or not piece.ends_with_updates:
-        caveats.append("the step's updates all wait for the last piece, so none sees another's")
-    if any(map(is_random_state, piece.written)) or piece.has_random_kernels:
-        caveats.append("random layers such as Dropout draw other numbers, with the same odds")
-    if caveats:
-        return caveats
-
-    if program.accumulation.paced:
-        return [f"`{program.accumulation.paced[0].name}` moves by the mean of the pieces' changes"]
-    if step.keeps_samples_apart and batch.is_dense:
-        return []
-    if piece_size == 1:
-        return ["the model has layers of its own, and single samples cannot show if they mix any"]
-    if not _halves_agree(program, batch.slice(0, piece_size)):
-        return ["a trial piece differed from its two halves: the model mixes samples"]
-    return []
+def _draws_random_numbers(accumulation: Accumulation) -> bool:
+    trace = accumulation.trace
+    return trace.has_random_kernels or any(map(is_random_state, trace.written))
 
 
-def _halves_agree(program: Executor, piece: Batch) -> bool:
-    traced = program.piece.traced
-    types = (
-        {t.dtype for op in traced.graph.get_operations() for t in op.outputs} if traced else set()
-    )
-    tolerance = _HALF_PRECISION_TOLERANCE if types & {tf.float16, tf.bfloat16} else _TOLERANCE
-    return all(
-        whole.shape == halves.shape
-        and np.linalg.norm(whole - halves) <= tolerance * np.linalg.norm(whole)
-        for whole, halves in zip(
-            _sketch(program, piece, 1), _sketch(program, piece, 2), strict=True
-        )
-    )
+def _outputs(accumulation: Accumulation, samples: Batch) -> list[Nest]:
+    trace = accumulation.traces.for_micro_batch(samples)
+    with Snapshot(trace.written).restored():
+        return tf.nest.flatten(trace(samples.tensors, loss_factors()).outputs)
 
 
-def _sketch(program: Executor, batch: Batch, count: int) -> _Sketch:
+def _sketch(accumulation: Accumulation, batch: Batch, count: int) -> list[Array]:
     """Returns a small linear digest of the gradients or, if there are none, of each output."""
-    gradients, outputs = _attempt(program, batch, count)
+    with Snapshot(accumulation.trace.written).restored():
+        (gradients, outputs), _ = accumulation(batch, count)
     if gradients:
         return [np.concatenate([_digest(gradient) for gradient in gradients])]
-    tensors = tf.nest.flatten(outputs, expand_composites=True)
-    return [_digest(t) for t in tensors if _is_numeric(t)]
+    return [_digest(t) for t in tf.nest.flatten(outputs, expand_composites=True) if _is_numeric(t)]
 
 
-def _attempt(program: Executor, batch: Batch, count: int) -> tuple[list[Any], Any]:
-    with Snapshot(program.piece.written).restored():
-        return program.accumulation(
-            batch, count, summed=program.summed, summed_outputs=program.summed_outputs or ()
-        )
-
-
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
 
 
-def _digest(tensor: Any) -> np.ndarray[Any, Any]:
+def _digest(tensor: Gradient) -> Array:
     if isinstance(tensor, tf.IndexedSlices):
         tensor = tf.math.unsorted_segment_sum(tensor.values, tensor.indices % 16, 16)
-    flat = tf.reshape(tensor, [-1])
-    # An odd stride visits every column of the usual power-of-two layer.
-    return np.asarray(flat[:: flat.shape[0] // _SKETCH_LENGTH | 1]).astype(np.float64)
+    return np.asarray(sample_of(tensor)).astype(np.float64)

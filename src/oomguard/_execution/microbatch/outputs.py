@@ -1,37 +1,38 @@
-"""Combining what a step returned for each piece into what it would have for the batch."""
+"""Combining what a step returned for each micro-batch into what it would have for the batch."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras.data import host_tensor
+from oomguard._execution.batch import concatenate
+from oomguard._types import AnyTensor, Nest
 
 
-def to_host(outputs: Any) -> Any:
+def to_host(outputs: Nest) -> Nest:
     """Returns `outputs` in host memory, so that the device's copy can go."""
 
-    def move(tensor: Any) -> Any:
+    def move(tensor: AnyTensor) -> AnyTensor:
         return host_tensor([np.asarray(tensor)]) if isinstance(tensor, tf.Tensor) else tensor
 
     return tf.nest.map_structure(move, outputs, expand_composites=True)
 
 
-def join_pieces(
-    outputs: Sequence[Any],
+def join_outputs(
+    outputs: Sequence[Nest],
     sizes: Sequence[int],
     running: Sequence[bool],
     *,
     summed: Collection[int] = (),
     predicting: bool = False,
-) -> Any:
+) -> Nest:
     """Joins each output in the way that suits it.
 
     Args:
-        running: Which are a metric's running result, and so the last piece's.
+        running: Which are a metric's running result, and so the last micro-batch's.
         summed: The positions of those that add up. Other floats are averaged by `sizes`.
-        predicting: Whether every tensor is rows, as Keras takes it between batches.
+        predicting: Whether to concatenate every tensor, as Keras does between batches.
     """
     columns = zip(*map(tf.nest.flatten, outputs), strict=True)
     joined = []
@@ -51,29 +52,17 @@ def join_pieces(
     return tf.nest.pack_sequence_as(outputs[-1], joined)
 
 
-def _are_rows(parts: Sequence[Any], sizes: Sequence[int]) -> bool:
+def _are_rows(parts: Sequence[AnyTensor], sizes: Sequence[int]) -> bool:
     lengths = [part.shape[0] for part in parts]
     return lengths == list(sizes) or len({tuple(part.shape) for part in parts}) > 1
 
 
-def _join_rows(parts: Sequence[Any]) -> Any:
+def _join_rows(parts: Sequence[AnyTensor]) -> AnyTensor:
     shapes = sorted({tuple(part.shape) for part in parts})
     if isinstance(parts[0], tf.Tensor) and len({shape[1:] for shape in shapes}) > 1:
         raise ValueError(
-            "The batch had to be split, so each output should differ between pieces in its first "
-            f"dimension only. Received one with the shapes {shapes}. Put the batch axis first and "
-            "give the others a fixed size, or lower the batch size."
+            "The batch had to be split, so each output should differ between micro-batches only "
+            f"in its first dimension. Received one with the shapes {shapes}. Put the batch axis "
+            "first and give the others a fixed size, or lower the batch size."
         )
     return concatenate(parts)
-
-
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Joins tensors along their first axis, in host memory."""
-    if len(parts) == 1:
-        return parts[0]
-    if isinstance(parts[0], tf.Tensor):
-        return host_tensor([np.atleast_1d(part) for part in parts])
-    with tf.device("CPU"):
-        if isinstance(parts[0], tf.SparseTensor):
-            return tf.sparse.concat(0, list(parts), expand_nonconcat_dims=True)
-        return tf.concat(list(parts), axis=0)

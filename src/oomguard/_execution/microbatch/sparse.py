@@ -1,4 +1,4 @@
-"""Joining the pieces of a sparse gradient into the very rows that the whole batch would give.
+"""Joining the micro-batches' sparse gradients into the rows that the whole batch would give.
 
 Rows with the same index are not interchangeable with their sum: clipping, and Keras 3's
 optimizers, square each row as it comes.

@@ -1,8 +1,5 @@
 """`OOMGuard`: recovery for `model.fit`, `evaluate` and `predict`, from inside their loops."""
 
-import logging
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -10,23 +7,20 @@ import tensorflow as tf
 from oomguard._compat.keras import models
 from oomguard._devices.configure import advise_if_unconfigured
 from oomguard._execution.monitor import Monitor
-from oomguard._images.scale import Scale
-from oomguard._images.scaling import Scaling
+from oomguard._images.scaling import TRAINED_SCALES, Scaling
 from oomguard._integrations.keras.steps import PHASES, GuardedFunction, why_unguardable
 from oomguard._policy import Policy, policy_or_default
-from oomguard._report import Report, record
-
-SCALES: "weakref.WeakKeyDictionary[Any, Scale]" = weakref.WeakKeyDictionary()
-"""The size that each downscaled model was trained at, kept off the model's own state."""
+from oomguard._report import Report, Reporter
+from oomguard._types import Function, Model
 
 _Logs = dict[str, Any] | None
 
 
 class OOMGuard(tf.keras.callbacks.Callback):
-    """Splits each batch that does not fit in memory, and adds its pieces into one update.
+    """Runs each batch that does not fit in memory as micro-batches, with one update.
 
-    Put it first among the callbacks, so that the others see `peak_memory_mib` and `pieces` in
-    each epoch's logs.
+    Put it first among the callbacks, so that the others see what it adds to each epoch's logs:
+    `peak_memory_mib`, and `pieces`, the most micro-batches that a batch was split into.
 
     Args:
         policy: What it may do. By default, only what keeps the result.
@@ -42,7 +36,6 @@ class OOMGuard(tf.keras.callbacks.Callback):
         # Keras 2 would otherwise copy every step's logs to the host for this callback.
         self._supports_tf_logs = True
         self._outermost: str | None = None
-        self._can_rebuild = False
         self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -75,7 +68,7 @@ class OOMGuard(tf.keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         _, function = self._functions.get("train", (None, None))
-        entries = self._monitor.end_epoch(function.narrator.finished if function else 0)
+        entries = self._monitor.end_epoch(function.reporter.step if function else 0)
         if logs is not None:
             logs.update(entries)
 
@@ -93,24 +86,19 @@ class OOMGuard(tf.keras.callbacks.Callback):
         self._outermost, self._functions = mode, {}
         self.report = self._new_report()
         self._monitor = Monitor(self.report)
-        self._scaling = self._new_scaling(PHASES[mode])
+        self._scaling = self._new_scaling()
+        self._scaling.announce(Reporter(self.report))
         if advice := advise_if_unconfigured():
-            record(self.report, "advice", advice, level=logging.INFO)
+            Reporter(self.report).event("not-configured", advice=advice)
 
     def _new_report(self) -> Report:
         return Report()
 
-    def _new_scaling(self, phase: str) -> Scaling:
-        obstacle = None if models.has_image_layers(self.model) else "no layer works on 2D images"
-        scale = SCALES.get(self.model)
-        return Scaling(
-            self.report,
-            self.policy.min_scale,
-            phase,
-            scale,
-            obstacle=obstacle,
-            can_rebuild=self._can_rebuild,
-        )
+    def _new_scaling(self) -> Scaling:
+        scale = TRAINED_SCALES.get(self.model)
+        has_images = scale or models.has_image_layers(self.model)
+        refusal = None if has_images else "no layer works on 2D images"
+        return Scaling(self.policy.min_scale, scale, refusal)
 
     def _end(self) -> None:
         self._monitor.read_all()
@@ -122,18 +110,18 @@ class OOMGuard(tf.keras.callbacks.Callback):
     def _stand_in(self, mode: str) -> None:
         """Replaces `model.{mode}_function` for one call, so that nothing is ever left behind."""
         model, name = self.model, f"{mode}_function"
-        stock = getattr(model, name)
+        unguarded = getattr(model, name)
         known, guarded = self._functions.get(mode, (None, None))
         # Another function means that a callback has compiled the model again.
-        if stock is not known:
+        if unguarded is not known:
             guarded = self._guard(mode)
-            self._functions[mode] = stock, guarded
+            self._functions[mode] = unguarded, guarded
         if guarded:
             _replace_once(model, name, lambda source: self._call(guarded, source))
 
     def _guard(self, mode: str) -> GuardedFunction | None:
         if reason := why_unguardable(self.model, mode):
-            record(self.report, "stock", f"recovery is off: {reason}", phase=PHASES[mode])
+            Reporter(self.report, PHASES[mode]).event("unguarded", reason=reason)
             return None
         is_validation = mode != self._outermost
         return GuardedFunction(
@@ -145,7 +133,7 @@ class OOMGuard(tf.keras.callbacks.Callback):
             return guarded(source)
         finally:
             if self._scaling.scale and self._outermost == "train":
-                SCALES[self.model] = self._scaling.scale
+                TRAINED_SCALES[self.model] = self._scaling.scale
 
 
 def has_guard(callbacks: Any) -> bool:
@@ -154,15 +142,15 @@ def has_guard(callbacks: Any) -> bool:
     return any(isinstance(callback, OOMGuard) for callback in tf.nest.flatten(listed))
 
 
-def _replace_once(model: Any, name: str, replacement: Callable[[Any], Any]) -> None:
+def _replace_once(model: Model, name: str, replacement: Function) -> None:
     # Through the instance's dictionary: Keras tracks what is assigned to a model, slowly.
-    attributes, maker = vars(model), f"make_{name}"
-    stock = attributes[name]
+    attributes: dict[str, Function] = model.__dict__
+    unguarded, maker = attributes[name], f"make_{name}"
 
     def step_aside() -> None:
         del attributes[maker]
         if attributes[name] is call:
-            attributes[name] = stock
+            attributes[name] = unguarded
 
     def call(source: Any) -> Any:
         step_aside()

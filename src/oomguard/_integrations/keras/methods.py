@@ -1,25 +1,24 @@
 """`oomguard.fit`, `evaluate` and `predict`: Keras' methods, guarded, with data kept on the host."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.keras.data import arrays_on_host, predictions_on_host
 from oomguard._compat.keras.version import keras, keras_of
-from oomguard._images.scaling import RebuildSmallerError
-from oomguard._integrations.keras.builder import Building, placed
+from oomguard._integrations.keras.builder import Building, RebuildError, placed
 from oomguard._integrations.keras.callback import OOMGuard, has_guard
 from oomguard._policy import Policy, policy_or_default
+from oomguard._types import Builder, Callback, Function, Model
 
 
-def fit(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+def fit(model: Model | Builder, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
     """Trains like `model.fit(*args, **kwargs)`, on the memory that there is.
 
     Args:
         model: A compiled Keras model, or a builder: `build(input_shape)` returning one.
-        policy: What may be done about a shortage. By default, only what keeps the result.
+        policy: What may be done when memory is short. By default, only what keeps the result.
 
     Returns:
         Keras' `History`, with the trained model as `.model` and a `Report` as `.report`.
@@ -32,18 +31,20 @@ def fit(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> 
     return history
 
 
-def evaluate(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+def evaluate(
+    model: Model | Builder, *args: Any, policy: Policy | None = None, **kwargs: Any
+) -> Any:
     """Returns what `model.evaluate(*args, **kwargs)` would with plenty of memory."""
     return _run("evaluate", model, args, kwargs, policy)[0]
 
 
-def predict(model: Any, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+def predict(model: Model | Builder, *args: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
     """Returns what `model.predict(*args, **kwargs)` would, gathering the outputs on the host."""
     return _run("predict", model, args, kwargs, policy)[0]
 
 
 def _run(
-    name: str, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
+    name: str, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
 ) -> tuple[Any, OOMGuard]:
     if isinstance(model, keras_of(model).Model):
         arguments = _by_name(getattr(keras_of(model).Model, name), args, kwargs)
@@ -59,21 +60,18 @@ def _run(
     while True:
         try:
             return _call(name, building.model(), building.arguments, building.guard(), policy)
-        except RebuildSmallerError as request:
-            building.shrink(request)
+        except RebuildError:
             for callback in _callbacks(building.arguments):
                 # Each holds on to the larger model. A subclass's method may not accept None.
                 keras_of(callback).callbacks.Callback.set_model(callback, None)
 
 
-def _callbacks(arguments: dict[str, Any]) -> list[Any]:
+def _callbacks(arguments: dict[str, Any]) -> list[Callback]:
     callbacks = arguments.get("callbacks") or []
     return list(tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)))
 
 
-def _by_name(
-    method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
+def _by_name(method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Names positional arguments as Keras does. A subclass's own keywords pass through."""
     arguments = dict(inspect.signature(method).bind_partial(None, *args).arguments)
     del arguments["self"]
@@ -83,7 +81,7 @@ def _by_name(
 
 
 def _call(
-    name: str, model: Any, arguments: dict[str, Any], guard: OOMGuard, policy: Policy | None
+    name: str, model: Model, arguments: dict[str, Any], guard: OOMGuard, policy: Policy | None
 ) -> tuple[Any, OOMGuard]:
     listed = _callbacks(arguments)
     if has_guard(listed):

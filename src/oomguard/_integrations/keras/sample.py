@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras.data import host_tensor
+from oomguard._types import Nest
 
 _ROWS = 2
 
@@ -23,7 +24,7 @@ class Sample:
     """
 
     batch: tuple[Any, ...]
-    inputs: Any
+    inputs: Nest
 
 
 def peek(arguments: dict[str, Any]) -> tuple[Sample, dict[str, Any]]:
@@ -55,5 +56,5 @@ def _rows(array: Any) -> Any:
     return host_tensor([rows], np.float32 if rows.dtype.kind == "f" else None)
 
 
-def _unsized(inputs: Any) -> Any:
+def _unsized(inputs: Nest) -> Any:
     return tf.nest.map_structure(lambda i: tf.TensorSpec([None, *i.shape[1:]], i.dtype), inputs)

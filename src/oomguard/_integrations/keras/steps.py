@@ -11,29 +11,30 @@ from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import real_strategy
 from oomguard._devices.memory import training_device
 from oomguard._diagnosis.classify import is_out_of_memory
+from oomguard._diagnosis.facts import Facts
 from oomguard._errors import OutOfMemoryError
+from oomguard._execution.batch import concatenate
 from oomguard._execution.guard import GuardedStep
-from oomguard._execution.microbatch.outputs import concatenate, to_host
+from oomguard._execution.microbatch.outputs import to_host
 from oomguard._execution.monitor import Monitor
-from oomguard._execution.replicas import DistributedStep, can_guard
+from oomguard._execution.replicas import DistributedStep, why_unguardable_under
 from oomguard._execution.step import Phase, Step
 from oomguard._execution.stop import facts_of
 from oomguard._footprint.variables import size_model
 from oomguard._images.scaling import Scaling
-from oomguard._messages import logger
+from oomguard._messages import caveat, logger
 from oomguard._policy import Policy
+from oomguard._types import Model, Nest
 
 PHASES: dict[str, Phase] = {"train": "train", "test": "evaluate", "predict": "predict"}
 """By the word in the names of Keras' methods, which this module calls the mode."""
 
 
-def why_unguardable(model: Any, mode: str) -> str | None:
+def why_unguardable(model: Model, mode: str) -> str | None:
     if models.overrides(model, f"make_{mode}_function"):
         return f"the model has a `make_{mode}_function` of its own"
     strategy = real_strategy(model.distribute_strategy)
-    if strategy and not can_guard(strategy):
-        return f"batches cannot be split safely under {type(strategy).__name__}"
-    return None
+    return why_unguardable_under(strategy) if strategy else None
 
 
 class GuardedFunction:
@@ -41,7 +42,7 @@ class GuardedFunction:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         mode: str,
         policy: Policy,
         monitor: Monitor,
@@ -52,19 +53,18 @@ class GuardedFunction:
         self._model, self._mode = model, mode
         step = _describe(model, mode, scaling, is_validation)
         self._step: GuardedStep | DistributedStep
-        self._synchronised_logs, self._is_first_call = None, True
+        self._is_first_call = True
         if strategy := real_strategy(model.distribute_strategy):
             self._step = DistributedStep(strategy, step, policy, monitor, scaling)
-            if read_logs := models.synchronised_logs(model):
-                self._synchronised_logs = tf.function(read_logs)
+            self._join_logs = models.logs_across_replicas(model)
         else:
-            # Kept with the stock function's traces: for later runs, until the next `compile`.
-            kept = vars(getattr(model, f"{mode}_function")).setdefault("_guarded_programs", {})
-            programs = kept.setdefault(step.eager, [])
-            self._step = GuardedStep(step, policy, monitor, scaling, programs)
-        self.narrator, self.release = self._step.narrator, self._step.release
+            # Kept with Keras' own function's traces: for later runs, until the next `compile`.
+            kept = vars(getattr(model, f"{mode}_function")).setdefault("_oomguard_executors", {})
+            executors = kept.setdefault(step.eager, [])
+            self._step = GuardedStep(step, policy, monitor, scaling, executors)
+        self.reporter, self.release = self._step.reporter, self._step.release
 
-    def __call__(self, source: Any) -> Any:
+    def __call__(self, source: Any) -> Nest:
         outputs = []
         try:
             for batch in models.batches_of(self._model, self._mode, source):
@@ -72,8 +72,8 @@ class GuardedFunction:
         except Exception as error:
             if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
                 raise
-            # The data source's own shortage: the batch is lost, and no split would have helped.
-            raise self.narrator.stop(error, None, None) from error
+            # The data source ran out of memory. The batch is lost, and no split would help.
+            self._step.stop(error)
         if not outputs:
             raise StopIteration
         if self._mode == "train" and self._is_first_call:
@@ -81,42 +81,38 @@ class GuardedFunction:
         self._is_first_call = False
         return _joined(outputs) if self._mode == "predict" else outputs[-1]
 
-    def _run(self, batch: Any) -> Any:
+    def _run(self, batch: Nest) -> Nest:
         if self._mode == "predict":
             outputs = to_host(self._step(batch))
             return _joined(outputs) if isinstance(self._step, DistributedStep) else outputs
         outputs = self._step(batch)
         if isinstance(self._step, GuardedStep):
             return outputs
-        logs = tf.nest.map_structure(lambda *values: sum(values) / len(values), *outputs)
-        if self._synchronised_logs:
-            logs.update({k: v for k, v in self._synchronised_logs().items() if k in logs})
-        return logs
+        running = self._step.running_outputs or [False] * len(tf.nest.flatten(outputs[0]))
+        return self._join_logs(outputs, running)
 
 
-def _joined(outputs: list[Any]) -> Any:
+def _joined(outputs: list[Nest]) -> Nest:
     return tf.nest.map_structure(lambda *parts: concatenate(parts), *outputs)
 
 
-def _describe(model: Any, mode: str, scaling: Scaling, is_validation: bool) -> Step:
+def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) -> Step:
     method = getattr(model, f"{mode}_step")
     function, wants_xla = unwrapped(method)
     overridden = [f"{mode}_step"] + (["compute_loss"] if mode != "predict" else [])
     overridden = [name for name in overridden if models.overrides(model, name)]
 
-    doubts = [f"the model's own `{name}` may depend on the whole batch" for name in overridden]
-    if mode == "train" and (normalizations := models.batch_normalizations(model)):
-        doubts.append(
-            f"BatchNorm (`{normalizations[0]}`) sees each piece's statistics, not the batch's"
-        )
-    doubts += [
-        f"`{name}` pads to each piece's longest text; give it an `output_sequence_length`"
-        for name in models.batch_padders(model)
+    normalizations = models.batch_normalizations(model) if mode == "train" else []
+    caveats = [
+        *(caveat("own-step", name=name) for name in overridden),
+        *(caveat("batch-norm", name=name) for name in normalizations[:1]),
+        *(caveat("text-padding", name=name) for name in models.batch_padders(model)),
     ]
     stateful = models.stateful_layers(model)
     found = models.optimizers_of(model) if mode == "train" else []
     return Step(
         function=function,
+        name=overridden[-1] if overridden else "compile",
         phase=PHASES[mode],
         keras=keras_of(model),
         optimizers=found,
@@ -124,27 +120,27 @@ def _describe(model: Any, mode: str, scaling: Scaling, is_validation: bool) -> S
         is_validation=is_validation,
         eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
         autograph=function is not method or models.uses_autograph(model),
-        is_stock=not overridden,
+        is_built_in=not overridden,
         keeps_samples_apart=models.keeps_samples_apart(model),
-        doubts=doubts,
-        unsplittable=f"`{stateful[0]}` keeps a state for each row" if stateful else None,
+        caveats=caveats,
+        why_not_split=f"`{stateful[0]}` keeps a state for each row" if stateful else None,
         device=_device_of(model),
         has_peers=any(map(optimizers.reduces_across_processes, found)),
         metrics=lambda: model.metrics,
         loss_meters=lambda: models.loss_meters(model),
         output_meters=lambda: models.output_meters(model),
         surroundings=lambda: models.any_input_size(model) if scaling.scale else nullcontext(),
-        sizes=lambda: _sizes(model, mode),
+        model_facts=lambda: _model_facts(model, mode),
     )
 
 
-def _device_of(model: Any) -> str:
+def _device_of(model: Model) -> str:
     weights = [optimizers.raw(weight) for weight in model.weights] if model.built else []
     largest = max(weights, key=lambda weight: weight.shape.num_elements(), default=None)
     return training_device() if largest is None else largest.device
 
 
-def _sizes(model: Any, mode: str) -> dict[str, Any]:
+def _model_facts(model: Model, mode: str) -> Facts:
     try:
         facts = facts_of(size_model(model), getattr(model, "optimizer", None))
     except Exception:

@@ -1,4 +1,4 @@
-"""Running a batch's pieces through a TF1 graph, ahead of the run that makes its update."""
+"""Running a batch's micro-batches through a TF1 graph, ahead of the run that makes its update."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._execution.microbatch.sketch import sample_of, sketches_agree
 from oomguard._graph.walk import ancestors
 from oomguard._integrations.tf1.batch import Feeds, Window
 from oomguard._integrations.tf1.gradients import GradientSums, Total
@@ -13,29 +14,23 @@ from oomguard._integrations.tf1.gradients import GradientSums, Total
 Run = Callable[[Any, Feeds], Any]
 Bounds = Sequence[tuple[int, int]]
 
-# For each total, a piece's value and its count.
+# For each total, a micro-batch's value and its count.
 _Measures = dict[Total, tuple[Any, int]]
-
-_SKETCH_LENGTH = 1024
-_TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 3e-2
 
 
 class GraphAccumulation:
-    """Fills `sums` from the pieces of one batch at a time. Make it while the graph can grow."""
+    """Fills `sums` from a batch's micro-batches. Make it before the graph is finalised."""
 
     def __init__(self, sums: GradientSums, window: Window) -> None:
         self._sums, self._window = sums, window
         self._totals = list(sums.totals.values())
         self._clear = tf.group([total.initializer for total in sums.sums])
-        self._sketch = [_sample_of(total) for total in sums.sums]
-        backward = ancestors(sums.piece_ends, window.inputs)
-        types = {tensor.dtype for op in backward for tensor in op.outputs}
-        is_half = types & {tf.float16, tf.bfloat16}
-        self._tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        self._sketch = [sample_of(total) for total in sums.sums]
+        self._backward = ancestors(sums.micro_batch_ends, window.inputs)
 
         # The backward pass needs some totals, such as a divisor, and the count of every mean.
         fed = {total.reduction.op for total in self._totals}
-        read = ancestors(sums.piece_ends, {*window.inputs, *fed})
+        read = ancestors(sums.micro_batch_ends, {*window.inputs, *fed})
         read |= ancestors([total.value for total in self._totals], {*window.inputs, *fed})
         self._needed = [total for total in self._totals if total.reduction.op in read]
         rounds: dict[int, list[Total]] = {}
@@ -53,7 +48,7 @@ class GraphAccumulation:
         last = self._last[1] if self._last and self._last[0] == bounds else None
         guess = last if self._is_steady else None
         survey = guess or self._survey(run, feeds, bounds)
-        measures, rows = self._add_pieces(run, feeds, bounds, survey)
+        measures, rows = self._accumulate(run, feeds, bounds, survey)
         self._is_steady = last is not None and self._agree(last, measures)
         self._last = bounds, measures
         if guess and not self._is_steady:
@@ -66,49 +61,46 @@ class GraphAccumulation:
         return update
 
     def halves_agree(self, run: Run, feeds: Feeds, size: int) -> bool:
-        """Whether the first `size` samples give the same gradients together and in two pieces."""
+        """Whether the first `size` samples give the same gradients together and in two halves."""
         sketches = []
         for bounds in ([(0, size)], [(0, size // 2), (size // 2, size)]):
             update = self(run, feeds, bounds)
             parts = run(self._sketch, {})
             parts += [update[whole.values].sum(axis=0) for _, whole in self._sums.sparse]
             sketches.append(np.concatenate([np.ravel(part).astype(float) for part in parts]))
-        whole, halves = sketches
-        return bool(np.linalg.norm(whole - halves) <= self._tolerance * np.linalg.norm(whole))
+        return sketches_agree(sketches[:1], sketches[1:], self._backward)
 
     def _survey(self, run: Run, feeds: Feeds, bounds: Bounds) -> list[_Measures]:
         """Measures what the backward pass must know in advance, inner reductions first."""
         survey: list[_Measures] = [{} for _ in bounds]
         known: Feeds = {}
         for totals in self._rounds:
-            for piece, measures in zip(bounds, survey, strict=True):
-                found = run(_fetches(totals), {**feeds, **known, **self._window.at(piece)})
+            for rows, measures in zip(bounds, survey, strict=True):
+                found = run(_fetches(totals), {**feeds, **known, **self._window.at(rows)})
                 measures.update(zip(totals, found, strict=True))
             known |= _combined(totals, survey)
         return survey
 
-    def _add_pieces(
+    def _accumulate(
         self, run: Run, feeds: Feeds, bounds: Bounds, survey: list[_Measures]
     ) -> tuple[list[_Measures], list[Any]]:
-        """Returns each piece's measures and its sparse gradients."""
+        """Returns each micro-batch's measures and its sparse gradients."""
         sums, size = self._sums, bounds[-1][1]
-        sparse = [(piece.values, piece.indices) for piece, _ in sums.sparse]
+        sparse = [(own.values, own.indices) for own, _ in sums.sparse]
         feeds = {**feeds, **_combined(self._needed, survey)}
         measures, rows = [], []
         run(self._clear, {sums.share: 0.0})
         for index, (start, stop) in enumerate(bounds):
-            # Pieces are averaged by their share, which counts a regulariser once. What comes
+            # Micro-batches are averaged by their share, which counts a regulariser once. What comes
             # through a reduction is multiplied so that the same average is right for it too.
             share = (stop - start) / size
             own = {sums.share: share, **self._window.at((start, stop))}
             for total in self._totals:
                 part = _parts(total, survey)[index] if total.reduction.is_mean else 1.0
                 own[total.factor] = part / share
-            found, piece_rows, _ = run(
-                (_fetches(self._totals), sparse, sums.additions), feeds | own
-            )
+            found, own_rows, _ = run((_fetches(self._totals), sparse, sums.additions), feeds | own)
             measures.append(dict(zip(self._totals, found, strict=True)))
-            rows.append(piece_rows)
+            rows.append(own_rows)
         return measures, rows
 
     def _agree(self, before: list[_Measures], now: list[_Measures]) -> bool:
@@ -126,8 +118,8 @@ def _fetches(totals: Sequence[Total]) -> list[tuple[tf.Tensor, tf.Tensor]]:
 
 
 def _parts(total: Total, measures: list[_Measures]) -> list[float]:
-    """Each piece's part of a mean's values."""
-    counts = [int(piece[total][1]) for piece in measures]
+    """Each micro-batch's part of a mean's values."""
+    counts = [int(measured[total][1]) for measured in measures]
     return [count / max(sum(counts), 1) for count in counts]
 
 
@@ -135,14 +127,9 @@ def _combined(totals: Sequence[Total], measures: list[_Measures]) -> Feeds:
     """Returns each reduction's value for the whole batch."""
     feeds = {}
     for total in totals:
-        values = [np.asarray(piece[total][0], float) for piece in measures]
+        values = [np.asarray(measured[total][0], float) for measured in measures]
         if total.reduction.is_mean:
             pairs = zip(values, _parts(total, measures), strict=True)
             values = [value * part for value, part in pairs if part] or values[:1]
         feeds[total.output] = np.sum(values, axis=0)
     return feeds
-
-
-def _sample_of(variable: tf.Variable) -> tf.Tensor:
-    # An odd stride visits every column of the usual power-of-two layer.
-    return tf.reshape(variable, [-1])[:: variable.shape.num_elements() // _SKETCH_LENGTH | 1]

@@ -1,9 +1,9 @@
-"""One call of `Estimator.train`, with each batch whole or in pieces."""
+"""One call of `Estimator.train`, with each batch whole or in micro-batches."""
 
 import hashlib
 import pickle
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -16,20 +16,22 @@ from oomguard._integrations.tf1.gradients import GradientSums
 from oomguard._integrations.tf1.progress import (
     CannotAccumulateError,
     CannotSplitError,
-    Plan,
+    Layout,
     Progress,
 )
+from oomguard._messages import Caveat, caveat
 from oomguard._patching import intercepted
-from oomguard._planning import sizes as ladder
-from oomguard._report import record, record_caveat
+from oomguard._planning.sizes import even_bounds
+from oomguard._report import Reporter
+from oomguard._types import ConfigProto, Estimator, Function, Nest
 
 _TRAIN_OP = tf.compat.v1.GraphKeys.TRAIN_OP
 
 
 class Attempt(tf.compat.v1.train.SessionRunHook):
-    """Builds the model on a window of the batch, and runs the pieces ahead of each training step.
+    """Builds the model on a window of the batch, and runs micro-batches ahead of each update.
 
-    Hooks see one run for each update, as they would with no pieces.
+    Hooks see one run for each update, as they would with no micro-batches.
 
     Args:
         inspect: Is called once the model is built, before any session opens, and again once
@@ -41,58 +43,59 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
 
     def __init__(
         self,
-        estimator: Any,
-        plan: Plan,
+        estimator: Estimator,
+        layout: Layout,
         progress: Progress,
         monitor: Monitor,
         device: str,
         inspect: Callable[["Attempt"], None],
     ) -> None:
-        self.plan, self.stage = plan, "setup"
+        self.layout, self.stage = layout, "setup"
         self.graph: tf.Graph | None = None
         self._estimator, self._progress, self._inspect = estimator, progress, inspect
-        self._monitor, self._device = monitor, device
+        self._monitor, self._device, self._reporter = monitor, device, Reporter(monitor.report)
         self._window: Window | None = None
         self._accumulation: GraphAccumulation | None = None
-        self._caveats: list[str] = []
+        self._caveats: list[Caveat] = []
         self._waiting: list[Feeds] = []
         self._patches = ExitStack()
 
-    def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
+    def train(self, input_fn: Function, hooks: list[Any], **arguments: Any) -> None:
         with self._patches, private.model_calls_through(self._estimator, self._call_model):
             self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         if self.stage == "setup":
             self._start_from(int(session.run(self._global_step)))
         self.stage = "hooks"
-        # `before_run` would not see what other hooks feed, which every piece needs too.
+        # `before_run` would not see what other hooks feed, which every micro-batch needs too.
         self._patches.enter_context(intercepted(session, "run", self._run))
 
     def _start_from(self, step: int) -> None:
-        report, reached = self._monitor.report, self._progress.reached
         if self._progress.runs:
-            report.repeated_steps += reached - step
-            message = f"resuming from step {step}; steps to repeat: {reached - step}"
-            record(report, "resume", message, phase="train", step=reached)
+            repeated = self._progress.reached - step
+            self._reporter.report.repeated_steps += repeated
+            self._progress.stamp(self._reporter).event("resume", step=step, repeated=repeated)
         self._progress.resume_at(step)
 
-    def _call_model(self, call: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
-        plan, data = self.plan, (features, labels)
+    def _call_model(
+        self, call: Function, features: Nest, labels: Nest, mode: str, config: ConfigProto
+    ) -> Any:
+        layout, data = self.layout, (features, labels)
         if mode != tf.estimator.ModeKeys.TRAIN or self.graph:  # a hook or listener is evaluating
-            return call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
+            return call(*(layout.resizing(*data) if layout.resizing else data), mode, config)
         self.graph = tf.compat.v1.get_default_graph()
         self.batch = GraphBatch(data)
         self._held, sums = self.batch.held, None
-        if plan.pieces > 1:
-            self._window = Window(self.batch, plan.fixed_size)
+        if layout.count > 1:
+            self._window = Window(self.batch, layout.fixed_size)
             data = self._window.data
-            if plan.accumulate and not plan.obstacle:
-                sums = GradientSums(self._window.inputs, plan.fixed_size)
+            if layout.accumulate and not layout.obstacle:
+                sums = GradientSums(self._window.inputs, layout.fixed_size)
 
         self.stage = "model"
         with sums.installed() if sums else nullcontext(), self._params():
-            spec = call(*(plan.resizing(*data) if plan.resizing else data), mode, config)
+            spec = call(*(layout.resizing(*data) if layout.resizing else data), mode, config)
         self.stage = "setup"
         self._train_op, self._global_step = spec.train_op, tf.compat.v1.train.get_global_step()
         # The estimate starts from this collection, which only optimizers add to.
@@ -104,23 +107,23 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             self._caveats += sums.caveats(spec.train_op)
             self._accumulation = GraphAccumulation(sums, self._window)
         elif self._window:
-            why = f", since {plan.obstacle}" if plan.obstacle else ""
-            self._caveats.append(f"halving plainly, with an update for each piece{why}")
+            reason = layout.obstacle or "accumulate=False"
+            self._caveats.append(caveat("update-per-micro-batch", reason=reason))
         self._inspect(self)
         return spec
 
-    def _params(self) -> Any:
-        size = self.plan.fixed_size
+    def _params(self) -> AbstractContextManager[object]:
+        size = self.layout.fixed_size
         if not size:
             return nullcontext()
         params = self._estimator.params
         if isinstance(params, dict) and params.get("batch_size") == self._progress.batch_size:
-            self._caveats.append(f'`model_fn` needs a fixed size: params["batch_size"] is {size}')
+            self._caveats.append(caveat("built-smaller", size=size, params=" through `params`"))
             return private.with_params(self._estimator, {**params, "batch_size": size})
-        self._caveats.append(f"`model_fn` needs a fixed size, and is built for batches of {size}")
+        self._caveats.append(caveat("built-smaller", size=size, params=""))
         return nullcontext()
 
-    def _run(self, run: Any, fetches: Any, feed_dict: Any = None, **options: Any) -> Any:
+    def _run(self, run: Function, fetches: Nest, feed_dict: Any = None, **options: Any) -> Any:
         asked = fetches.get("caller") if isinstance(fetches, dict) else None
         if not any(fetch is self._train_op for fetch in tf.nest.flatten(asked)):
             return run(fetches, feed_dict, **options)
@@ -140,8 +143,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         if progress.runs == 1:
             progress.stride = int(run(self._global_step)) - progress.step
             # Not earlier: an attempt that makes no update leaves no mark on the result.
-            for caveat in self._caveats:
-                self._say(caveat)
+            self._say(*self._caveats)
         if progress.runs == 1 or self._monitor.is_due():
             self._monitor.read(self._device)
         return results
@@ -159,7 +161,8 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         size = int(max(sizes, default=0))
         is_largest = size >= (self._progress.batch_size or 0)
         if is_largest:
-            self._progress.batch_size = self._monitor.report.piece_size = size
+            self._progress.batch_size = size
+            self._reporter.plan(self.layout.as_plan(size))
         if self._progress.runs == 0:
             self._inspect(self)
         if not self._window or size == 0:
@@ -170,32 +173,35 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             raise CannotSplitError(f"its tensors have different first dimensions, {firsts}")
         bounds = self._bounds(size)
         if is_largest:
-            self._monitor.report.piece_size = bounds[0][1]
+            self._reporter.plan(self.layout.as_plan(bounds[0][1]))
         if not self._accumulation:
             self._progress.runs_per_batch = max(self._progress.runs_per_batch, len(bounds))
-            first, *self._waiting = (batch | self._window.at(piece) for piece in bounds)
+            first, *self._waiting = (batch | self._window.at(rows) for rows in bounds)
             return first
         if self._progress.runs == 0:
-            self._audit(self._accumulation, run, feeds | batch, bounds[0][1])
+            self._check_exactness(self._accumulation, run, feeds | batch, bounds[0][1])
         return batch | self._accumulation(run, feeds | batch, bounds)
 
     def _bounds(self, size: int) -> Bounds:
-        if fixed := self.plan.fixed_size:
+        if fixed := self.layout.fixed_size:
             if size % fixed:
-                raise CannotSplitError(f"{size} samples do not make pieces of exactly {fixed}")
-            return ladder.even_bounds(size, size // fixed)
-        most = ladder.most_pieces(size, self.plan.min_batch_size)
-        return ladder.even_bounds(size, min(self.plan.pieces, most))
+                raise CannotSplitError(
+                    f"{size} samples do not make micro-batches of exactly {fixed}"
+                )
+            return even_bounds(size, size // fixed)
+        most = max(size // self.layout.min_batch_size, 1)
+        return even_bounds(size, min(self.layout.count, most))
 
-    def _audit(
-        self, accumulation: GraphAccumulation, run: Run, feeds: Feeds, piece_size: int
+    def _check_exactness(
+        self, accumulation: GraphAccumulation, run: Run, feeds: Feeds, size: int
     ) -> None:
-        if not self._caveats and piece_size == 1:
-            self._caveats.append("single samples cannot show whether the model mixes any")
-        elif not self._caveats and not accumulation.halves_agree(run, feeds, piece_size):
-            self._caveats.append(
-                "a trial piece differed from its two halves: the model mixes samples"
-            )
+        codes = {known.code for known in self._caveats}
+        if size == 1:
+            self._caveats.append(caveat("unchecked", reason="a micro-batch is a single sample"))
+        elif self.layout.fixed_size or codes & {"random-draws", "moving-state"}:
+            self._caveats.append(caveat("unchecked", reason="no two trials can be compared"))
+        elif not accumulation.halves_agree(run, feeds, size):
+            self._caveats.append(caveat("mixes-samples"))
 
     def _compare_with_first_attempt(self, batch: list[Any]) -> None:
         digest = hashlib.blake2b()
@@ -203,26 +209,26 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             is_text = getattr(value, "dtype", object) == object  # noqa: E721
             digest.update(pickle.dumps(value) if is_text else value.tobytes())
         if self._progress.fingerprint not in (None, digest.digest()):
-            self._say("the input gave other batches when it was started again")
+            self._say(caveat("other-batches"))
         self._progress.fingerprint = digest.digest()
 
     def _input_resumes_itself(self) -> bool:
         assert self.graph
         return any(op.type == "DeserializeIterator" for op in self.graph.get_operations())
 
-    def _say(self, caveat: str) -> None:
-        record_caveat(self._monitor.report, caveat, phase="train", step=self._progress.reached)
+    def _say(self, *caveats: Caveat) -> None:
+        self._progress.stamp(self._reporter).caveats(*caveats)
 
 
 class Onlooker(Attempt):
     """Inspects a distributed Estimator's graph, and leaves its model and its steps as they are."""
 
-    def train(self, input_fn: Any, hooks: list[Any], **arguments: Any) -> None:
+    def train(self, input_fn: Function, hooks: list[Any], **arguments: Any) -> None:
         self._estimator.train(input_fn, hooks=[self, *hooks], **arguments)
 
     def begin(self) -> None:
         self.graph, self.batch = tf.compat.v1.get_default_graph(), GraphBatch(())
         self._inspect(self)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         self.stage = "step"

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._graph.walk import ancestors, consumers
+from oomguard._types import AnyTensor, Nest
 
 Feeds = dict[tf.Tensor, Any]
 
@@ -22,7 +23,7 @@ class GraphBatch:
         lengths: The first dimension of each tensor that has one.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Nest) -> None:
         self.data = data
         self.tensors = [leaf for leaf in tf.nest.flatten(data) if _has_rows(leaf)]
         self.components = _components([x for x in tf.nest.flatten(data) if isinstance(x, _TENSORS)])
@@ -72,7 +73,7 @@ class Window:
     def at(self, bounds: tuple[int, int]) -> Feeds:
         return {self._bounds: bounds}
 
-    def _cut(self, leaf: Any) -> Any:
+    def _cut(self, leaf: AnyTensor) -> AnyTensor:
         if isinstance(leaf, np.ndarray):
             leaf = tf.constant(leaf)
         if not _has_rows(leaf):
@@ -81,27 +82,27 @@ class Window:
         if isinstance(leaf, tf.SparseTensor):
             rest = leaf.dense_shape[1:]
             first = tf.concat([[start], tf.zeros_like(rest)], 0)
-            piece = tf.sparse.slice(leaf, first, tf.concat([[stop - start], rest], 0))
-            piece.set_shape(tf.TensorShape([None]).concatenate(leaf.shape[1:]))
-            return piece
-        piece = leaf[start:stop]
-        if self._fixed_size and isinstance(piece, tf.Tensor) and piece.shape.rank:
-            return tf.ensure_shape(piece, [self._fixed_size, *piece.shape[1:]])
-        return piece
+            rows = tf.sparse.slice(leaf, first, tf.concat([[stop - start], rest], 0))
+            rows.set_shape(tf.TensorShape([None]).concatenate(leaf.shape[1:]))
+            return rows
+        rows = leaf[start:stop]
+        if self._fixed_size and isinstance(rows, tf.Tensor) and rows.shape.rank:
+            return tf.ensure_shape(rows, [self._fixed_size, *rows.shape[1:]])
+        return rows
 
 
-def _has_rows(leaf: Any) -> bool:
+def _has_rows(leaf: AnyTensor) -> bool:
     return isinstance(leaf, _TENSORS) and leaf.shape.rank != 0
 
 
-def _length(tensor: Any) -> tf.Tensor:
+def _length(tensor: AnyTensor) -> tf.Tensor:
     if isinstance(tensor, tf.RaggedTensor):
         return tensor.nrows()
     # A tensor of unknown rank may turn out to be a scalar.
     return tf.reduce_sum(tf.shape(tensor)[:1])
 
 
-def _components(tensors: list[Any]) -> list[tf.Tensor]:
+def _components(tensors: list[AnyTensor]) -> list[tf.Tensor]:
     return tf.nest.flatten(tensors, expand_composites=True)
 
 

@@ -1,18 +1,17 @@
 """What can be said of a TF1 graph and its device before a session allocates anything."""
 
-import logging
-from typing import Any
-
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import context
 from oomguard._devices.configure import advise_if_unconfigured, ensure_configured
 from oomguard._devices.memory import training_device
 from oomguard._diagnosis.explain import diagnose
+from oomguard._diagnosis.facts import Facts
 from oomguard._execution.stop import facts_of
 from oomguard._footprint.graph import size_graph_variables
 from oomguard._graph.walk import VARIABLES, consumers
-from oomguard._report import Report, record
+from oomguard._report import Reporter
+from oomguard._types import ConfigProto
 
 
 class GraphVariables:
@@ -34,53 +33,42 @@ class GraphVariables:
         self.constants = sum(folded.values())
         self.on_device = self.sizes.parameters + self.sizes.optimizer_slots - self.elsewhere
 
-    def facts(self, beside: int | None) -> dict[str, Any]:
-        """Returns fields of `LiveFacts`, given what other tensors hold on the device."""
-        facts = facts_of(self.sizes, None)
-        if self.elsewhere:  # such as a replica on each card
+    def facts(self) -> Facts:
+        facts = facts_of(self.sizes)
+        if self.elsewhere:  # such as a replica on each GPU
             for part in ("parameters", "optimizer_slots", "gradients"):
                 facts[part] = facts[part] * self.on_device // (self.on_device + self.elsewhere)
-        # A diagnosis expects the variables to be part of what is in use, and no session has them.
-        return {**facts, "in_use": beside and beside + self.on_device}
+        return facts
 
 
-def configure_for(config: Any, report: Report) -> None:
+def configure_for(config: ConfigProto, reporter: Reporter) -> None:
     """Configures the process for a session with this `ConfigProto`, or says that it is too late."""
     ensure_configured(config)
     if advice := advise_if_unconfigured():
-        record(report, "advice", advice)
+        reporter.event("not-configured", advice=advice)
     asked = config.gpu_options.per_process_gpu_memory_fraction if config else 0
     in_force = context.base_gpu_options().per_process_gpu_memory_fraction
     if asked and asked != in_force and "GPU" in device_of(config) and context.allocators_exist():
-        message = (
-            f"per_process_gpu_memory_fraction={asked:.3g} has no effect, since TensorFlow has "
-            "started. Call oomguard.configure(memory_limit=...) before building anything"
-        )
-        record(report, "advice", message)
+        reporter.event("late-memory-fraction", fraction=asked)
 
 
-def device_of(config: Any) -> str:
+def device_of(config: ConfigProto) -> str:
     """Where a session with this `ConfigProto` puts what asks for no device."""
     return "CPU:0" if config.device_count.get("GPU") == 0 else training_device()
 
 
-def folds_constants(config: Any) -> bool:
+def folds_constants(config: ConfigProto) -> bool:
     rewrites = config.graph_options.rewrite_options
     return not rewrites.disable_meta_optimizer and rewrites.constant_folding != rewrites.OFF
 
 
-def has_collectives(graph: tf.Graph) -> bool:
-    kinds = ("Horovod", "Collective", "Nccl")
-    return any(op.type.startswith(kinds) for op in graph.get_operations())
-
-
-def report_misplacement(error: BaseException, report: Report, step: int = 0) -> bool:
+def report_misplacement(error: BaseException, reporter: Reporter) -> bool:
     """Returns whether `error` is about placement, and if so says what is mismatched."""
     if not isinstance(error, tf.errors.OpError):
         return False
     diagnosis = diagnose(error)
     if diagnosis.cause == "placement":
-        record(report, "stop", f"not retrying. {diagnosis}", step=step, level=logging.ERROR)
+        reporter.event("misplaced", diagnosis=diagnosis)
     return diagnosis.cause == "placement"
 
 

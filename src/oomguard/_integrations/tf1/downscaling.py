@@ -1,122 +1,112 @@
-"""Choosing how far to shrink an Estimator's images, without harming its checkpoints."""
+"""Shrinking an Estimator's images, without harming its checkpoints."""
 
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import cache, cached_property
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
-from oomguard._images.scale import CannotDownscaleError, Scale, choose_scale
-from oomguard._integrations.tf1.costs import GraphPlanner
+from oomguard._images.scale import CannotDownscaleError, Scale
+from oomguard._images.scaling import TRAINED_SCALES, Scaling
+from oomguard._integrations.tf1.costs import GraphCosts
 from oomguard._integrations.tf1.resizing import Resizing
-from oomguard._sizes import format_size
-
-_SEARCH_STEPS = 7
-
-# Estimators whose checkpoints have the shapes that smaller images give.
-KEPT_SCALES: WeakKeyDictionary[Any, Scale] = WeakKeyDictionary()
+from oomguard._report import Reporter
+from oomguard._types import ConfigProto, Estimator, Function, Nest
 
 _Shapes = dict[str, list[int]]
 
 
 class Downscaler:
-    """Tries image sizes on graphs that never run.
+    """Sizes the model at other scales, on graphs that never run, and adopts one.
 
     Args:
         graph: The model at full size.
-        build: Returns the planner for the model at another.
+        size: Builds the model for smaller images, and returns its costs.
+        began_afresh: Whether `model_dir` had no checkpoint before this run.
+
+    Attributes:
+        resizing: What applies the scale that was last adopted.
     """
 
     def __init__(
         self,
-        estimator: Any,
-        input_fn: Any,
-        config: Any,
-        min_scale: float,
+        estimator: Estimator,
+        input_fn: Function,
+        config: ConfigProto,
+        scaling: Scaling,
         graph: tf.Graph,
-        build: Callable[[Resizing], GraphPlanner],
+        size: Callable[[Resizing], GraphCosts],
+        began_afresh: bool,
     ) -> None:
         self._estimator, self._input_fn, self._config = estimator, input_fn, config
-        self._min_scale, self._build = min_scale, build
+        self._scaling, self._began_afresh = scaling, began_afresh
+        self._costs = cache(lambda scale: size(Resizing(scale, self._sample)))
         self._full_shapes = self._shapes = _shapes_in(graph)
-        self._resizing: Resizing | None = None
+        self.resizing: Resizing | None = None
 
-    def shrink(self, by: float, most_pieces: int, began_afresh: bool) -> Resizing:
-        """Returns the largest size under `by` times the last that should fit, or the smallest.
+    def costs_near(self, factor: float) -> GraphCosts | None:
+        """Returns None for a scale that is out of the question."""
+        try:
+            costs = self._costs(self._scaling.nearest(self._sample, factor, self._cannot_build))
+        except CannotDownscaleError:
+            return None
+        # Staying within the checkpoint's shapes finds the size that an earlier run chose.
+        return None if _outgrows(costs.graph, self._saved_shapes()) else costs
 
-        Args:
-            began_afresh: Whether `model_dir` had no checkpoint before this run.
-
-        Raises:
-            CannotDownscaleError: No smaller size is allowed, safe and of use.
-        """
-        now = self._resizing.scale.factor if self._resizing else 1.0
-        low, high = self._min_scale, now * by
-        best, planner = self._near(low, now)
-        if not planner.variables_fit:
-            height, width = best.scale.size
-            size = format_size(planner.variables.on_device)
-            raise CannotDownscaleError(f"at {height}×{width}, weights and slots still take {size}")
-
-        checkpoint = self._estimator.latest_checkpoint()
-        # An Estimator saves its initial weights ahead of the first step, which then fails.
-        is_disposable = checkpoint and began_afresh and checkpoint.endswith("-0")
-        saved = (
-            dict(tf.train.list_variables(checkpoint)) if checkpoint and not is_disposable else {}
+    def shrink(self, factor: float, reporter: Reporter, reason: str) -> bool:
+        """Adopts a scale near `factor`. If there is none, the `Scaling` is told why."""
+        if not self._scaling.shrink(self._sample, factor, self._objection, reporter, reason):
+            return False
+        scale = self._scaling.scale
+        assert scale
+        shapes, checkpoint = (
+            _shapes_in(self._costs(scale).graph),
+            self._estimator.latest_checkpoint(),
         )
-        for _ in range(_SEARCH_STEPS if low < high else 0):
-            middle = (low + high) / 2
-            with suppress(CannotDownscaleError):
-                resizing, sized = self._near(middle, now)
-                # Staying within the checkpoint's shapes finds the size that an earlier run chose.
-                if sized.is_comfortable(most_pieces) and not _outgrows(sized.graph, saved):
-                    best, planner, low = resizing, sized, middle
-                    continue
-            high = middle
-
-        shapes = _shapes_in(planner.graph)
-        for name, shape in shapes.items():
-            if saved and shape not in (self._shapes.get(name), saved.get(name)):
-                raise CannotDownscaleError(
-                    f"that would change the shape of `{name}`, which {checkpoint} holds. "
-                    "Train in a new `model_dir`, or resize them in `input_fn`"
-                )
-        if is_disposable and shapes != self._shapes:
+        if checkpoint and not self._saved_shapes() and shapes != self._shapes:
             tf.io.gfile.remove(os.path.join(self._estimator.model_dir, "checkpoint"))
             tf.compat.v1.train.remove_checkpoint(checkpoint)
-        self._resizing, self._shapes = best, shapes
-        return best
+        self.resizing, self._shapes = Resizing(scale, self._sample), shapes
+        return True
 
     def keep_checkpoints_loadable(self) -> None:
         """Has the estimator go on shrinking images, if its weights now fit no other size."""
         reshaped = self._shapes != self._full_shapes
-        if self._resizing and reshaped and self._estimator.latest_checkpoint():
-            private.keep_model_calls_through(self._estimator, self._resizing.call_model)
-            KEPT_SCALES[self._estimator] = self._resizing.scale
+        if self.resizing and reshaped and self._estimator.latest_checkpoint():
+            private.keep_model_calls_through(self._estimator, self.resizing.call_model)
+            TRAINED_SCALES[self._estimator] = self.resizing.scale
 
-    def _near(self, factor: float, now: float) -> tuple[Resizing, GraphPlanner]:
-        built = []
+    def _cannot_build(self, scale: Scale) -> str | None:
+        try:
+            self._costs(scale)
+        except ValueError:
+            return "`model_fn` takes no smaller images"
+        return None
 
-        def objection(scale: Scale) -> str | None:
-            if scale.factor >= now:
-                return f"min_scale={self._min_scale} allows no smaller size"
-            resizing = Resizing(scale, self._sample)
-            try:
-                built.append((resizing, self._build(resizing)))
-            except ValueError:
-                return "`model_fn` takes no smaller images"
-            return None
+    def _objection(self, scale: Scale) -> str | None:
+        if (failure := self._cannot_build(scale)) or not (saved := self._saved_shapes()):
+            return failure
+        for name, shape in _shapes_in(self._costs(scale).graph).items():
+            if shape not in (self._shapes.get(name), saved.get(name)):
+                return (
+                    f"that would change the shape of `{name}`, which "
+                    f"{self._estimator.latest_checkpoint()} holds. "
+                    "Train in a new `model_dir`, or resize them in `input_fn`"
+                )
+        return None
 
-        choose_scale(self._sample, factor, self._min_scale, objection)
-        return built[0]
+    def _saved_shapes(self) -> _Shapes:
+        """Returns those in the latest checkpoint, if that holds anything worth keeping."""
+        checkpoint = self._estimator.latest_checkpoint()
+        # An Estimator saves its initial weights ahead of the first step, which then fails.
+        if not checkpoint or (self._began_afresh and checkpoint.endswith("-0")):
+            return {}
+        return dict(tf.train.list_variables(checkpoint))
 
     @cached_property
-    def _sample(self) -> tuple[Any, Any]:
+    def _sample(self) -> tuple[Nest, Nest]:
         """The first batch, as eager tensors on the host, with None for what is not dense."""
         with tf.Graph().as_default():
             tf.compat.v1.train.get_or_create_global_step()

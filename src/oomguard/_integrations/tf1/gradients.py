@@ -1,10 +1,9 @@
-"""Putting sums over pieces in the place of a TF1 graph's gradients, as the graph is built.
+"""Putting sums over micro-batches in the place of a TF1 graph's gradients, as the graph is built.
 
 Whatever the model does with its gradients, be it clipping or any optimizer, then happens once for
 each batch. The sums are in no collection, so no checkpoint holds them.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,15 +12,16 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
+from oomguard._graph.operations import RANDOM
 from oomguard._graph.walk import ancestors, consumers, names_of, reach, written_by
 from oomguard._integrations.tf1.reductions import OpaqueLossError, Reduction, find_reductions
-
-_RANDOM = re.compile(r"Random\w+|Multinomial|\w*TruncatedNormal")
+from oomguard._messages import Caveat, caveat
+from oomguard._types import Gradient, Nest, Variable
 
 
 @dataclass(frozen=True)
 class Total:
-    """A reduction, with what measures it for a piece and what multiplies its gradient."""
+    """A reduction, with what measures it for a micro-batch and what multiplies its gradient."""
 
     reduction: Reduction
     value: tf.Tensor
@@ -37,12 +37,12 @@ class GradientSums:
     """The operations that add up one graph's gradients.
 
     Args:
-        inputs: Where a piece's samples enter the graph.
+        inputs: Where a micro-batch's samples enter the graph.
 
     Attributes:
-        share: To be fed with a piece's share of the batch's samples, and with 0 to clear `sums`.
-        additions: Each adds that share of a piece's dense gradient to one of `sums`.
-        sparse: For each sparse gradient, a piece's rows and the tensors that take the batch's.
+        share: To be fed with a micro-batch's share of the samples, and with 0 to clear `sums`.
+        additions: Each adds that share of a micro-batch's dense gradient to one of `sums`.
+        sparse: For each sparse gradient, a micro-batch's rows and placeholders for the batch's.
     """
 
     def __init__(self, inputs: Collection[tf.Operation], fixed_size: int | None) -> None:
@@ -64,12 +64,12 @@ class GradientSums:
             yield
 
     @property
-    def piece_ends(self) -> list[Any]:
-        """Everything that runs for each piece."""
-        rows = [tensor for piece, _ in self.sparse for tensor in (piece.values, piece.indices)]
+    def micro_batch_ends(self) -> list[Any]:
+        """Everything that runs for each micro-batch."""
+        rows = [tensor for own, _ in self.sparse for tensor in (own.values, own.indices)]
         return [*self.additions, *rows]
 
-    def obstacle(self, train_op: Any) -> str | None:
+    def obstacle(self, train_op: tf.Operation) -> str | None:
         """Why these sums cannot make `train_op` the update of a whole batch, if they cannot."""
         if self._opaque:
             return self._opaque
@@ -78,32 +78,33 @@ class GradientSums:
         weights = names_of(tf.compat.v1.trainable_variables())
         if raw := self._written_from_samples(train_op) & weights:
             return f"`{min(raw)}` is updated from the samples themselves"
-        each_piece = ancestors(self.piece_ends, self._inputs, control=True)
+        each_time = ancestors(self.micro_batch_ends, self._inputs, control=True)
         step = names_of([tf.compat.v1.train.get_global_step()])
-        if each_piece & self._results or self._written_by_pieces() & (weights | step):
+        if each_time & self._results or self._written_each_time() & (weights | step):
             return "the gradients wait for an update or for other gradients"
         return None
 
-    def caveats(self, train_op: Any) -> list[str]:
-        """Returns each reason, in the graph, why pieces may not add up to the whole batch."""
+    def caveats(self, train_op: tf.Operation) -> list[Caveat]:
+        """Returns each reason, in the graph, why micro-batches may not add up to the batch."""
         kept = names_of(tf.compat.v1.global_variables())
-        types = {op.type for op in ancestors(self.piece_ends, self._inputs)}
+        types = {op.type for op in ancestors(self.micro_batch_ends, self._inputs)}
         caveats = []
         if self._fixed_size:
             is_mean = any(total.reduction.is_mean for total in self.totals.values())
             kind = "mean" if is_mean else "sum"
-            caveats.append(f"with the size fixed, the loss is taken for a {kind} over the samples")
+            caveats.append(caveat("assumed-reduction", reduction=kind, reason="the size is fixed"))
         if self._mixing:
-            caveats.append(f"`{self._mixing[0].name}` takes statistics of a piece, not the batch")
-        if any(map(_RANDOM.fullmatch, types)):
-            caveats.append("random layers such as Dropout draw other numbers, with the same odds")
-        if repeated := self._written_by_pieces() & kept:
-            caveats.append(f"`{min(repeated)}` is updated by every piece")
+            caveats.append(caveat("batch-statistics", name=self._mixing[0].name))
+        if any(map(RANDOM.fullmatch, types)):
+            caveats.append(caveat("random-draws"))
+        if repeated := self._written_each_time() & kept:
+            caveats.append(caveat("moving-state", name=min(repeated), how="by every micro-batch"))
         if partial := self._written_from_samples(train_op) & kept - repeated:
-            caveats.append(f"`{min(partial)}` is updated from a batch's last piece alone")
+            how = "from a batch's last micro-batch alone"
+            caveats.append(caveat("moving-state", name=min(partial), how=how))
         return caveats
 
-    def _gradients(self, differentiate: Callable[[], Any], targets: Any, sources: Any) -> Any:
+    def _gradients(self, differentiate: Callable[[], Nest], targets: Nest, sources: Nest) -> Nest:
         variables, losses = tf.nest.flatten(sources), tf.nest.flatten(targets)
         is_for_weights = all(map(_is_variable, variables))
         if self._busy or not is_for_weights or private.is_in_control_flow(self._graph):
@@ -115,7 +116,7 @@ class GradientSums:
             return differentiate()
         self._mixing += mixing
 
-        # What the caller has run ahead of its update, such as UPDATE_OPS, is not for every piece.
+        # What the caller runs ahead of its update, such as UPDATE_OPS, must run once a batch.
         with tf.control_dependencies(None):
             factors = {(r.op.type, r.op.inputs[0].ref()): self._total(r).factor for r in reductions}
             self._busy = True
@@ -140,7 +141,7 @@ class GradientSums:
                 self.totals[reduction.op] = Total(reduction, *reduction.measures(), _feedable(1.0))
         return self.totals[reduction.op]
 
-    def _store(self, gradient: Any, variable: Any) -> Any:
+    def _store(self, gradient: Gradient, variable: Variable) -> Variable | tf.IndexedSlices:
         share = tf.cast(self.share, gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
             # Made dense, it would move the rows and slots that a sparse update leaves alone.
@@ -152,7 +153,7 @@ class GradientSums:
         with tf.name_scope("oomguard/"), tf.device(variable.device):
             total = tf.compat.v1.Variable(
                 # Plain zeros would be folded into a constant: one more copy for the session to
-                # keep, and a crash if there is no room for it.
+                # keep, and a crash if it does not fit.
                 lambda: tf.fill(variable.shape, share),
                 trainable=False,
                 collections=[],
@@ -163,10 +164,10 @@ class GradientSums:
             self.additions.append(total.assign_add(gradient * share, read_value=False))
         return total
 
-    def _written_by_pieces(self) -> set[str]:
-        return written_by(ancestors(self.piece_ends, self._inputs, control=True))
+    def _written_each_time(self) -> set[str]:
+        return written_by(ancestors(self.micro_batch_ends, self._inputs, control=True))
 
-    def _written_from_samples(self, train_op: Any) -> set[str]:
+    def _written_from_samples(self, train_op: tf.Operation) -> set[str]:
         fed = {*self._results, *self.totals}
         from_samples = reach(self._inputs, lambda op: [x for x in consumers(op) if x not in fed])
         return written_by(from_samples & ancestors([train_op], fed, control=True))
@@ -182,7 +183,7 @@ def _feedable(default: float) -> tf.Tensor:
     return tf.compat.v1.placeholder_with_default(tf.constant(default, tf.float64), [])
 
 
-def _read(store: Any) -> Any:
+def _read(store: Variable | tf.IndexedSlices) -> Gradient:
     if isinstance(store, tf.IndexedSlices):
         return tf.IndexedSlices(tf.identity(store.values), store.indices, store.dense_shape)
     return store.read_value()

@@ -1,32 +1,35 @@
 """What passes between a guarded Estimator run and each of its attempts."""
 
-import random
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from oomguard._compat.keras.object_state import ObjectState
-from oomguard._compat.keras.sizing import global_state
 from oomguard._integrations.tf1.resizing import Resizing
+from oomguard._planning.plan import Plan
+from oomguard._report import Reporter
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How to run each batch.
+class Layout:
+    """How an attempt builds its graph and cuts each batch, to carry out a plan.
 
     Attributes:
-        accumulate: If false, each piece makes an update of its own.
-        obstacle: Why the pieces cannot accumulate, when the policy would have them.
-        fixed_size: The size of every piece, for a `model_fn` that cannot leave it open.
+        count: The micro-batches in a batch.
+        accumulate: If false, each micro-batch makes an update of its own.
+        obstacle: Why the micro-batches cannot accumulate, when the policy would have them.
+        fixed_size: The size of every micro-batch, for a `model_fn` that cannot leave it open.
     """
 
-    pieces: int = 1
+    count: int = 1
     accumulate: bool = True
     obstacle: str | None = None
     min_batch_size: int = 1
     fixed_size: int | None = None
     resizing: Resizing | None = None
+    cpu_fallback: bool = False
+
+    def as_plan(self, micro_batch_size: int) -> Plan:
+        accumulate = self.count == 1 or (self.accumulate and not self.obstacle)
+        scale = self.resizing.scale.factor if self.resizing else 1.0
+        return Plan(micro_batch_size, accumulate, scale=scale, cpu_fallback=self.cpu_fallback)
 
 
 @dataclass
@@ -55,6 +58,12 @@ class Progress:
     def reached(self) -> int:
         return self.step + self.runs * self.stride
 
+    def stamp(self, reporter: Reporter) -> Reporter:
+        """Returns `reporter`, set to date its events by the present step."""
+        if self.first_step is not None:
+            reporter.phase, reporter.step = "train", self.reached
+        return reporter
+
     def resume_at(self, step: int) -> None:
         if self.first_step is None:
             self.first_step = step
@@ -68,21 +77,8 @@ class AbandonedError(Exception):
 
 
 class CannotSplitError(Exception):
-    """Says why a batch has no pieces, as a clause."""
+    """Says why a batch cannot be split, as a clause."""
 
 
 class CannotAccumulateError(Exception):
-    """Says why a graph's pieces cannot share an update, as a clause."""
-
-
-def random_state() -> Callable[[], None]:
-    """Returns what lets a second graph draw the seeds and orders that the first one drew."""
-    python, numpy = random.getstate(), np.random.get_state()
-    keras = ObjectState(getattr(owner, name) for owner, name in global_state())
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        keras.restore()
-
-    return restore
+    """Says why a graph's micro-batches cannot share an update, as a clause."""

@@ -1,8 +1,8 @@
 """Finding where a graph's loss adds up its samples.
 
 A loss is some function of a few sums over the batch: of errors, of weights, of ones. Each sum is
-the total of its pieces' sums. Fed those totals, the graph's own backward pass gives each piece its
-exact part of the batch's gradient, whatever the function: a mean, a sum, a ratio or a root.
+the total of its micro-batches' sums. Fed those totals, the graph's own backward pass gives each
+micro-batch its exact part of the gradient, whatever the function: a mean, a ratio or a root.
 """
 
 from collections.abc import Collection, Sequence
@@ -24,17 +24,17 @@ class OpaqueLossError(Exception):
 
 @dataclass(frozen=True)
 class Reduction:
-    """An operation whose value for a batch follows from its values for the pieces.
+    """An operation whose value for a batch follows from its values for the micro-batches.
 
     Attributes:
-        is_mean: Whether the pieces are averaged, by their number of values, and not added.
+        is_mean: Whether the micro-batches are averaged, by their number of values, and not added.
     """
 
     op: tf.Operation
     is_mean: bool
 
     def measures(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns a piece's value and count, in tensors that stay true when the original is fed."""
+        """Returns a micro-batch's value and count, in tensors that ignore feeds of the original."""
         op, values = self.op, self.op.inputs[0]
         if op.type == "Cast":
             return tf.cast(values, op.outputs[0].dtype), tf.constant(1)
@@ -50,7 +50,7 @@ def find_reductions(
     """Returns the reductions of `losses` over the samples of `inputs`, and those that mix samples.
 
     The latter, such as BatchNorm's, pass gradients from one sample to another, so they can only be
-    left to each piece.
+    left to each micro-batch.
     """
     upstream = ancestors(losses, inputs)
     per_sample = reach(
@@ -94,7 +94,7 @@ def _reduces(op: tf.Operation, fixed_size: int | None) -> bool:
 
 
 def _counts(op: tf.Operation) -> bool:
-    """Whether `op` is a whole number that the pieces add up to."""
+    """Whether `op` is a whole number that the micro-batches add up to."""
     if op.type in ("Cast", "Identity"):
         return _counts(op.inputs[0].op)
     if op.type == "Mul":
@@ -107,7 +107,7 @@ def _counts(op: tf.Operation) -> bool:
 
 
 def _is_width(op: tf.Operation) -> bool:
-    """Whether `op` is a dimension, such as the length of sequences, that all pieces share."""
+    """Whether `op` is a dimension, such as a sequence's length, that micro-batches share."""
     return op.type == "Cast" and bool(_dimension(op.inputs[0].op))
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
 from oomguard._images.scale import Scale
+from oomguard._types import AnyTensor, ConfigProto, Function, Nest
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class _Change:
 class Resizing:
     """Does to a graph's features and labels what `scale` does to the eager `sample`."""
 
-    def __init__(self, scale: Scale, sample: tuple[Any, Any]) -> None:
+    def __init__(self, scale: Scale, sample: tuple[Nest, Nest]) -> None:
         self.scale = scale
         with private.eagerly():
             features, labels = map(tf.nest.flatten, scale.apply(sample))
@@ -37,9 +38,9 @@ class Resizing:
             for position, pair in enumerate(zip(next(before), labels, strict=True))
         }
 
-    def __call__(self, features: Any, labels: Any) -> tuple[Any, Any]:
+    def __call__(self, features: Nest, labels: Nest) -> tuple[Nest, Nest]:
         # Features are known by their shape, since those for serving may be nested another way.
-        def feature(leaf: Any) -> Any:
+        def feature(leaf: AnyTensor) -> AnyTensor:
             fitting = (c for c in self._features if _could_be(leaf, c.before))
             return _resize(leaf, next(fitting, None))
 
@@ -47,21 +48,23 @@ class Resizing:
         resized = [_resize(leaf, self._labels.get(position)) for position, leaf in leaves]
         return tf.nest.map_structure(feature, features), tf.nest.pack_sequence_as(labels, resized)
 
-    def call_model(self, call: Any, features: Any, labels: Any, mode: str, config: Any) -> Any:
+    def call_model(
+        self, call: Function, features: Nest, labels: Nest, mode: str, config: ConfigProto
+    ) -> Any:
         return call(*self(features, labels), mode, config)
 
 
-def _change(before: Any, after: Any, blend: bool = True) -> _Change | None:
+def _change(before: AnyTensor, after: AnyTensor, blend: bool = True) -> _Change | None:
     if before is after:
         return None
     return _Change(tf.TensorSpec([None, *before.shape[1:]], before.dtype), after.shape[1:3], blend)
 
 
-def _could_be(leaf: Any, spec: tf.TensorSpec) -> bool:
+def _could_be(leaf: AnyTensor, spec: tf.TensorSpec) -> bool:
     return isinstance(leaf, tf.Tensor) and bool(leaf.shape.rank) and spec.is_compatible_with(leaf)
 
 
-def _resize(images: Any, change: _Change | None) -> Any:
+def _resize(images: AnyTensor, change: _Change | None) -> AnyTensor:
     if change is None or images is None:
         return images
     ratio = np.divide(change.after, change.before.shape[1:3])

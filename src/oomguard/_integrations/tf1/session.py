@@ -6,18 +6,22 @@ import tensorflow as tf
 
 from oomguard._devices.memory import measure
 from oomguard._devices.session_config import session_config
-from oomguard._execution.stop import final_error
+from oomguard._execution.stop import stop_run
 from oomguard._integrations.tf1.checks import (
     GraphVariables,
     configure_for,
     device_of,
     report_misplacement,
 )
-from oomguard._report import Report
+from oomguard._planning.plan import Stop
+from oomguard._report import Reporter
+from oomguard._types import ConfigProto
 
 
-def session(target: str = "", graph: tf.Graph | None = None, config: Any = None) -> Any:
-    """Returns a `tf.compat.v1.Session` on a card with room, with growth and soft placement on.
+def session(
+    target: str = "", graph: tf.Graph | None = None, config: ConfigProto = None
+) -> tf.compat.v1.Session:
+    """Returns a `tf.compat.v1.Session` on the freest GPU, with growth and soft placement on.
 
     The arguments are the session's own, and whatever `config` sets is kept.
 
@@ -31,7 +35,7 @@ def session(target: str = "", graph: tf.Graph | None = None, config: Any = None)
         raise TypeError(
             f"`config` should be a `tf.compat.v1.ConfigProto`. Received: {type(config).__name__}"
         )
-    configure_for(config, Report())
+    configure_for(config, Reporter())
     graph = graph or tf.compat.v1.get_default_graph()
     return CheckedSession(target, graph, session_config(config))
 
@@ -39,7 +43,7 @@ def session(target: str = "", graph: tf.Graph | None = None, config: Any = None)
 class CheckedSession(tf.compat.v1.Session):
     """Checks that the variables fit, before it opens and whenever there are more of them."""
 
-    def __init__(self, target: str, graph: tf.Graph, config: Any) -> None:
+    def __init__(self, target: str, graph: tf.Graph, config: ConfigProto) -> None:
         self._oomguard_check = _Check(graph, None if target else device_of(config))
         try:
             self._oomguard_check()
@@ -53,7 +57,7 @@ class CheckedSession(tf.compat.v1.Session):
         try:
             return super().run(*args, **kwargs)
         except tf.errors.InvalidArgumentError as error:
-            report_misplacement(error, Report())
+            report_misplacement(error, Reporter())
             raise
 
 
@@ -76,5 +80,8 @@ class _Check:
         # Where the allocator keeps no count, its capacity is only what is still free.
         own = self._passed if memory.in_use is None else 0
         if variables.on_device > memory.capacity - others + own:
-            raise final_error(None, Report(), device=self._device, **variables.facts(others))
+            stop = Stop(micro_batch_size=0, variables=variables.on_device)
+            stop_run(
+                Reporter(), None, stop, device=self._device, in_use=others, **variables.facts()
+            )
         self._checked, self._passed = count, variables.on_device

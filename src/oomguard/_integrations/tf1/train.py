@@ -1,6 +1,6 @@
 """`oomguard.train`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -10,12 +10,13 @@ from oomguard._devices.session_config import session_config
 from oomguard._integrations.tf1.checks import configure_for
 from oomguard._integrations.tf1.run import GuardedRun
 from oomguard._policy import Policy, policy_or_default
-from oomguard._report import Report
+from oomguard._report import Report, Reporter
+from oomguard._types import ConfigProto, Estimator, Function
 
 
 def train(
-    estimator: Any,
-    input_fn: Callable[..., Any],
+    estimator: Estimator,
+    input_fn: Function,
     hooks: Iterable[Any] | None = None,
     steps: int | None = None,
     max_steps: int | None = None,
@@ -40,21 +41,21 @@ def train(
             "`estimator` should be a `tf.estimator.Estimator`. "
             f"Received: {type(estimator).__name__}. For a Keras model, use `oomguard.fit`."
         )
-    policy, report = policy_or_default(policy), Report()
-    configure_for(estimator.config.session_config, report)
+    policy, reporter = policy_or_default(policy), Reporter()
+    configure_for(estimator.config.session_config, reporter)
     config = _session_config(estimator)
     with private.with_session_config(estimator, config):
-        run = GuardedRun(estimator, input_fn, config, policy, report)
+        run = GuardedRun(estimator, input_fn, config, policy, reporter)
         run.train(
             hooks=list(hooks or ()),
             steps=steps,
             max_steps=max_steps,
             saving_listeners=list(saving_listeners or ()),
         )
-    return report
+    return reporter.report
 
 
-def _session_config(estimator: Any) -> Any:
+def _session_config(estimator: Estimator) -> ConfigProto:
     """Returns the user's settings, over the process's, over the Estimator's defaults."""
     own, defaults = estimator.config.session_config, private.default_session_config()
     merged = tf.compat.v1.ConfigProto(graph_options=defaults.graph_options)

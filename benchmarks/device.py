@@ -19,7 +19,7 @@ from oomguard._devices.memory import measure, reset_peak  # noqa: E402
 from tests.support.memory import fill  # noqa: E402
 
 
-class Room:
+class Device:
     def __init__(self):
         tf.constant(0)
         self.device = measure().device
@@ -48,7 +48,7 @@ class Room:
 
 
 def finishes_in(size, job):
-    """Whether `job()` fits, tried in a new process: stock XLA aborts after a failed allocation."""
+    """Whether `job()` fits, tried in a new process: plain XLA aborts after a failed allocation."""
     attempt = multiprocessing.get_context("spawn").Process(target=_attempt, args=(size, job))
     attempt.start()
     attempt.join()
@@ -58,7 +58,7 @@ def finishes_in(size, job):
 
 
 def _attempt(size, job):
-    with Room().leaving(size):
+    with Device().leaving(size):
         try:
             job()
         except tf.errors.ResourceExhaustedError:

@@ -1,0 +1,52 @@
+"""Telling the user about each change of plan, in one line."""
+
+from collections.abc import Hashable
+
+from oomguard._planning.plan import Plan
+from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import micro_batch_count
+from oomguard._report import Reporter
+from oomguard._sizes import format_size
+
+_MOST_SHAPES = 1024
+
+
+class Announcer:
+    """Stays silent about a plan that is as before, or that is what the user asked for."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._count_by_shape: dict[Hashable, int] = {}
+        self._announced_counts: set[int] = set()
+
+    def adopted(self, plan: Plan, now: Situation, shape: Hashable = None) -> None:
+        size, event = now.step.batch_size, self._reporter.event
+        count, how = micro_batch_count(size, plan.micro_batch_size), how_it_runs(size, plan)
+        if len(self._count_by_shape) == _MOST_SHAPES:
+            self._count_by_shape.clear()
+        before, self._count_by_shape[shape] = self._count_by_shape.get(shape, 1), count
+
+        if not plan.guarded:
+            copies = format_size(now.memory.costs.guard_overhead)
+            reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
+            self._reporter.event_once("unguarded", reason=reason)
+        elif now.step.why_not_split:
+            return
+        elif now.failed_sizes:
+            event("split-after-oom", failed=min(now.failed_sizes), how=how)
+        elif count < before:
+            event("grow", size=size, how=how)
+        # Inputs of varying length would otherwise make a line for each shape.
+        elif count > before and count not in self._announced_counts:
+            if size in now.sizes:
+                need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
+                event("planned-split", size=size, need=need, free=free, how=how)
+            else:
+                event("like-a-failed-batch", size=size, how=how)
+        self._announced_counts.add(count)
+
+
+def how_it_runs(batch_size: int, plan: Plan) -> str:
+    count = micro_batch_count(batch_size, plan.micro_batch_size)
+    parts = f"as {count} micro-batches of {plan.micro_batch_size}" if count > 1 else "whole"
+    return f"running it {parts}"

@@ -1,0 +1,72 @@
+"""What a step's earlier batches have shown, and what that means for the next one."""
+
+from collections.abc import Sequence
+
+from oomguard._execution.batch import Batch
+from oomguard._execution.costs import StepCosts
+from oomguard._execution.executor import Executor
+from oomguard._images.scaling import Scaling
+from oomguard._planning.calibration import Failure, failed_size, has_eased
+from oomguard._planning.memory import Costs, MemoryModel
+from oomguard._planning.plan import Plan, StepTraits
+from oomguard._planning.situation import Situation
+from oomguard._policy import Policy
+from oomguard._report import Reporter
+
+
+class History:
+    """Describes each batch to the planner, in the light of the earlier ones.
+
+    Attributes:
+        why_not_split: Why micro-batches have turned out to be unusable, if they have.
+    """
+
+    def __init__(self, policy: Policy, scaling: Scaling, reporter: Reporter) -> None:
+        self._policy, self._scaling, self._reporter = policy, scaling, reporter
+        self._failures: list[Failure] = []
+        self.why_not_split: str | None = None
+
+    def situation(
+        self, executor: Executor, batch: Batch, failed: Sequence[Plan], budget: int
+    ) -> Situation:
+        step, traces, scaling = executor.step, executor.traces, self._scaling
+        ruled_out = failed_size(self._failures, batch.sample_bytes)
+        is_settled = not (failed or (ruled_out and ruled_out <= batch.size)) and (
+            step.eager or executor.calibration.surely_fits(batch.shapes_at(batch.size), budget)
+        )
+        if is_settled:  # Sizing takes time, and looking into an eager step takes a run of it.
+            traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
+            return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
+        traits = StepTraits(
+            batch_size=batch.size,
+            why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
+            can_accumulate=not traces.deferred.updates_by_itself,
+            # Peers would wait for ever for updates that one of them does not make.
+            must_accumulate=step.has_peers or step.phase != "train",
+            can_run_unguarded=step.phase == "train" and not traces.has_peers,
+            failed_size=ruled_out,
+            scale=scaling.factor,
+            why_not_downscale=self._why_not_downscale(executor, batch),
+        )
+        memory = self.memory_model(executor, batch, budget)
+        return Situation(tuple(failed), memory, budget, traits, self._policy)
+
+    def memory_model(self, executor: Executor, batch: Batch, budget: int) -> MemoryModel:
+        scaling = self._scaling
+        costs = StepCosts(executor, batch, scaling.factor, budget, scaling.rebuild is not None)
+        return MemoryModel(costs, batch.size, self._policy.headroom, self._reporter.no_estimate)
+
+    def note_failure(self, plan: Plan, batch: Batch, budget: int) -> None:
+        if plan.guarded:
+            self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget))
+
+    def forget_failures(self, budget: float) -> None:
+        """Forgets those that happened with much less than `budget` free."""
+        self._failures = [old for old in self._failures if not has_eased(old.budget, budget)]
+
+    def _why_not_downscale(self, executor: Executor, batch: Batch) -> str | None:
+        if executor.traces.has_peers:
+            return "replicas must agree on their size, so resize them yourself"
+        if executor.step.is_validation:
+            return "validation keeps the size that training uses"
+        return self._scaling.why_not_downscale(batch.data)

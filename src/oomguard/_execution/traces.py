@@ -1,0 +1,92 @@
+"""The traces that one step needs for batches of one signature. Each is made on first use."""
+
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+
+from oomguard._compat.tensorflow.replicas import NeedsPeersError
+from oomguard._diagnosis.classify import is_out_of_memory
+from oomguard._execution.batch import Batch
+from oomguard._execution.signature import Signature
+from oomguard._execution.step import Step
+from oomguard._execution.trace import NestedUpdateError, TracedStep
+
+
+class Traces:
+    """`usual_size` is the size of the run's first batch."""
+
+    def __init__(self, step: Step, signature: Signature, example: Batch, usual_size: int) -> None:
+        self.step, self.signature, self.usual_size = step, signature, usual_size
+        # An eager step has no graph, so it is watched as it runs on one sample.
+        self._example = example.slice(0, 1) if step.eager else None
+        self._of_other_sizes: list[Traces] = []
+
+    @cached_property
+    def deferred(self) -> TracedStep:
+        """The step with its updates deferred; with them left in, if they are out of reach."""
+        try:
+            trace = self._trace(defer_updates=True)
+        except NestedUpdateError:
+            return self.as_written
+        return self.as_written if trace.calls and trace.updates_by_itself else trace
+
+    @cached_property
+    def as_written(self) -> TracedStep:
+        return self._trace(defer_updates=False)
+
+    @cached_property
+    def whole(self) -> TracedStep:
+        """What runs a whole batch. A step that goes on after an update is left as written."""
+        return self.deferred if self.deferred.ends_with_updates else self.as_written
+
+    def for_micro_batch(self, micro_batch: Batch) -> TracedStep:
+        """Returns `deferred` or, if the step needs static sizes, its trace for this one."""
+        if self.signature.has_any_size:
+            return self.deferred
+        traces = traces_for(self.step, micro_batch, self._of_other_sizes)
+        if traces not in self._of_other_sizes:
+            self._of_other_sizes.append(traces)
+        return traces.deferred
+
+    @cached_property
+    def waits_for_peers(self) -> bool:
+        """Whether other processes may join the step before its update, and so count its runs."""
+        if not (self.step.has_peers or "horovod" in sys.modules):
+            return False
+        return self.step.eager or self.deferred.has_collectives
+
+    @property
+    def has_peers(self) -> bool:
+        return self.step.has_peers or self.waits_for_peers
+
+    @property
+    def why_not_split(self) -> str | None:
+        if self.waits_for_peers:
+            return "other workers take part in the step before its update"
+        return self.step.why_not_split
+
+    def _trace(self, *, defer_updates: bool) -> TracedStep:
+        return TracedStep(self.step, self.signature, self.usual_size, self._example, defer_updates)
+
+
+def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
+    """Returns the one of `known` that serves `batch`, or else the most general that traces."""
+    exact, general = batch.signature(any_size=False), batch.signature(any_size=True)
+    for traces in known:
+        if traces.signature.admits(exact):
+            return traces
+
+    def traced_for(signature: Signature) -> Traces:
+        traces = Traces(step, signature, batch, known[0].usual_size if known else batch.size)
+        _ = step.eager or traces.deferred
+        return traces
+
+    wider = known[-1].signature.widened(general) if known else None
+    for signature in filter(None, (wider, general)):
+        try:
+            return traced_for(signature)
+        except Exception as error:
+            # Code that needs static shapes fails in any number of ways on unknown ones.
+            if is_out_of_memory(error) or isinstance(error, NeedsPeersError):
+                raise
+    return traced_for(exact)

@@ -1,0 +1,94 @@
+"""What earlier batches teach about later ones: their failures, and their measured peaks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomguard._planning.memory import MemoryModel
+from oomguard._planning.plan import Plan, Stop
+from oomguard._planning.sizes import micro_batch_count
+from oomguard._types import Shape
+
+# How much more memory there must be before a size that failed is worth another try.
+_RELIEF = 1.25
+# A step that takes less of the budget says little about one that fills it.
+_TELLING_SHARE = 1 / 16
+# XLA compiles the step again for each micro-batch size, which a small saving does not repay.
+_SHARE_WORTH_COMPILING = 2 / 3
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A micro-batch that ran out of memory.
+
+    Attributes:
+        sample_bytes: The size of one of its samples, which stands for their length or resolution.
+        budget: What was free for the step at the time.
+    """
+
+    samples: int
+    sample_bytes: float
+    budget: int
+
+    def rules_out(self, sample_bytes: float) -> int | None:
+        """Returns how many other samples cost no less, whether cost is linear or quadratic."""
+        ratio = sample_bytes / self.sample_bytes if self.sample_bytes else 1.0
+        return math.ceil(self.samples / min(ratio, ratio**2)) if ratio else None
+
+
+def failed_size(failures: Sequence[Failure], sample_bytes: float) -> int | None:
+    """Returns the smallest micro-batch of such samples that `failures` rule out."""
+    return min(
+        filter(None, (failure.rules_out(sample_bytes) for failure in failures)), default=None
+    )
+
+
+def has_eased(budget_then: int, budget_now: float) -> bool:
+    return budget_now > budget_then * _RELIEF
+
+
+def is_worth_switching(batch_size: int, old: Plan, new: Plan | Stop, *, compiles: bool) -> bool:
+    """Whether `new` has enough fewer micro-batches than `old` to replace it."""
+    if isinstance(new, Stop) or not new.guarded:
+        return False
+    before, after = (micro_batch_count(batch_size, plan.micro_batch_size) for plan in (old, new))
+    return after < before * (_SHARE_WORTH_COMPILING if compiles else 1)
+
+
+@dataclass
+class Calibration:
+    """Corrects the estimates for one trace of a step, and saves making those that cannot matter.
+
+    Attributes:
+        correction: The last measured peak over its estimate; None until one was measured.
+    """
+
+    correction: float | None = None
+    _fitted: tuple[Sequence[Shape], int] | None = None
+
+    def learn(self, memory: MemoryModel, plan: Plan, measured: int, budget: int) -> None:
+        """Takes the `measured` peak of `plan` into account. `memory` has the present correction."""
+        step = memory.step(plan)
+        # A peak no higher than the update's may be the update's, and says nothing of the step.
+        if step is None or measured <= (memory.update(plan) or 0):
+            return
+        if max(measured, step.live) >= budget * _TELLING_SHARE:
+            self.correction = (self.correction or 1) * measured / step.live
+            self._fitted = None
+
+    def note_fit(self, shapes: Sequence[Shape], peak: int) -> None:
+        """Remembers the peak of a batch that fits whole."""
+        self._fitted = shapes, peak
+
+    def surely_fits(self, shapes: Sequence[Shape], budget: int) -> bool:
+        """Whether that peak settles it, even for attention's quadratic growth."""
+        if self._fitted is None:
+            return False
+        earlier, peak = self._fitted
+        growth = max(map(_growth, earlier, shapes), default=1)
+        return peak <= budget if growth == 1 else peak * growth**2 <= budget / 2
+
+
+def _growth(earlier: Shape, shape: Shape) -> float:
+    """How many times larger `shape` is, counting only the dimensions that grew."""
+    return math.prod(max(new / max(old, 1), 1) for old, new in zip(earlier, shape, strict=True))

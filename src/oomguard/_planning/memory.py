@@ -1,0 +1,112 @@
+"""How much memory a plan needs. Sizes are bytes beyond what is in use between steps."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+from oomguard._planning.plan import Plan
+
+_Size = TypeVar("_Size")
+
+FINAL_SIZE_UNCERTAINTY = 1.3
+"""For an image size that cannot change later: the pool fragments as training goes on."""
+
+
+class StepPeak(NamedTuple):
+    """The estimate for a forward and backward pass.
+
+    Attributes:
+        live: The most that its tensors hold at once.
+        pool: What must be free for the allocator to place them. It splits a free block only if
+            half of it, or 128 MiB, remains. Otherwise one tensor gets the whole block.
+        uncertainty: How many times larger than `live` the real peak may well be.
+    """
+
+    live: int
+    pool: int = 0
+    uncertainty: float = 1.0
+
+
+class Costs:
+    """An integration's estimates for one batch, with no margin. None stands for "unknown".
+
+    Attributes:
+        guard_overhead: The most that guarding adds to the unguarded step.
+    """
+
+    guard_overhead = 0
+
+    def variables(self, plan: Plan) -> int | None:
+        """The weights and optimizer slots that are not allocated yet."""
+        return 0
+
+    def step(self, plan: Plan) -> StepPeak | None:
+        """One micro-batch, with the gradients that are being accumulated."""
+        return None
+
+    def update(self, plan: Plan) -> int | None:
+        """The optimizer's update: every gradient, and its temporaries."""
+        return None
+
+    def freed_early(self, plan: Plan) -> int:
+        """The gradients that an unguarded step can apply and free before the last one exists."""
+        return 0
+
+
+class MemoryModel:
+    """Sizes any plan for a batch of `batch_size`. This is the only place that adds a margin.
+
+    A part whose cost is unknown is left out of the sums, so that a real allocation decides.
+
+    Args:
+        headroom: The share of the budget that a plan should leave unused.
+        on_unknown: Is given each error that kept a cost from being estimated.
+    """
+
+    def __init__(
+        self,
+        costs: Costs,
+        batch_size: int,
+        headroom: float,
+        on_unknown: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
+        self.costs, self._batch_size, self._margin = costs, batch_size, 1 / (1 - headroom)
+        self.variables = _or_unknown(costs.variables, on_unknown)
+        self.step = _or_unknown(costs.step, on_unknown)
+        self.update = _or_unknown(costs.update, on_unknown)
+        self._freed_early = _or_unknown(costs.freed_early, on_unknown)
+
+    def estimate(self, plan: Plan, *, with_step: bool = True) -> int:
+        """Returns the likeliest peak. Without the step, that is what no smaller batch lowers."""
+        step = self.step(plan) if with_step else None
+        temporary = max(step.live if step else 0, self.update(plan) or 0)
+        saved = 0 if plan.guarded else self._freed_early(plan) or 0
+        return (self.variables(plan) or 0) + max(temporary - saved, 0)
+
+    def peak(self, plan: Plan, *, with_step: bool = True) -> int:
+        """Returns the budget that the plan should have: its estimate, with the margin.
+
+        The margin is the headroom or the estimate's uncertainty, whichever is larger, and never
+        their product. Variables get none, as their size is exact.
+        """
+        step = (self.step(plan) if with_step else None) or StepPeak(0)
+        variables, margin = self.variables(plan) or 0, max(self._margin, step.uncertainty)
+        temporary = self.estimate(plan, with_step=with_step) - variables
+        # Splitting a batch that fits has a price. Splitting a little finer has next to none.
+        pool = step.pool * (margin if plan.micro_batch_size < self._batch_size else 1)
+        return variables + math.ceil(max(temporary * margin, pool))
+
+
+def _or_unknown(
+    cost: Callable[[Plan], _Size], on_unknown: Callable[[Exception], None]
+) -> Callable[[Plan], _Size | None]:
+    @cache
+    def attempt(plan: Plan) -> _Size | None:
+        try:
+            return cost(plan)
+        except Exception as error:
+            on_unknown(error)
+            return None
+
+    return attempt

@@ -1,0 +1,81 @@
+"""What goes into the planner, and what comes out of it."""
+
+import enum
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a batch runs.
+
+    Attributes:
+        micro_batch_size: The most samples that run at once; the batch size if it runs whole.
+        accumulate: Whether the micro-batches share one update, by gradient accumulation.
+        guarded: Whether a failed attempt can be undone, which takes a copy of the gradients.
+        scale: The side of the images, as a share of the original.
+        cpu_fallback: Whether the model was moved from its GPU to the CPU.
+    """
+
+    micro_batch_size: int
+    accumulate: bool = True
+    guarded: bool = True
+    scale: float = 1.0
+    cpu_fallback: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    """The planner's answer when no allowed plan is left. Sizes are bytes beyond what is in use.
+
+    Attributes:
+        micro_batch_size: The smallest that was allowed.
+        variables: The weights and optimizer slots that are not allocated yet.
+        step: What that micro-batch needs, if it is known to be more than the budget.
+        update: What the optimizer's update needs, if that is what does not fit.
+        budget_needed: A budget in which the job is expected to fit, if one is known.
+        advice: What the user could allow or change, a sentence each.
+    """
+
+    micro_batch_size: int
+    variables: int = 0
+    step: int | None = None
+    update: int | None = None
+    budget_needed: int | None = None
+    advice: tuple[str, ...] = ()
+
+
+class Split(enum.Enum):
+    """Which smaller sizes a step can run at."""
+
+    EVEN = enum.auto()  # Micro-batches that differ by at most one sample.
+    EQUAL = enum.auto()  # Micro-batches of one size, for a graph that is built for that size.
+    RESTART = enum.auto()  # No micro-batches: the job starts again, with half the batch size.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTraits:
+    """What a step allows, and where it stands.
+
+    Attributes:
+        why_not_split: Why its batches must stay whole, if they must.
+        can_accumulate: Whether its update can be deferred until the last micro-batch.
+        must_accumulate: Whether `Policy.accumulate` is overruled, as when replicas update together.
+        can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
+        failed_size: The micro-batch size that failures of other batches rule out for this one.
+        scale: The present side of its images, as a share of the original.
+        why_not_downscale: Why its images cannot be made smaller, if they cannot.
+        host_budget: Free host memory, if it runs on a GPU and could be moved to the CPU.
+        cpu_fallback: Whether it has been moved there.
+    """
+
+    batch_size: int
+    split: Split = Split.EVEN
+    why_not_split: str | None = None
+    can_accumulate: bool = True
+    must_accumulate: bool = False
+    can_run_unguarded: bool = False
+    failed_size: int | None = None
+    scale: float = 1.0
+    why_not_downscale: str | None = "this entry point does not resize its inputs"
+    host_budget: int | None = None
+    cpu_fallback: bool = False

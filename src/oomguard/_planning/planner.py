@@ -1,0 +1,71 @@
+"""`next_plan`: the one decision that every integration asks for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from oomguard._planning.plan import Plan, Stop
+from oomguard._planning.remedies import REMEDIES, cpu_fallback
+from oomguard._planning.situation import Situation
+from oomguard._sizes import format_size
+
+
+def next_plan(now: Situation) -> Plan | Stop:
+    """Returns the plan of the first remedy that has one which has not failed.
+
+    If the plan has another scale or device than the step, the caller moves there and asks again.
+
+    >>> from oomguard._planning.memory import Costs, MemoryModel, StepPeak
+    >>> from oomguard import Policy
+    >>> from oomguard._planning.plan import StepTraits
+    >>> class TenBytesEach(Costs):
+    ...     def step(self, plan):
+    ...         return StepPeak(10 * plan.micro_batch_size)
+    >>> memory = MemoryModel(TenBytesEach(), batch_size=64, headroom=0.1)
+    >>> now = Situation([], memory, 300, StepTraits(batch_size=64), Policy())
+    >>> first = next_plan(now)
+    >>> first.micro_batch_size, next_plan(replace(now, failed=[first])).micro_batch_size
+    (22, 11)
+    """
+    plans = (remedy(now) for remedy in REMEDIES)
+    return next((plan for plan in plans if plan and plan not in now.failed), None) or stop_for(now)
+
+
+def why_it_does_not_fit(now: Situation) -> str:
+    """Says why no exact plan is left, as a clause."""
+    if not now.sizes:
+        return "the smallest micro-batch ran out of memory"
+    what = (
+        "the model and its update need" if now.update_is_tight else "the smallest micro-batch needs"
+    )
+    need, free = format_size(now.memory.estimate(now.smallest)), format_size(now.budget)
+    return f"{what} about {need} with {free} free"
+
+
+def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
+    """Says what does not fit, how much memory would be enough, and what else would help."""
+    memory, smallest = now.memory, now.smallest
+    step, needed = memory.step(smallest), min(memory.peak(smallest), memory.peak(now.whole))
+    return Stop(
+        micro_batch_size=smallest.micro_batch_size,
+        variables=memory.variables(smallest) or 0,
+        step=step.live if step and memory.estimate(smallest) > now.budget else None,
+        update=(memory.update(smallest) or 0) if update_failed or now.update_is_tight else None,
+        budget_needed=needed if needed > now.budget else None,
+        advice=tuple(_advice(now)),
+    )
+
+
+def _advice(now: Situation) -> Iterator[str]:
+    step, policy = now.step, now.policy
+    if not now.update_is_tight:
+        if step.why_not_split:
+            yield f"Lower the batch size yourself. It cannot be split: {step.why_not_split}."
+        elif now.smallest.micro_batch_size > 1 and policy.min_batch_size > 1:
+            yield "Allow smaller micro-batches, with a lower Policy(min_batch_size=...)."
+    if policy.min_scale < 1:
+        reason = step.why_not_downscale or f"no size down to min_scale={policy.min_scale} fits"
+        yield f"The images were not downscaled further: {reason}."
+    elif not step.why_not_downscale:
+        yield "Allow smaller images, with Policy(min_scale=0.5) for example."
+    if cpu_fallback(replace(now, policy=replace(policy, cpu_fallback=True))):
+        yield "Train in host memory, slowly, with Policy(cpu_fallback=True)."

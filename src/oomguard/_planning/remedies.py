@@ -1,0 +1,110 @@
+"""The remedies, in the order in which they are tried. Each returns a plan, or None to pass."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from oomguard._planning.plan import Plan
+from oomguard._planning.situation import Situation
+
+# Where no micro-batch fits, a larger one is still taken if it needs at most this much more.
+_LITTLE_MORE = 1.05
+_LEAST_SHRINK, _HALF_THE_AREA = 0.97, math.sqrt(0.5)
+_SCALE_SEARCH_STEPS = 7
+
+
+def whole_batch(now: Situation) -> Plan | None:
+    fits = now.step.batch_size in now.sizes and now.peak(now.whole) <= now.budget
+    return now.whole if fits else None
+
+
+def micro_batches(now: Situation) -> Plan | None:
+    """The fewest micro-batches that fit."""
+    return None if now.update_is_tight else now.largest(now.peak, now.budget)
+
+
+def unguarded(now: Situation) -> Plan | None:
+    """The step as the user wrote it, if only the guard's own copies may not fit."""
+    plan = now.unguarded
+    if not now.step.can_run_unguarded or now.floor(plan) > now.budget:
+        return None
+    if now.sizes:
+        # A failed update cannot be undone, so a tight one is reason enough.
+        is_needed = now.update_is_tight or without_margin(now) is None
+        return plan if is_needed and now.estimate(plan) <= now.budget else None
+    # The smallest micro-batch failed, so it took at least what the guard left it. The batch takes
+    # that in proportion, but has the guard's memory too.
+    free, overhead = now.budget - (now.memory.variables(plan) or 0), now.memory.costs.guard_overhead
+    may_fit = (free - overhead) * now.step.batch_size <= free * now.smallest.micro_batch_size
+    return plan if may_fit else None
+
+
+def without_margin(now: Situation) -> Plan | None:
+    """A plan whose estimate fits, though its margin does not."""
+    if now.step.batch_size in now.sizes and now.estimate(now.whole) <= now.budget:
+        return now.whole
+    return _nearly_smallest(now) if now.estimate(now.smallest) <= now.budget else None
+
+
+def downscale(now: Situation) -> Plan | None:
+    """The largest images that fit, if `Policy.min_scale` allows smaller ones."""
+    memory, least, present = now.memory, now.policy.min_scale, now.step.scale
+    if now.step.why_not_downscale or least >= present:
+        return None
+
+    def at(scale: float) -> Plan:
+        return replace(now.smallest, scale=max(scale, least))
+
+    def is_known(plan: Plan) -> bool:
+        return None not in (memory.variables(plan), memory.step(plan))
+
+    if now.floor(replace(at(least), guarded=not now.step.can_run_unguarded)) > now.budget:
+        return None
+    if not is_known(at(least)):
+        return at(present * _HALF_THE_AREA)
+    # An update that is tight at every size is no reason to go on shrinking.
+    limit = max(now.budget, memory.peak(at(least), with_step=False))
+    if now.sizes and memory.peak(now.smallest) <= limit:
+        return None
+    # A failure shows that the estimates are too low, so it takes a large step.
+    low, high = least, present * (_LEAST_SHRINK if now.sizes else _HALF_THE_AREA)
+    for _ in range(_SCALE_SEARCH_STEPS if low < high else 0):
+        middle = (low + high) / 2
+        fits = is_known(at(middle)) and memory.peak(at(middle)) <= limit
+        low, high = (middle, high) if fits else (low, middle)
+    return at(low)
+
+
+def against_the_estimate(now: Situation) -> Plan | None:
+    """The smallest plan all the same: estimates can be wrong, so a real allocation decides."""
+    if now.sizes and now.floor(now.smallest) <= now.budget:
+        return _nearly_smallest(now)
+    is_worth_a_try = now.update_is_tight and now.floor(now.unguarded) <= now.budget
+    return now.unguarded if now.step.can_run_unguarded and is_worth_a_try else None
+
+
+def cpu_fallback(now: Situation) -> Plan | None:
+    host = now.step.host_budget
+    fits = host is not None and now.floor(now.smallest) <= host
+    return replace(now.whole, cpu_fallback=True) if fits and now.policy.cpu_fallback else None
+
+
+REMEDIES: tuple[Callable[[Situation], Plan | None], ...] = (
+    whole_batch,
+    micro_batches,
+    unguarded,
+    without_margin,
+    downscale,
+    against_the_estimate,
+    cpu_fallback,
+)
+
+
+def _nearly_smallest(now: Situation) -> Plan | None:
+    """Returns the largest micro-batches that need little more than the smallest do."""
+    if not now.sizes:
+        return None
+    least = now.estimate(now.smallest)
+    return (
+        now.largest(now.estimate, max(least, min(least * _LITTLE_MORE, now.budget))) or now.smallest
+    )

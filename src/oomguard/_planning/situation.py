@@ -1,0 +1,108 @@
+"""Everything that the planner knows about one batch, in the terms that remedies ask about."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from oomguard._planning.memory import MemoryModel
+from oomguard._planning.plan import Plan, StepTraits
+from oomguard._planning.sizes import allowed_sizes, largest_that_fits
+from oomguard._policy import Policy
+
+# A job is refused on an estimate alone only if this share of its update does not fit either.
+_BENEFIT_OF_DOUBT = 0.8
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A batch that needs a plan.
+
+    Attributes:
+        failed: The plans that have run out of memory on this batch.
+        budget: The free bytes on the device.
+    """
+
+    failed: Sequence[Plan]
+    memory: MemoryModel
+    budget: int
+    step: StepTraits
+    policy: Policy
+
+    def plan(self, size: int) -> Plan:
+        """Returns the guarded plan for micro-batches of `size`, at the present scale and device."""
+        step = self.step
+        accumulate = step.can_accumulate and (self.policy.accumulate or step.must_accumulate)
+        return Plan(
+            size,
+            accumulate=accumulate or size == step.batch_size,
+            scale=step.scale,
+            cpu_fallback=step.cpu_fallback,
+        )
+
+    @property
+    def whole(self) -> Plan:
+        return self.plan(self.step.batch_size)
+
+    @property
+    def smallest(self) -> Plan:
+        return self.plan(self._allowed_sizes[-1])
+
+    @property
+    def unguarded(self) -> Plan:
+        return replace(self.whole, guarded=False)
+
+    @property
+    def failed_sizes(self) -> list[int]:
+        """The micro-batch sizes that have failed at the present scale and on the present device."""
+        here = self.step.scale, self.step.cpu_fallback
+        return [
+            plan.micro_batch_size
+            for plan in self.failed
+            if plan.guarded and (plan.scale, plan.cpu_fallback) == here
+        ]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The sizes still worth trying, largest first: at most half of any size that failed."""
+        allowed = self._allowed_sizes
+        if any(size <= allowed[-1] for size in self.failed_sizes):
+            return []
+        too_large = min([*self.failed_sizes, self.step.failed_size or math.inf])
+        if too_large > self.step.batch_size:
+            return allowed
+        halved = min(math.ceil(too_large / 2), too_large - 1)
+        return [size for size in allowed if size <= halved] or allowed[-1:]
+
+    def largest(self, need: Callable[[Plan], int], limit: float) -> Plan | None:
+        """Returns the plan with the largest micro-batches whose `need` is within `limit`."""
+        sizes = [size for size in self.sizes if size < self.step.batch_size]
+        guess = self.step.batch_size * limit / max(need(self.whole), 1)
+        size = largest_that_fits(sizes, lambda size: need(self.plan(size)) <= limit, guess)
+        return self.plan(size) if size else None
+
+    def peak(self, plan: Plan) -> int:
+        return self.memory.peak(plan, with_step=self.policy.plan_ahead)
+
+    def estimate(self, plan: Plan) -> int:
+        return self.memory.estimate(plan, with_step=self.policy.plan_ahead)
+
+    @property
+    def update_is_tight(self) -> bool:
+        """Whether the optimizer's update lacks its margin, which no smaller batch can change."""
+        return self.memory.peak(self.smallest, with_step=False) > self.budget
+
+    def floor(self, plan: Plan) -> float:
+        """Returns the budget under which `plan` is not even tried.
+
+        A failed forward or backward pass can be undone, so only variables and the update count.
+        """
+        variables = self.memory.variables(plan) or 0
+        update = self.memory.estimate(plan, with_step=False) - variables
+        return variables + update * (1 if plan.guarded else _BENEFIT_OF_DOUBT)
+
+    @cached_property
+    def _allowed_sizes(self) -> list[int]:
+        if self.step.why_not_split:
+            return [self.step.batch_size]
+        return allowed_sizes(self.step.batch_size, self.step.split, self.policy.min_batch_size)

@@ -1,0 +1,183 @@
+"""The planner's rules, on generated jobs whose costs are simple formulas."""
+
+import math
+from dataclasses import dataclass, replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oomguard import Policy
+from oomguard._planning.memory import Costs, MemoryModel, StepPeak
+from oomguard._planning.plan import Plan, Split, StepTraits, Stop
+from oomguard._planning.planner import next_plan
+from oomguard._planning.situation import Situation
+
+thorough = settings(max_examples=300)
+
+
+@dataclass(frozen=True)
+class Formula(Costs):
+    slots: int = 0
+    gradients: int = 0
+    sample: int | None = 10
+
+    @property
+    def guard_overhead(self):
+        return self.gradients
+
+    def variables(self, plan):
+        return self.slots
+
+    def step(self, plan):
+        if self.sample is None:
+            raise ValueError("an op that cannot be sized")
+        return StepPeak(self.gradients + round(self.sample * plan.micro_batch_size * plan.scale**2))
+
+    def update(self, plan):
+        return 2 * self.gradients
+
+    def freed_early(self, plan):
+        return self.gradients // 2
+
+
+def situation(costs, budget, step, policy=None):
+    policy = policy or Policy()
+    return Situation((), MemoryModel(costs, step.batch_size, policy.headroom), budget, step, policy)
+
+
+amounts = st.integers(0, 2000)
+situations = st.builds(
+    situation,
+    st.builds(Formula, amounts, amounts, st.none() | amounts),
+    st.integers(0, 20_000),
+    st.builds(
+        StepTraits,
+        batch_size=st.integers(1, 300),
+        split=st.sampled_from(Split),
+        why_not_split=st.sampled_from([None, None, "it is stateful"]),
+        can_accumulate=st.booleans(),
+        must_accumulate=st.booleans(),
+        can_run_unguarded=st.booleans(),
+        why_not_downscale=st.sampled_from([None, "it has no images"]),
+        host_budget=st.none() | st.integers(0, 20_000),
+    ),
+    st.builds(
+        Policy,
+        plan_ahead=st.booleans(),
+        headroom=st.floats(0, 0.9),
+        accumulate=st.booleans(),
+        min_batch_size=st.integers(1, 20),
+        min_scale=st.just(1.0) | st.floats(0.05, 1),
+        cpu_fallback=st.booleans(),
+    ),
+)
+
+
+def attempts(now):
+    """Yields each plan, with its situation, as an integration gets them if every one fails."""
+    while not isinstance(plan := next_plan(now), Stop):
+        yield plan, now
+        if plan.scale != now.step.scale:
+            now = replace(now, step=replace(now.step, scale=plan.scale))
+        elif plan.cpu_fallback != now.step.cpu_fallback:
+            step = replace(now.step, cpu_fallback=True, host_budget=None)
+            now = replace(now, step=step, budget=now.step.host_budget)
+        else:
+            now = replace(now, failed=[*now.failed, plan])
+
+
+@thorough
+@given(situations)
+def test_it_terminates_and_never_repeats_a_failed_plan(start):
+    for count, (plan, now) in enumerate(attempts(start)):
+        assert count < 200
+        assert plan not in now.failed
+
+
+@thorough
+@given(situations)
+def test_it_respects_the_policy_and_the_step(start):
+    policy, step = start.policy, start.step
+    for plan, _ in attempts(start):
+        is_split = plan.micro_batch_size < step.batch_size
+        assert min(policy.min_batch_size, step.batch_size) <= plan.micro_batch_size
+        assert plan.micro_batch_size <= step.batch_size
+        assert (1 if step.why_not_downscale else policy.min_scale) <= plan.scale <= 1
+        assert not plan.cpu_fallback or (policy.cpu_fallback and step.host_budget is not None)
+        assert plan.guarded or (step.can_run_unguarded and not is_split)
+        assert not (is_split and step.why_not_split)
+        if is_split:
+            wanted = policy.accumulate or step.must_accumulate
+            assert plan.accumulate == (wanted and step.can_accumulate)
+        if step.split is Split.EQUAL:
+            assert step.batch_size % plan.micro_batch_size == 0
+
+
+@thorough
+@given(situations)
+def test_it_changes_the_result_only_when_no_exact_plan_is_expected_to_fit(start):
+    for plan, now in attempts(start):
+        if (plan.scale, plan.cpu_fallback) != (now.step.scale, now.step.cpu_fallback):
+            assert not any(now.estimate(now.plan(size)) <= now.budget for size in now.sizes)
+
+
+@thorough
+@given(situations)
+def test_the_first_plan_has_the_fewest_micro_batches_that_leave_the_headroom(now):
+    fitting = [size for size in now.sizes if now.peak(now.plan(size)) <= now.budget]
+    if fitting:
+        plan = next_plan(now)
+        variables = now.memory.variables(plan)
+        assert plan == now.plan(max(fitting))
+        assert (
+            now.estimate(plan) - variables
+            <= (now.budget - variables) * (1 - now.policy.headroom) + 1
+        )
+
+
+@given(situations)
+def test_without_planning_ahead_the_size_of_the_step_plays_no_part(now):
+    policy = replace(now.policy, plan_ahead=False, min_scale=1.0)
+    costs = (replace(now.memory.costs, sample=sample) for sample in (1, 10**9))
+    small, large = (next_plan(situation(it, now.budget, now.step, policy)) for it in costs)
+
+    assert small == large or isinstance(small, Stop) is isinstance(large, Stop) is True
+
+
+@thorough
+@given(situations)
+def test_the_budget_that_a_stop_advises_is_enough(now):
+    stop = next_plan(now)
+    if isinstance(stop, Stop) and stop.budget_needed:
+        plan = next_plan(replace(now, budget=stop.budget_needed))
+        assert plan.guarded and plan.scale == 1 and not plan.cpu_fallback
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000))
+def test_with_no_estimate_halving_finds_a_size_in_logarithmic_time(size, largest):
+    start = situation(Formula(sample=None), 100, StepTraits(batch_size=size))
+    plan, now = next(pair for pair in attempts(start) if pair[0].micro_batch_size <= largest)
+
+    assert len(now.failed) <= math.ceil(math.log2(size))
+    assert plan.micro_batch_size >= min(size, largest) / 3
+
+
+def test_the_margin_is_applied_once():
+    class Uncertain(Costs):
+        def step(self, plan):
+            return StepPeak(1000, uncertainty=1.25)
+
+    assert [MemoryModel(Uncertain(), 8, it).peak(Plan(8)) for it in (0.1, 0.5)] == [1250, 2000]
+
+
+def test_a_cost_that_cannot_be_estimated_is_unknown_and_reported():
+    errors = []
+    memory = MemoryModel(Formula(sample=None), 8, 0.1, errors.append)
+
+    assert memory.step(Plan(8)) is None and len(errors) == 1
+
+
+def test_an_update_that_does_not_fit_is_not_blamed_on_the_batch():
+    stop = next_plan(situation(Formula(slots=500, gradients=400), 1000, StepTraits(batch_size=8)))
+
+    assert (stop.update, stop.budget_needed) == (800, 500 + math.ceil(800 / 0.9))
