@@ -1,0 +1,43 @@
+"""Copying one operation from a traced graph into the graph that is being traced."""
+
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+from tensorflow.python.ops import handle_data_util
+
+# These refer to the operation's neighbours in its old graph.
+_LEFT_BEHIND = ("_class", "_acd_function_control_output")
+
+
+def copy_operation(
+    operation: tf.Operation, inputs: Sequence[tf.Tensor], after: Sequence[tf.Operation]
+) -> tf.Operation:
+    """Adds `operation` to the default graph, with other inputs and control inputs."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {k: v for k, v in operation.node_def.attr.items() if k not in _LEFT_BEHIND}
+    for name in _functions_named(attributes):
+        owner = operation.graph
+        while (function := owner._get_function(name)) is None:
+            owner = owner.outer_graph
+        graph._add_function_recursive(function)
+    dtypes = [tensor.dtype for tensor in operation.outputs]
+    copy = graph._create_op_internal(
+        operation.type, list(inputs), dtypes, name=operation.name, attrs=attributes
+    )
+    if operation.device:
+        copy._set_device(operation.device)
+    if after:
+        copy._add_control_inputs(after)
+    return copy
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Tells `target` the shape and type of what the resource or list `source` holds."""
+    handle_data_util.copy_handle_data(source, target)
+
+
+def _functions_named(attributes: dict[str, tf.compat.v1.AttrValue]) -> Iterator[str]:
+    for value in attributes.values():
+        for function in (value.func, *value.list.func):
+            if function.name:
+                yield function.name
