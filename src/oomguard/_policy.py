@@ -1,7 +1,7 @@
 """What the user allows oomguard to do."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NoReturn
 
 
@@ -16,6 +16,9 @@ class Policy:
         min_batch_size: The smallest micro-batch to try.
         min_scale: How far images may shrink when no micro-batch fits: 0.5 allows half the side.
         cpu_fallback: Train a builder's model on the CPU when it fits only in host memory.
+        recompute: Recompute activations in the backward pass, where that avoids an inexact split.
+        offload: Keep optimizer slots, gradients or checkpoints in host memory, if they must be.
+        require_exact: Stop before the first update that may differ from the one asked for.
     """
 
     plan_ahead: bool = True
@@ -24,11 +27,14 @@ class Policy:
     min_batch_size: int = 1
     min_scale: float = 1.0
     cpu_fallback: bool = False
+    recompute: bool = True
+    offload: bool = True
+    require_exact: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("plan_ahead", "accumulate", "cpu_fallback"):
-            if not isinstance(getattr(self, name), bool):
-                self._refuse(name, "True or False")
+        for field in fields(self):
+            if field.type is bool and not isinstance(getattr(self, field.name), bool):
+                self._refuse(field.name, "True or False")
         if not (_is(self.headroom, numbers.Real) and 0 <= self.headroom < 1):
             self._refuse("headroom", "a share from 0 up to but not including 1, such as 0.1")
         if not (_is(self.min_batch_size, numbers.Integral) and self.min_batch_size >= 1):

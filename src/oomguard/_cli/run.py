@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-batch-size", metavar="N", type=int, help="the smallest micro-batch to try (1)")
     add("--min-scale", metavar="SHARE", type=float, help="how far images may shrink (1)")
     add("--cpu-fallback", action=switch, help="train on the CPU as a last resort (off)")
+    add("--recompute", action=switch, help="recompute activations in the backward pass (on)")
+    add("--offload", action=switch, help="keep optimizer state in host memory if need be (on)")
+    add("--require-exact", action=switch, help="stop before an update that is not exact (off)")
     # One argument takes the script and the rest, or argparse would swallow a `--` after the script.
     parser.add_argument(
         "script",
