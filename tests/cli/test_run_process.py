@@ -126,7 +126,7 @@ def test_a_kill_is_not_blamed_on_memory_without_evidence(script):
 def test_an_uncaught_oom_gets_its_diagnosis_after_the_traceback(script):
     done = python(*RUN, script("bytearray(2**62)"))
     assert done.returncode == 1
-    assert "MemoryError\n\noomguard: Out of memory: the machine's own" in done.stderr
+    assert "MemoryError\n\noomguard: Out of memory: host memory ran out" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -96,3 +96,47 @@ BY_CAUSE = {
     f"{TASK}/device:GPU:0 ]. Make sure the device specification refers to a valid device.\n",
     "not-oom": HARMLESS + epochs(3),
 }
+
+
+def frames(*calls):
+    """A traceback, from "file:function" pairs."""
+    pairs = (call.split(":") for call in calls)
+    lines = (f'  File "/srv/{file}", line 7, in {name}\n    go()\n' for file, name in pairs)
+    return "Traceback (most recent call last):\n" + "".join(lines)
+
+
+def eager(operation, shape=None):
+    """An operation that failed outside any graph. Some kernels do not give the shape."""
+    what = "failed to allocate memory"
+    if shape:
+        what = oom(shape, "").partition(": ")[2].partition("\n")[0]
+    where = f"{{{{function_node __wrapped__{operation}_device_{TASK}/device:GPU:0}}}}"
+    return f"ResourceExhaustedError: {where} {what} [Op:{operation}]\n"
+
+
+def in_a_generator(error):
+    return (
+        f"UnknownError: {error}{frames('data_adapter.py:generator_py_func', 'data.py:__getitem__')}"
+        f"{error}\t [[{{{{node PyFunc}}}}]]\n\t [[IteratorGetNext]] [Op:__inference_train_9]\n"
+    )
+
+
+def xla(request, parameters, temporaries, *buffers):
+    """XLA's dump. A buffer is a shape, or ("parameter", shape)."""
+    text = (
+        f"Out of memory while trying to allocate {request} bytes.\n"
+        "BufferAssignment OOM Debugging.\nBufferAssignment stats:\n"
+        f"  parameter allocation: {human(parameters)}\n  constant allocation: 4B\n"
+        f"  preallocated temp allocation: {human(temporaries)}\nPeak buffers:\n"
+    )
+    for number, buffer in enumerate(buffers, 1):
+        label, shape = (
+            ("Entry Parameter Subshape", buffer[1])
+            if buffer[0] == "parameter"
+            else ("Shape", buffer)
+        )
+        text += (
+            f"\tBuffer {number}:\n\t\tSize: {human(4 * math.prod(shape))}\n"
+            f'\t\tOperator: op_name="some/op"\n\t\t{label}: f32{shape}\n\t\t==========\n\n'
+        )
+    return text

@@ -54,55 +54,6 @@ def test_the_request_is_the_first_fatal_one():
 
 
 @pytest.mark.parametrize(
-    ("text", "requested"),
-    [
-        ("Ran out of memory trying to allocate 39.50MiB.  See logs for memory", 39.5 * MIB),
-        ("OOM when allocating tensor of shape [10,20] and type half", 400),
-        ("OOM when allocating tensor with shape[3] and type int64 on", 24),
-        ("OOM when allocating tensor with shapedim { size: 9 } dim { size: 2 }", None),
-        ("Out of memory while trying to allocate 123456789 bytes.", 123456789),
-        ("Out of memory while trying to allocate 1.50GiB with allocator GPU_0_bfc", 1.5 * GIB),
-        ("Failed to allocate request for 1.00GiB (1073741999B) on device ordinal 0", 1073741999),
-        ("cuMemAllocAsync failed to allocate 4096 bytes: CUDA error: out of memory", 4096),
-        ("F EigenAllocator for GPU ran out of memory when allocating 5120. See error", 5120),
-        ("MemoryError: Unable to allocate 184. MiB for an array with shape (9,)", 184 * MIB),
-        ("could not allocate pinned host memory of size: 8589934592", 8 * GIB),
-        ("terminate called after throwing an instance of 'std::bad_alloc'", None),
-        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch", None),
-        ("failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY", None),
-        ("ResourceExhaustedError: Graph execution error:\n\nDetected at node", None),
-    ],
-)
-def test_wordings_of_an_oom(text, requested):
-    diagnosis = oomguard.explain(text)
-    assert diagnosis.is_oom
-    assert diagnosis.requested_bytes == requested
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "ResourceExhaustedError: ckpt/part-0; No space left on device",
-        "ResourceExhaustedError: data/7.tfrecord; Too many open files",
-        "ResourceExhaustedError: runs/model.data-00000-of-00001.tempstate123",
-        "RESOURCE_EXHAUSTED: Received message larger than max (9 vs. 4)",
-        "Loaded runtime CuDNN library: 8.0.5 but source\nFailed to get convolution algorithm.",
-        "CUDA_ERROR_ILLEGAL_ADDRESS\nF gpu_event_mgr.cc:1] Unexpected Event status: 1",
-        "Allocation of 188160000 exceeds 10% of free system memory.\n" + logs.epochs(2),
-        "Failed to allocate memory for convolution redzone checking; skipping this check.",
-        "Ran out of GPU memory when allocating 0 bytes for",
-        "EigenAllocator for GPU ran out of memory when allocating 0. See error logs",
-        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
-        logs.REFUSED + logs.epochs(2),
-    ],
-)
-def test_look_alikes_and_harmless_warnings(text):
-    diagnosis = oomguard.explain(text)
-    assert (diagnosis.is_oom, diagnosis.cause) == (False, "not-oom")
-    assert diagnosis.requested_bytes is None
-
-
-@pytest.mark.parametrize(
     ("cause", "words"),
     [
         ("gpu-busy", ["900 MiB", "16 GiB", "CUDA_VISIBLE_DEVICES"]),

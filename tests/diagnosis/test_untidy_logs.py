@@ -1,12 +1,14 @@
 """A log with colours, prefixes or lost line breaks gives the same answer as a clean one."""
 
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import oomguard
+from oomguard._diagnosis.log import CHUNK
 from tests.diagnosis.logs import BY_CAUSE, HARMLESS, STAMP
 
 any_log = st.sampled_from(list(BY_CAUSE.values()))
@@ -19,6 +21,8 @@ def each_line(template):
 CHANGES = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "colour": lambda text: re.sub(r"\w+", "\x1b[0;31m\\g<0>\x1b[0m", text),
+    "pasted colour": lambda text: re.sub(r"\w+", "[1;32m\\g<0>[0m", text),
+    "notebook file": lambda text: re.sub(r"\w+", r"\\u001b[31m\g<0>\\u001b[0m", text),
     "progress bars": lambda text: text.replace(STAMP, f"\b\b\r 3/10 ━━━━ 2s 5ms/step{STAMP}"),
     "compose": each_line("trainer_1  | {}"),
     "docker times": each_line("2024-05-06T07:08:09.123456789Z {}"),
@@ -54,6 +58,26 @@ def test_repeated_dumps(cause):
 def test_a_failure_after_a_flood_of_harmless_warnings():
     log = BY_CAUSE["fragmentation"]
     assert oomguard.explain(HARMLESS * 20_001 + log) == oomguard.explain(log)
+
+
+@pytest.mark.parametrize("change", ["colour", "compose", "breaks dropped"])
+def test_a_log_is_read_in_chunks_that_may_end_anywhere(change):
+    log = BY_CAUSE["limit-too-low"]
+    untidy = CHANGES[change](log)
+    for cut in range(0, len(untidy), len(untidy) // 12):
+        assert oomguard.explain("\n".rjust(CHUNK - cut) + untidy) == oomguard.explain(log)
+
+
+def test_memory_stays_near_the_size_of_the_log():
+    log = f"{STAMP} I bfc_allocator.cc:4] InUse at 7f00 of size 1280 next 1\n" * 150_000
+    log += BY_CAUSE["fragmentation"]
+    tracemalloc.start()
+    try:
+        assert oomguard.explain(log).cause == "fragmentation"
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.2 * len(log)
 
 
 @given(st.sampled_from(["gpu-busy", "limit-too-low", "fragmentation"]), st.data())

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from oomguard._diagnosis.log import SIZE, Log, size_in
+from oomguard._diagnosis.log import SIZE, Found, Log, size_in
 from oomguard._sizes import GIB
 
 # From 2.5 on, TensorFlow logs a GPU's name and not its size. This is the smallest size, in GiB,
@@ -50,15 +50,15 @@ def read_gpu(log: Log, index: int) -> LoggedGpu:
         f"GPU:{index} with", SIZE + r"memory(?:.{0,50}?name:(?P<name>[^,]{1,60}),)?"
     )
     return LoggedGpu(
-        total=listed("totalMemory:", "deviceMemorySize:") or _size_by_name(created),
-        free=listed("freeMemory:"),
+        total=listed("total memory:", "deviceMemorySize:") or _size_by_name(created),
+        free=listed("free memory:"),
         limit=size_in(created),
         refused=size_in(log.match("failed to allocate", SIZE + r"\(\d+bytes\) from device")),
     )
 
 
-def _size_by_name(created: re.Match[str] | None) -> int | None:
-    name = (created and created["name"]) or ""
+def _size_by_name(created: Found | None) -> int | None:
+    name = created["name"] if created else ""
     if "MIG" in name:
         return None
     if stated := re.search(r"-(\d{1,3})GB", name):

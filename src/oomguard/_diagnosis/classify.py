@@ -2,7 +2,8 @@
 
 from oomguard._diagnosis.log import Log
 from oomguard._diagnosis.result import Diagnosis
-from oomguard._diagnosis.symptoms import POISONED_CONTEXT, Kind, find_symptom
+from oomguard._diagnosis.symptoms import Kind, find_symptom
+from oomguard._diagnosis.wordings import POISONED_CONTEXT
 
 # The classes of `tf.errors` that an out-of-memory error can have.
 _OOM_CLASSES = {

@@ -3,16 +3,19 @@
 import math
 import re
 from dataclasses import dataclass
-from itertools import pairwise
 
 from oomguard._diagnosis.cards import LoggedGpu, read_gpu
+from oomguard._diagnosis.frames import Activity, Frames
 from oomguard._diagnosis.log import SIZE, Log, size_in
-from oomguard._diagnosis.symptoms import ALLOCATOR_WARNING, FATAL, Kind, Symptom
+from oomguard._diagnosis.progress import Progress, read_progress
+from oomguard._diagnosis.symptoms import Kind, Symptom
+from oomguard._diagnosis.wordings import ALLOCATOR_WARNING, FATAL, XLA_ON_CPU
+from oomguard._diagnosis.xla import XlaDump, read_xla_dump
 
 _REQUESTS = (
     (ALLOCATOR_WARNING, FATAL + SIZE + r"(?:\(rounded to (?P<rounded>\d{1,20})(?:Bytes)?\))?"),
     ("Out of memory while trying to allocate", SIZE),
-    ("Out of memory allocating", SIZE),
+    (XLA_ON_CPU, SIZE),
     ("Failed to allocate request for", SIZE + r"(?:\((?P<exact>\d{1,20})B\))?"),
     ("ran out of GPU memory when allocating", SIZE),
     ("ran out of memory when allocating", SIZE),
@@ -39,21 +42,40 @@ _SHAPES = (
     ("when allocating tensor with shape", r"(?P<shape>(?:dim\{size:\d{1,19}\}){1,16})"),
     ("for an array with shape", rf"\({_DIMENSIONS},?\)"),
 )
-_LAYER_ARGUMENT = ("Arguments received by", rf".{{0,200}}?shape=\({_DIMENSIONS},?\)")
+_LAYER_ARGUMENT = ("Arguments received", rf".{{0,200}}?shape=\({_DIMENSIONS},?\)")
 _DTYPE = r"and (?:data)?type (half|double|b?float|u?int|bool|complex)(8|16|32|64|128)?"
 _DEFAULT_BITS = {"half": 16, "double": 64, "bool": 8}
 _NAME = r"(?P<name>[\w./<>-]{1,200})"
 _NODES = (
     ("[[node", ":?" + _NAME),
     ("[[{{node", _NAME),
-    ("[Op:", _NAME + r"\](?:name:(?P<scope>[\w./-]{1,100}/))?"),
+    (
+        "[Op:",
+        r"(?P<eager>(?!_*inference)\w)?(?P<rest>\w{0,200})\](?:name:(?P<scope>[\w./-]{1,100}/))?",
+    ),
 )
-_ALLOCATOR = r"(?P<name>\w{0,30}?(?:bfc(?:_cpu_allocator_for_gpu)?|cpu|async_\d))"
+# The allocator's warning ends with the name, so the start of the next line marks its end.
+_NEXT_LINE = r"If th|Current alloc|:?[IWEF](?:tensorflow/|external/|\d{4})|20\d\d-\d|Traceback|$"
+_ASKER = ("requested by op", rf"(?P<name>[\w./<>-]{{0,200}}?)(?={_NEXT_LINE})")
+_DETECTED = ("Detected at node", r"'?(?P<name>[\w./<>-]{1,200}?)'?defined at")
+_ALLOCATOR = r"(?P<name>\w{0,30}?(?:bfc(?:_cpu_allocator_for_gpu)?|cpu|async_\d|Allocator))"
 _ALLOCATORS = (
     ("Allocator (", r"(?P<name>\w{1,40})\)" + ALLOCATOR_WARNING + FATAL),
     ("by allocator", _ALLOCATOR),
     ("with allocator", _ALLOCATOR),
+    ("BFCAllocator dump for", _ALLOCATOR),
+    # A message with no allocator in it may still name the operation's device.
+    (
+        "device:",
+        r"(?P<name>[CG]PU:\d+)\}\}(?:failed to allocate|Out of memory|OOM(?!.{0,200}by alloc))",
+    ),
 )
+_LIMITS = (("Limit:", SIZE + "(?=.{0,200}InUse:)"), ("memory_limit_:", SIZE), ("pool limit", SIZE))
+_IN_USE = (
+    ("InUse:", "(?<!MaxInUse:)" + SIZE + "(?=.{0,200}MaxInUse)"),
+    ("Sum Total of in-use chunks:", SIZE),
+)
+_COMPILED = r"PartitionedCall|_inference|cluster_|XlaRun"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,64 +84,91 @@ class Clues:
 
     Attributes:
         operation: The name of the node that failed, or else its type.
+        eager: False if the operation is known to have run in a graph.
+        allocator: Its name in lower case, or else the device's, or "".
         on_host: Whether the request was for host RAM. A capped CPU allocator counts as a device.
         on_gpu: False if the allocator that failed is known not to be a GPU's.
         limit, in_use: From the allocator's dump.
-        epoch: The epoch under way.
-        trial: How many models a search or a loop had started.
     """
 
     log: Log
+    frames: Frames
     symptom: Symptom
     requested: int | None
     shape: list[int] | None
     operation: str
+    eager: bool
+    activity: Activity | None
+    allocator: str
     on_host: bool
     on_gpu: bool
     limit: int | None
     in_use: int | None
     card: LoggedGpu
-    epoch: int
-    trial: int
+    xla: XlaDump
+    progress: Progress
 
     @property
     def demand(self) -> int:
         """The least that the job needs."""
         return (self.in_use or 0) + (self.requested or 0)
 
+    @property
+    def compiled(self) -> bool:
+        """Whether a whole function failed, which hides the operation inside it."""
+        return self.xla.parameters is not None or bool(re.search(_COMPILED, self.operation))
 
-def read_clues(log: Log, symptom: Symptom) -> Clues:
+    @property
+    def names_a_gpu(self) -> bool:
+        return bool(self.allocator) and self.on_gpu and not self.on_host
+
+
+def read_clues(log: Log, frames: Frames, symptom: Symptom) -> Clues:
     shape, tensor_size = _tensor(log)
-    allocator = match["name"].lower() if (match := log.earliest(_ALLOCATORS)) else ""
-    index = re.match(r"gpu_?(\d+)_?bfc", allocator)
+    requested, xla = _request(log, symptom, tensor_size), read_xla_dump(log)
+    if requested and not shape:
+        alike = (
+            buffer for buffer in xla.buffers if math.isclose(buffer.size, requested, rel_tol=0.005)
+        )
+        shape = next((buffer.shape for buffer in alike), None)
+    allocator = found["name"].lower() if (found := log.earliest(_ALLOCATORS)) else ""
+    index = re.match(r"gpu[_:]?(\d+)", allocator)
     gpu = read_gpu(log, int(index[1]) if index else 0)
-    on_cpu = "cpu" in allocator or (not allocator and _ran_on_cpu(log, symptom))
-    epochs = [int(match[1]) for match in log.matches("Epoch", r"(\d{1,6})/\d")]
-    trials = [int(match[1]) for match in log.matches("Trial", r"#?(\d{1,6})(?:Complete|finish)")]
+    on_cpu = "cpu" in allocator or (not allocator and symptom.phrase == XLA_ON_CPU)
+    operation, eager = _operation(log, symptom)
     return Clues(
         log=log,
+        frames=frames,
         symptom=symptom,
-        requested=_request(log, symptom, tensor_size),
+        requested=requested,
         shape=shape,
-        operation=_operation(log, symptom),
+        operation=operation,
+        eager=eager,
+        activity=frames.activity(eager=eager),
+        allocator=allocator,
         on_host="host" in allocator or (on_cpu and "bfc" not in allocator),
         on_gpu=not on_cpu,
-        limit=size_in(log.match("Limit:", SIZE + "(?=.{0,200}InUse:)")) or gpu.limit,
-        in_use=size_in(log.match("InUse:", "(?<!MaxInUse:)" + SIZE + "(?=.{0,200}MaxInUse)")),
+        limit=_first_size(log, _LIMITS) or gpu.limit,
+        in_use=_first_size(log, _IN_USE),
         card=gpu,
-        epoch=epochs[-1] if epochs else 0,
-        trial=max([_restarts(epochs), *(trial + 1 for trial in trials)]),
+        xla=xla,
+        progress=read_progress(log, symptom.position),
     )
+
+
+def _first_size(log: Log, wordings: tuple[tuple[str, str], ...]) -> int | None:
+    """Returns the size from the first of `wordings` that occurs. Exact figures are listed first."""
+    return size_in(next(filter(None, (log.match(*wording) for wording in wordings)), None))
 
 
 def _tensor(log: Log) -> tuple[list[int] | None, int | None]:
     """Returns the shape that failed, and its size where the log names its type."""
-    match = log.earliest(_SHAPES)
-    source = match or log.match(*_LAYER_ARGUMENT)
+    found = log.earliest(_SHAPES)
+    source = found or log.match(*_LAYER_ARGUMENT)
     if not source:
         return None, None
     shape = [int(digits) for digits in re.findall(r"\d+", source["shape"])]
-    dtype = match and log.near(match.end(), _DTYPE, reach=30)
+    dtype = found and log.near(found.end, _DTYPE, reach=30)
     if not dtype:
         return shape, None
     bits = int(dtype[2] or _DEFAULT_BITS.get(dtype[1], 32))
@@ -127,34 +176,27 @@ def _tensor(log: Log) -> tuple[list[int] | None, int | None]:
 
 
 def _request(log: Log, symptom: Symptom, tensor_size: int | None) -> int | None:
-    match = log.earliest(_REQUESTS + (() if symptom.kind is Kind.POOL else _HOST_REQUESTS))
-    if not match and symptom.kind in _WARNINGS:
-        match = log.match(*_WARNINGS[symptom.kind])
-    if not match:
+    found = log.earliest(_REQUESTS + (() if symptom.kind is Kind.POOL else _HOST_REQUESTS))
+    if not found and symptom.kind in _WARNINGS:
+        found = log.match(*_WARNINGS[symptom.kind])
+    if not found:
         return tensor_size
-    groups = match.groupdict()
-    if groups.get("exact") or not groups["unit"]:
-        return int(groups.get("exact") or groups["number"].partition(".")[0])
+    if found["exact"] or not found["unit"]:
+        return int(found["exact"] or found["number"].partition(".")[0])
     # The log rounds to three or four digits. If the tensor's size agrees, it is the exact one.
-    about = int(groups.get("rounded") or size_in(match) or 0)
+    about = int(found["rounded"] or size_in(found) or 0)
     return tensor_size if tensor_size and abs(tensor_size - about) <= 256 + about / 100 else about
 
 
-def _operation(log: Log, symptom: Symptom) -> str:
-    if symptom.kind is Kind.DATA_SOURCE:
-        return ""
-    if node := log.earliest(_NODES, start=symptom.position):
-        return (node.groupdict().get("scope") or "") + node["name"]
-    asker = log.match("requested by op", _NAME.replace("})", "}?)") + "(?:If th|Current alloc|$)")
-    return asker["name"] if asker else ""
-
-
-def _ran_on_cpu(log: Log, symptom: Symptom) -> bool:
-    if symptom.phrase == "Out of memory allocating":  # XLA's own CPU runtime
-        return True
-    return bool(log.near(symptom.position, r"device:CPU:0\}\}[a-z]+$", reach=-60))
-
-
-def _restarts(epochs: list[int]) -> int:
-    """Counts the runs in a row. Workers that each print "Epoch 1" side by side count as one."""
-    return 1 + sum(earlier > later == 1 for earlier, later in pairwise(epochs))
+def _operation(log: Log, symptom: Symptom) -> tuple[str, bool]:
+    """Returns the operation that failed, and whether it may have run eagerly."""
+    # An error in the data source ends with the node that fetched the batch, which is not the one.
+    in_source = symptom.kind is Kind.DATA_SOURCE
+    node = log.earliest(_NODES, start=0 if in_source else symptom.position)
+    if node:
+        name = node["name"] or node["scope"] + node["eager"] + node["rest"]
+        if not (in_source and re.search("PyFunc|IteratorGetNext|inference", name)):
+            return name, bool(node["eager"])
+    named = None if in_source else log.match(*_ASKER) or log.match(*_DETECTED)
+    name = named["name"] if named else ""
+    return name, "/" not in name and not log.has("Graph execution error", "Caused by op")

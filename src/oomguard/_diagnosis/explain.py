@@ -6,6 +6,7 @@ import traceback
 from oomguard._diagnosis.classify import diagnosis_of, is_out_of_memory, log_of
 from oomguard._diagnosis.clues import Clues, read_clues
 from oomguard._diagnosis.facts import LiveFacts
+from oomguard._diagnosis.frames import Frames
 from oomguard._diagnosis.from_facts import describe_facts, describe_layers, suspects_in_facts
 from oomguard._diagnosis.from_log import suspects_in_log
 from oomguard._diagnosis.log import Log
@@ -18,7 +19,9 @@ from oomguard._diagnosis.symptoms import Kind, Symptom, find_symptom
 from oomguard._sizes import format_size
 
 
-def diagnose(failure: BaseException | str | None, facts: LiveFacts | None = None) -> Diagnosis:
+def diagnose(
+    failure: BaseException | str | Log | None, facts: LiveFacts | None = None
+) -> Diagnosis:
     """Says why `failure` happened: an exception, a log, or None for a stop before any failure."""
     if isinstance(failure, BaseException) and (known := diagnosis_of(failure)):
         return known
@@ -29,8 +32,8 @@ def diagnose(failure: BaseException | str | None, facts: LiveFacts | None = None
         return diagnose_look_alike(log, symptom)
 
     facts = facts or LiveFacts()
-    clues = _with_facts(read_clues(log, symptom), facts)
-    role = role_of(clues, frames)
+    clues = _with_facts(read_clues(log, frames, symptom), facts)
+    role = role_of(clues)
     cause, other_causes, reasons = rank(_suspects(clues, role, facts, failed=failure is not None))
     evidence = [*reasons, *_describe_request(clues, facts), *describe_facts(facts)]
     if cause == "model-too-large":
@@ -45,16 +48,16 @@ def diagnose(failure: BaseException | str | None, facts: LiveFacts | None = None
     )
 
 
-def _read(failure: BaseException | str | None) -> tuple[Log, Log, Symptom]:
+def _read(failure: BaseException | str | Log | None) -> tuple[Log, Frames, Symptom]:
     """Returns the text, the traceback's frames, and what failed."""
     if failure is None:
-        return Log(""), Log(""), Symptom(Kind.POOL, "out of memory")
-    if isinstance(failure, str):
-        log = Log(failure)
-        return log, log, find_symptom(log)
+        return Log(""), Frames(Log("")), Symptom(Kind.POOL, "out of memory")
+    if not isinstance(failure, BaseException):
+        log = Log(failure) if isinstance(failure, str) else failure
+        return log, Frames(log), find_symptom(log)
     log = log_of(failure)
     calls = (frame.f_code.co_name for frame, _ in traceback.walk_tb(failure.__traceback__))
-    frames = Log(" ".join([*(f"in {call};" for call in calls), log.ending]))
+    frames = Frames(Log(" ".join([*(f", in {call};" for call in calls), log.ending])))
     symptom = find_symptom(log)
     if symptom.is_oom and not is_out_of_memory(failure):
         symptom = Symptom(Kind.OTHER)  # another exception, which only quotes such words
@@ -68,7 +71,7 @@ def _with_facts(clues: Clues, facts: LiveFacts) -> Clues:
     if facts.limit is None:
         return clues
     capped_cpu = not facts.on_gpu and not clues.log.has("allocator cpu", "allocator mklcpu")
-    host_pipeline = facts.on_gpu and clues.symptom.kind is Kind.DATA_SOURCE
+    host_pipeline = clues.symptom.kind is Kind.DATA_SOURCE and not clues.names_a_gpu
     return dataclasses.replace(
         clues,
         limit=facts.limit,

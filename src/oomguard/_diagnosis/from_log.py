@@ -4,23 +4,23 @@ import re
 from collections.abc import Iterator
 
 from oomguard._diagnosis.clues import Clues
-from oomguard._diagnosis.log import SIZE, size_in
+from oomguard._diagnosis.frames import Activity
 from oomguard._diagnosis.result import OOM_CAUSES
 from oomguard._diagnosis.roles import Role, layer_of
 from oomguard._diagnosis.suspects import Odds, Suspect
-from oomguard._diagnosis.symptoms import BROKEN_INSTALLATION, COPY, OWN_VERDICT, Kind
+from oomguard._diagnosis.symptoms import Kind
+from oomguard._diagnosis.withheld import memory_withheld
+from oomguard._diagnosis.wordings import BROKEN_INSTALLATION, COPY, HOST_WARNINGS, OWN_VERDICT
 from oomguard._sizes import GIB, MIB, format_size
 
 POSSIBLE, LIKELY, CERTAIN = Odds
 
 # A request this small fails only if something else has already filled the GPU.
 _SMALL = 32 * MIB
-_HOST_WARNINGS = {
-    "Filling up shuffle buffer": "A shuffle buffer was being filled in host memory.",
-    "% of system memory": "TensorFlow had warned of requests above 10% of the machine's memory.",
-    "% of free system memory": "TensorFlow had warned of requests above 10% of free host memory.",
-    "tcmalloc: large alloc": "The process had made very large requests for host memory.",
-}
+_MANY_STEPS = 1000
+_MANY_ALLOCATIONS = 10_000_000  # a step makes thousands
+_HOST_POOL_LIMITS = (64 * GIB, 128 * GIB)  # TensorFlow's defaults for pinned memory
+_IN_THE_SOURCE = "It ran out inside the data source (a tf.data pipeline, generator or Sequence)"
 
 
 def suspects_in_log(clues: Clues, role: Role) -> Iterator[Suspect]:
@@ -32,113 +32,102 @@ def suspects_in_log(clues: Clues, role: Role) -> Iterator[Suspect]:
         yield Suspect(cause, CERTAIN, "oomguard's own error in this log has the measurements.")
     elif kind is Kind.KILLED:
         yield from _kill(clues)
-    elif kind is Kind.DATA_SOURCE:
-        yield _data_source(clues)
+    elif kind is Kind.DATA_SOURCE and not clues.names_a_gpu:
+        yield Suspect("host-memory", CERTAIN, f"{_IN_THE_SOURCE}, not in the training step.")
     elif kind is Kind.HOST or (kind is Kind.POOL and clues.on_host):
-        pinned = clues.log.has("pinned host", "_host_bfc")
-        memory = "pinned host memory" if pinned else "the machine's RAM"
-        yield Suspect("host-memory", CERTAIN, f"The request was for {memory}, not for a GPU's.")
-        yield from _growth(clues, role)
-    elif kind is Kind.POOL:
-        withheld = list(_memory_withheld(clues))
-        yield from withheld
-        # If TensorFlow got little of the GPU, it does not matter which tensor failed.
-        if not any(suspect.odds is CERTAIN for suspect in withheld):
-            yield from _growth(clues, role)
-            yield from _fragmentation(clues)
-            yield from _tensor(clues, role)
+        yield from _host(clues, role)
+    elif kind in (Kind.POOL, Kind.DATA_SOURCE):
+        yield from _pool(clues, role)
     else:
-        yield from _memory_withheld(clues)
+        yield from memory_withheld(clues)
         yield from _outside_the_pool(clues)
 
 
 def _kill(clues: Clues) -> Iterator[Suspect]:
-    warning = clues.log.first_of(_HOST_WARNINGS)
+    warning = clues.log.first_of(HOST_WARNINGS)
     killed = "The process was killed with no error, as the kernel does when RAM runs out."
     yield Suspect("host-memory", CERTAIN if warning else LIKELY, killed)
     if warning:
-        yield Suspect("host-memory", CERTAIN, _HOST_WARNINGS[warning])
+        yield Suspect("host-memory", CERTAIN, HOST_WARNINGS[warning])
     yield from _growth(clues, Role.UNKNOWN)
     yield Suspect("not-oom", POSSIBLE)
 
 
-def _data_source(clues: Clues) -> Suspect:
-    reason = "It ran out inside the data source (a tf.data pipeline, generator or Sequence)."
-    in_a_pool = clues.limit and not clues.on_host and not clues.log.has("MemoryError")
-    return Suspect("batch-too-large" if in_a_pool else "host-memory", CERTAIN, reason)
+def _host(clues: Clues, role: Role) -> Iterator[Suspect]:
+    pinned = clues.log.has("pinned host", "_host_bfc")
+    memory = "pinned host memory" if pinned else "the machine's RAM"
+    yield Suspect("host-memory", CERTAIN, f"The request was for {memory}, not for a GPU's.")
+    if role in (Role.HISTOGRAM, Role.SQUARE):
+        yield Suspect("host-memory", CERTAIN, f"The tensor that failed is {role.value}.")
+    yield from _growth(clues, role)
 
 
-def _memory_withheld(clues: Clues) -> Iterator[Suspect]:
-    """Asks whether TensorFlow was given less than the GPU has, and by whom."""
-    total, free, limit = clues.card.total, clues.card.free, clues.limit
-    if not clues.on_gpu:
-        yield Suspect("limit-too-low", POSSIBLE)
-        return
-    if total and clues.demand > total:
-        return
-    if total and free is not None:
-        found = f"{format_size(free)} of the GPU's {format_size(total)} was free at the start"
-        # With no limit set, TensorFlow takes all that is free but 5% or 300 MiB.
-        if limit and limit < 0.9 * (free - 300 * MIB) and clues.demand < free:
-            odds = CERTAIN if limit < 0.7 * free else POSSIBLE
-            reason = f"{found}, but TensorFlow was limited to {limit / total:.0%} of the GPU."
-            yield Suspect("limit-too-low", odds, reason)
-        if free < 0.75 * total:
-            yield Suspect("gpu-busy", CERTAIN if free < total / 2 else POSSIBLE, f"Only {found}.")
-    elif limit and limit < _least_default_pool(total):
-        of_gpu = f"of a GPU with {format_size(total)}" if total else "in all"
-        reason = f"TensorFlow had only {format_size(limit)} {of_gpu}"
-        # People choose round figures; what another process leaves over is never round.
-        if _is_round(limit, total):
-            yield Suspect(
-                "limit-too-low", LIKELY, f"{reason}: a round figure, so probably a limit."
-            )
-        yield Suspect("gpu-busy", LIKELY, f"{reason}; unless limited, it takes all that is free.")
-        yield Suspect("limit-too-low", POSSIBLE)
-    if clues.card.refused and limit and clues.in_use is not None and clues.demand < 0.7 * limit:
-        reason = "The driver refused memory well within the limit, so another process had taken it."
-        yield Suspect("gpu-busy", LIKELY, reason)
-
-
-def _least_default_pool(total: int | None) -> float:
-    """Well under what an idle GPU gives, after a desktop's share and TensorFlow's reserve."""
-    return 0.6 * (0.85 * total - 1.5 * GIB) if total and total > 4 * GIB else 0.9 * GIB
-
-
-def _is_round(limit: int, total: int | None) -> bool:
-    mib = limit // MIB
-    twentieths = 20 * limit / total if total else 0.5
-    return mib % 256 == 0 or mib % 100 == 0 or abs(twentieths - round(twentieths)) < 0.01
+def _pool(clues: Clues, role: Role) -> Iterator[Suspect]:
+    if clues.limit in _HOST_POOL_LIMITS and not clues.allocator:
+        reason = f"A limit of exactly {format_size(clues.limit)} is that of pinned host memory."
+        yield Suspect("host-memory", LIKELY, reason)
+    withheld = list(memory_withheld(clues))
+    yield from withheld
+    # If TensorFlow got little of the GPU, it does not matter which tensor failed.
+    if not any(suspect.odds is CERTAIN for suspect in withheld):
+        yield from _growth(clues, role)
+        yield from _fragmentation(clues)
+        yield from _tensor(clues, role)
 
 
 def _growth(clues: Clues, role: Role) -> Iterator[Suspect]:
-    """Suspects a leak if the failure came late: after several runs, epochs or models built."""
-    if clues.trial >= 3:
-        yield Suspect("leak", LIKELY, f"This was run {clues.trial} in the same process.")
-    elif clues.epoch >= 3:
-        yield Suspect("leak", LIKELY, f"The same steps had fitted until epoch {clues.epoch}.")
+    """Suspects a leak if the failure came late: after many runs, epochs, steps or models built."""
+    progress = clues.progress
+    # A late failure is no sign of growth if the work is new, or its one request is outsized.
+    new_work = role in (Role.PREDICTIONS, Role.HISTOGRAM, Role.SQUARE) or (
+        clues.activity in (Activity.INFERENCE, Activity.CALLBACK)
+        and (progress.epoch < 3 or clues.frames.ran("predict"))
+    )
+    outsized = (clues.requested or 0) > (clues.limit or 8 * GIB) / 2
+    odds = POSSIBLE if new_work or outsized else LIKELY
+    if progress.run >= 3:
+        reason = f"This was run {progress.run} in the same process."
+        yield Suspect("leak", POSSIBLE if outsized else LIKELY, reason)
+    elif fitted := _what_had_fitted(clues):
+        yield Suspect("leak", odds, fitted)
         yield Suspect("fragmentation", POSSIBLE)
     elif name := re.match(r"(?:gradient_tape/)?(([a-z]\w*?)_(\d+))/", clues.operation):
         is_model = name[2] in ("model", "sequential", "functional")
         if int(name[3]) >= (10 if is_model else 200):
             reason = f"The name {name[1]} shows that many were built before it in this process."
-            yield Suspect("leak", LIKELY if is_model or role is Role.WEIGHT else POSSIBLE, reason)
+            yield Suspect("leak", odds if is_model or role is Role.WEIGHT else POSSIBLE, reason)
+
+
+def _what_had_fitted(clues: Clues) -> str | None:
+    progress = clues.progress
+    if progress.epoch >= 3:
+        return f"The same steps had fitted until epoch {progress.epoch}."
+    if progress.step >= _MANY_STEPS:
+        return f"The same step had fitted {progress.step:,} times."
+    if progress.allocations >= _MANY_ALLOCATIONS:
+        return f"The allocator had served {progress.allocations:,} requests: many steps had fitted."
+    return None
 
 
 def _fragmentation(clues: Clues) -> Iterator[Suspect]:
-    if not (clues.limit and clues.requested and clues.in_use) or clues.demand > clues.limit:
+    if not (clues.limit and clues.in_use) or clues.demand > clues.limit:
         return
-    unused = format_size(clues.limit - clues.in_use)
-    reason = f"{unused} of the pool was unused, more than the request, but in smaller blocks."
+    unused = f"{format_size(clues.limit - clues.in_use)} of the pool was unused"
     # A pool that is nearly full always has some gaps.
-    yield Suspect("fragmentation", LIKELY if clues.demand < 0.8 * clues.limit else POSSIBLE, reason)
+    roomy = clues.demand < 0.8 * clues.limit
+    if clues.requested:
+        reason = f"{unused}, more than the request, but in smaller blocks."
+        yield Suspect("fragmentation", LIKELY if roomy else POSSIBLE, reason)
+    elif roomy:
+        yield Suspect("fragmentation", POSSIBLE, f"{unused}. The request's size is not given.")
 
 
 def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
     what = f"The tensor that failed is {role.value}"
     small = clues.requested is not None and clues.requested < min(_SMALL, (clues.limit or GIB) / 20)
     if small and not clues.limit and clues.on_gpu:
-        odds = POSSIBLE if role is Role.ACTIVATION else LIKELY
+        # Before the first batch, little of this process's own can have filled the GPU.
+        odds = LIKELY if role in (Role.WEIGHT, Role.SLOT) and not clues.compiled else POSSIBLE
         yield Suspect("gpu-busy", odds, "So small a request fails only on a GPU already full.")
     if role in (Role.WEIGHT, Role.SLOT, Role.WEIGHT_SHAPED):
         layer = layer_of(clues)
@@ -148,35 +137,48 @@ def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
         yield Suspect("batch-too-large" if role is Role.WEIGHT_SHAPED else "leak", POSSIBLE)
     elif role in (Role.ARRAY, Role.DATA_SHAPED, Role.PREDICTIONS):
         if small:
-            yield Suspect("leak", LIKELY, "The pool was full before this small array was copied.")
-        yield Suspect("dataset-on-device", LIKELY, f"{what}.")
+            reason = "The pool was full before this small array was copied."
+            yield Suspect("leak", LIKELY if clues.limit else POSSIBLE, reason)
+        yield Suspect("dataset-on-device", POSSIBLE if small else LIKELY, f"{what}.")
         yield Suspect("batch-too-large" if role is Role.DATA_SHAPED else "leak", POSSIBLE)
-    elif role is Role.ACTIVATION:
+    elif role is Role.HISTOGRAM:
+        yield Suspect("callback", CERTAIN, f"{what}.")
+    elif role in (Role.ACTIVATION, Role.SQUARE):
+        yield from _xla(clues)
         yield Suspect("batch-too-large", LIKELY, f"{what}.")
-        if clues.shape and len(clues.shape) == 2 and clues.shape[0] >= 1024:
+        if role is Role.ACTIVATION and len(shape := clues.shape or []) == 2 and shape[0] >= 1024:
             yield Suspect("model-too-large", POSSIBLE)
     else:
-        yield from _unnamed_tensor(clues)
+        yield from _xla(clues)
+        yield Suspect("batch-too-large", POSSIBLE)
+        yield Suspect("model-too-large", POSSIBLE)
+        if clues.log.has(COPY):
+            yield Suspect("dataset-on-device", POSSIBLE)
     if not clues.limit and clues.on_gpu:
         yield Suspect("gpu-busy", POSSIBLE)
         yield Suspect("limit-too-low", POSSIBLE)
 
 
-def _unnamed_tensor(clues: Clues) -> Iterator[Suspect]:
-    """XLA asks for a step's activations as one block, when the weights are already in place."""
-    inputs = size_in(clues.log.match("parameter allocation:", SIZE)) or clues.in_use
-    working = size_in(clues.log.match("preallocated temp allocation:", SIZE)) or clues.requested
-    if inputs and working and re.search("PartitionedCall|__inference|cluster_", clues.operation):
+def _xla(clues: Clues) -> Iterator[Suspect]:
+    """XLA asks for a step's working memory as one block, when the weights are already in place."""
+    if not clues.compiled:
+        return
+    stated = clues.xla.temporaries
+    inputs = clues.xla.parameters or clues.in_use
+    working = max(stated or 0, clues.requested or 0)
+    if inputs and working:
         sizes = f"The step's weights and inputs take {format_size(inputs)}"
+        fills_half = (
+            inputs > clues.limit / 2 if clues.limit else stated is not None and inputs > GIB
+        )
         if working > 2 * inputs:
             reason = f"{sizes}; its working memory, which grows with the batch, is far more."
             yield Suspect("batch-too-large", LIKELY, reason)
-        elif inputs > max(working, (clues.limit or 0) / 2):
+        elif inputs > working and fills_half and not (clues.shape and len(clues.shape) > 2):
             yield Suspect("model-too-large", LIKELY, f"{sizes}, more than its working memory.")
-    yield Suspect("batch-too-large", POSSIBLE)
-    yield Suspect("model-too-large", POSSIBLE)
-    if clues.log.has(COPY):
-        yield Suspect("dataset-on-device", POSSIBLE)
+    elif working > (clues.limit or 8 * GIB) / 2:
+        reason = "The weights had fitted. A compiled step asks for its activations as one block."
+        yield Suspect("batch-too-large", LIKELY, reason)
 
 
 def _outside_the_pool(clues: Clues) -> Iterator[Suspect]:
@@ -184,11 +186,21 @@ def _outside_the_pool(clues: Clues) -> Iterator[Suspect]:
     if kind is Kind.CONTEXT:
         reason = "CUDA could not even start on the GPU, before TensorFlow had allocated anything."
         yield Suspect("gpu-busy", CERTAIN, reason)
+    elif kind is Kind.TAKEN:
+        reason = f"{said}: the GPU is full, or another process has it in exclusive mode."
+        yield Suspect("gpu-busy", LIKELY, reason)
+        yield Suspect("not-oom", POSSIBLE)
     elif kind is Kind.DRIVER:
         yield Suspect("gpu-busy", LIKELY, "The driver refused memory that the limit allowed.")
     elif kind is Kind.UNREAD:
         yield Suspect("batch-too-large", POSSIBLE, f"{said}, but its message is cut off.")
         yield Suspect("not-oom", POSSIBLE)
+    elif kind is Kind.FOREIGN:
+        reason = f"{said}, in words that are not TensorFlow's: a custom op's or another library's."
+        yield Suspect("library-init", POSSIBLE, reason)
+        yield Suspect("gpu-busy", POSSIBLE)
+        if not clues.log.has("cuda", "gpu"):
+            yield Suspect("host-memory", POSSIBLE)
     else:
         reason = f"{said}. Such memory must be free on the GPU, outside TensorFlow's pool."
         yield Suspect("library-init", LIKELY, reason)

@@ -1,10 +1,12 @@
 """Diagnoses failures that are easily mistaken for out-of-memory errors."""
 
 import re
+import textwrap
+from collections.abc import Iterator
 
-from oomguard._diagnosis import symptoms
+from oomguard._diagnosis import wordings
 from oomguard._diagnosis.log import Log
-from oomguard._diagnosis.result import Diagnosis
+from oomguard._diagnosis.result import Cause, Diagnosis
 from oomguard._diagnosis.symptoms import Symptom
 
 _DEVICE = r"(?P<device>(?:/(?:job:\w+?|replica:\d+|task:\d+|(?:device:)?\w+:[\d*]+))+)"
@@ -18,43 +20,86 @@ _PRESENT = ("available devices", r"(?:are|:)?\[?(?P<devices>/[\w/:,]*:\d+)")
 _NO_MEMORY_REMEDY = "More memory or a smaller batch will not help."
 
 _ADVICE = {
-    symptoms.FULL_DISK: "Free some disk space, or write checkpoints and caches elsewhere.",
-    symptoms.TOO_MANY_FILES: "Raise `ulimit -n`, or read fewer files at once.",
-    symptoms.MESSAGE_SIZE: "Send or embed less in one message: keep large arrays out of the graph.",
-    symptoms.BROKEN_INSTALLATION: "Install the driver, CUDA and cuDNN that this TensorFlow needs.",
-    symptoms.POISONED_CONTEXT: (
+    wordings.FULL_DISK: "Free some disk space, or write checkpoints and caches elsewhere.",
+    wordings.TOO_MANY_FILES: "Raise `ulimit -n`, or read fewer files at once.",
+    wordings.MESSAGE_SIZE: "Send or embed less in one message: keep large arrays out of the graph.",
+    wordings.TIME_LIMIT: "Ask the scheduler for more time, or save checkpoints and resume.",
+    wordings.BROKEN_INSTALLATION: "Install the driver, CUDA and cuDNN that this TensorFlow needs.",
+    wordings.POISONED_CONTEXT: (
         "A kernel crashed: restart the process, and find the operation with CUDA_LAUNCH_BLOCKING=1."
     ),
-    symptoms.NO_REASON_GIVEN: (
-        "Read the lines above it for the reason. If there is none, rule out a full GPU with "
-        "TF_FORCE_GPU_ALLOW_GROWTH=true, then check the cuDNN version."
-    ),
 }
+_VERSION = r"\d{1,6}(?:\.\d{1,3}){0,2}"
+_CUDNN_VERSIONS = rf":?(?P<loaded>{_VERSION}).{{0,60}}?compiled with:?(?P<built>{_VERSION})"
+# An exception with its message, as Python or as TensorFlow's own log prints it.
+_ERROR = re.compile(
+    r"\b(?:\w*(?:Error|Exception)|INVALID_ARGUMENT|Invalid argument|NOT_FOUND|Not found)"
+    r"(?: \(see above for traceback\))?: +(?!Graph execution error|\d root error)\S.*"
+    r"|KeyboardInterrupt|(?<=\n)\S.*(?=\n\s*\[\[(?:\{\{)?node )"
+)
+# These exceptions report that another process died, and not why.
+_SECOND_HAND = r"BrokenP|Terminated|CalledProcess|ConnectionReset|EOFError|Unavailable|DeadKernel"
 
 
 def diagnose_look_alike(log: Log, symptom: Symptom) -> Diagnosis:
-    evidence, remedies = ["There is no failed allocation in it."], []
-    for phrases, advice in _ADVICE.items():
-        if symptom.phrase in phrases:
-            evidence, remedies = [f'It says "{symptom.phrase}".'], [advice]
-    if not remedies and log.has("ResourceExhausted"):
-        evidence = [
-            "TensorFlow says ResourceExhausted for disks and files too; no memory is named."
-        ]
-        remedies = ["If the message is a file's path, check the free disk space and `ulimit -n`."]
-    if log.match(symptoms.ALLOCATOR_WARNING, symptoms.OPTIONAL):
-        evidence.append("The allocator's warnings are about optional scratch space: harmless.")
-    if log.has("% of system memory", "% of free system memory"):
-        evidence.append('"Exceeds 10% of system memory" is a notice, not a failure.')
-    if log.has("from device: CUDA_ERROR_OUT_OF_MEMORY"):
-        evidence.append("The driver refused memory; TensorFlow asked for less and went on.")
+    """Says "not memory" only if the log shows another cause, and otherwise that it shows none."""
+    open_causes: list[Cause] = []
+    if shown := _another_cause(log, symptom):
+        reason, remedy = shown
+    elif symptom.phrase in wordings.NO_REASON_GIVEN:
+        open_causes = ["unknown-oom", "library-init"]
+        reason = f'It says "{symptom.phrase}", which has many causes. Memory is one of them.'
+        remedy = (
+            "Read the lines above it for the reason. If there is none, try a smaller batch and "
+            "TF_FORCE_GPU_ALLOW_GROWTH=true, then check the cuDNN version."
+        )
+    else:
+        open_causes = ["unknown-oom"]
+        reason = "It has no failed allocation, and no other error."
+        remedy = (
+            "If the run did fail, give the whole log, with standard error (`2>&1`). If it just "
+            "stops, look for the kernel's OOM killer in `dmesg` or the scheduler's record."
+        )
     return Diagnosis(
         is_oom=False,
         cause="not-oom",
-        other_causes=["library-init"] if symptom.phrase in symptoms.NO_REASON_GIVEN else [],
-        evidence=evidence,
-        remedies=remedies or ["If the run failed, read its last error: memory is not the cause."],
+        other_causes=open_causes,
+        evidence=[reason, *_harmless_warnings(log)],
+        remedies=[remedy],
     )
+
+
+def _another_cause(log: Log, symptom: Symptom) -> tuple[str, str] | None:
+    """Returns the evidence of a cause that is not memory, and what to do about it."""
+    if versions := log.match(wordings.CUDNN_MISMATCH, _CUDNN_VERSIONS):
+        loaded, built = versions["loaded"], versions["built"]
+        return (
+            f"cuDNN {loaded} was loaded, and this TensorFlow was built for {built}.",
+            f"Install cuDNN {built}, or a later one of the same major version, and take {loaded} "
+            "off the library path. Or install a TensorFlow that was built for it.",
+        )
+    for phrases, advice in _ADVICE.items():
+        if symptom.phrase in phrases:
+            return f'It says "{symptom.phrase}".', advice
+    if log.match("ResourceExhausted", r"(?:Error)?[^:]{0,30}:[^/\\]{0,60}[/\\]"):
+        return (
+            "TensorFlow says ResourceExhausted for disks and files too, and here it names a path.",
+            "Check the free disk space and `ulimit -n`.",
+        )
+    errors = [error for error in _ERROR.findall(log.ending) if not re.search(_SECOND_HAND, error)]
+    if errors and not symptom.phrase:
+        quoted = textwrap.shorten(errors[-1].encode("ascii", "ignore").decode(), 160)
+        return f'Its last error is "{quoted}".', "Fix that error. It is not about memory."
+    return None
+
+
+def _harmless_warnings(log: Log) -> Iterator[str]:
+    if log.match(wordings.ALLOCATOR_WARNING, wordings.OPTIONAL):
+        yield "The allocator's warnings are about optional scratch space: harmless."
+    if log.has("% of system memory", "% of free system memory"):
+        yield '"Exceeds 10% of system memory" is a notice, not a failure.'
+    if log.earliest(wordings.DRIVER):
+        yield "The driver refused memory; TensorFlow asked for less and went on."
 
 
 def diagnose_placement(log: Log, symptom: Symptom) -> Diagnosis:

@@ -237,5 +237,6 @@ _REMEDIES: dict[Cause, Callable[[Case], Iterator[str]]] = {
     "fragmentation": _fragmentation,
     "leak": _leak,
     "library-init": _library_init,
+    "callback": _host_memory,
     "unknown-oom": _unknown,
 }

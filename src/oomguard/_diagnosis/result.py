@@ -13,6 +13,7 @@ Cause = Literal[
     "fragmentation",
     "leak",
     "library-init",
+    "callback",
     "unknown-oom",
     "placement",
     "not-oom",
@@ -24,13 +25,14 @@ _HEADLINES: dict[Cause, str] = {
     "model-too-large": "the model does not fit at any batch size",
     "batch-too-large": "the activations do not fit",
     "dataset-on-device": "a whole data set went to the device",
-    "host-memory": "the machine's own memory ran out",
+    "host-memory": "host memory ran out",
     "fragmentation": "enough is free, but not in one block",
     "leak": "use grows from epoch to epoch or from model to model",
     "library-init": "a CUDA library found no free memory outside TensorFlow's pool",
+    "callback": "a callback needs the memory, not the training step",
     "unknown-oom": "the evidence does not say why",
     "placement": "an operation was placed on a device that cannot run it",
-    "not-oom": "nothing shows a fatal failed allocation",
+    "not-oom": "it failed for another reason",
 }
 OOM_CAUSES = [cause for cause in _HEADLINES if cause not in ("placement", "not-oom")]
 
@@ -43,6 +45,7 @@ class Diagnosis:
         is_oom: False for the causes "placement" and "not-oom".
         cause: The likeliest cause.
         other_causes: The causes that the evidence does not rule out, likeliest first.
+            "not-oom" with "unknown-oom" among these means that no cause is shown at all.
         evidence: The facts that point to the cause, a sentence each.
         remedies: What to do, best first, and how to rule out the other causes.
         requested_bytes: The size of the first allocation whose failure was fatal.
@@ -60,7 +63,9 @@ class Diagnosis:
     def __str__(self) -> str:
         verdict = "Out of memory" if self.is_oom else "Not out of memory"
         lines = [f"{verdict}: {_HEADLINES[self.cause]} ({self.cause})."]
-        if self.other_causes:
+        if self.cause == "not-oom" and "unknown-oom" in self.other_causes:
+            lines = ["No cause is shown: neither a failed allocation nor another reason (not-oom)."]
+        elif self.other_causes:
             lines.append(f"Also possible: {', '.join(self.other_causes)}.")
         for title, items in (("Evidence:", self.evidence), ("What to do:", self.remedies)):
             if items:
