@@ -21,6 +21,25 @@ EVENTS = {
     "grow": ("grow", INFO, "a batch of {size} now fits in fewer parts; {how}"),
     "kept-whole": ("advice", WARNING, "batches are no longer split: {reason}"),
     "resume": ("resume", WARNING, "resuming from step {step}; steps to repeat: {repeated}"),
+    "fit-resumed": ("resume", WARNING, "fit {fit} goes on after epoch {epoch}, from {folder}"),
+    "fit-finished": ("resume", WARNING, "fit {fit} had finished; its result is from {folder}"),
+    "another-model": (
+        "advice",
+        WARNING,
+        "the backup of fit {fit} is of another model or other settings; training afresh",
+    ),
+    "backup-failed": (
+        "advice",
+        WARNING,
+        "cannot write a backup in {folder} ({reason}). Training goes on, and a restart would go "
+        "back to the last backup that was written",
+    ),
+    "restart-ahead": (
+        "leak",
+        WARNING,
+        "host memory grew by {growth} in the last epoch, and {free} is left; restarting now, "
+        "before any work is lost",
+    ),
     "downscale": ("downscale", WARNING, "{reason}; shrinking images from {before} to {after}"),
     "cpu": ("cpu", WARNING, "{reason}; training on the CPU, which is much slower"),
     "unguarded": ("stock", WARNING, "running unguarded, with recovery off: {reason}"),
@@ -77,6 +96,9 @@ CAVEATS = {
     "other-batches": "the input gave other batches when it was started again",
     "smaller-batch": "the batch size is {size}, not {asked}",
     "downscaled": "the images are downscaled",
+    "resumed-data": "after the restart the batches may differ: {reason}",
+    "resumed-draws": "after the restart the step may draw other random numbers",
+    "resumed-state": "any state that your own `{name}` keeps was not restored after the restart",
 }
 
 
@@ -92,7 +114,12 @@ def caveat(code: str, **details: object) -> Caveat:
     >>> caveat("smaller-batch", size=16, asked=32)
     'the batch size is 16, not 32'
     """
-    filled = Caveat(CAVEATS[code].format(**details))
+    return restored_caveat(code, CAVEATS[code].format(**details))
+
+
+def restored_caveat(code: str, text: str) -> Caveat:
+    """Returns a caveat whose text is already filled in."""
+    filled = Caveat(text)
     filled.code = code
     return filled
 

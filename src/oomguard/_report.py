@@ -78,6 +78,7 @@ class Report:
     def __post_init__(self) -> None:
         self._started = time.monotonic()
         self._timeline: list[Reading] = []
+        self._epochs = 0
 
     @property
     def exact(self) -> bool:

@@ -76,6 +76,8 @@ class GuardedStep:
         self._monitor, self._scaling = monitor, scaling
         self._executors = [] if executors is None else executors
         self._history = History(policy, scaling, self.reporter)
+        if monitor.fatal_size and step.phase == "train":
+            self._history.note_death(monitor.fatal_size)
         self._announcer = Announcer(self.reporter)
         self._adopted: dict[Hashable, _Adopted] = {}
         self._largest_batch = 0
@@ -173,6 +175,8 @@ class GuardedStep:
         if batch.bytes >= self._largest_batch and not self.step.is_validation:
             self._largest_batch = batch.bytes
             self.reporter.plan(plan)
+            if self._monitor.on_size:
+                self._monitor.on_size(plan.micro_batch_size)
 
         variables = now.memory.variables(plan) or 0
         is_estimated = plan.guarded and now.policy.plan_ahead and now.memory.step(plan) is not None

@@ -1,5 +1,6 @@
 """What a step's earlier batches have shown, and what that means for the next one."""
 
+import sys
 from collections.abc import Sequence
 
 from oomguard._execution.batch import Batch
@@ -59,6 +60,10 @@ class History:
     def note_failure(self, plan: Plan, batch: Batch, budget: int) -> None:
         if plan.guarded:
             self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget))
+
+    def note_death(self, size: int) -> None:
+        """Rules out a size that ended an earlier process, whatever the samples and the budget."""
+        self._failures.append(Failure(size, sample_bytes=0, budget=sys.maxsize))
 
     def forget_failures(self, budget: float) -> None:
         """Forgets those that happened with much less than `budget` free."""

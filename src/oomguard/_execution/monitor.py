@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 
@@ -23,10 +23,17 @@ class Monitor:
 
     Attributes:
         most_micro_batches: The most that a training batch of this epoch was split into.
+        fatal_size: A size of training micro-batch that an earlier process died at.
+        on_size: Is told each size of training micro-batch before it first runs.
     """
 
-    def __init__(self, report: Report) -> None:
-        self.report = report
+    def __init__(
+        self,
+        report: Report,
+        fatal_size: int | None = None,
+        on_size: Callable[[int], None] | None = None,
+    ) -> None:
+        self.report, self.fatal_size, self.on_size = report, fatal_size, on_size
         self.most_micro_batches = 1
         self._devices: set[str] = set()
         self._last_reading = 0.0
@@ -67,6 +74,7 @@ class Monitor:
 
     def end_epoch(self, step: int) -> dict[str, float]:
         """Returns the entries for the epoch's logs, and warns once of memory that keeps growing."""
+        self.report._epochs += 1
         on_device = sum(memory.in_use or 0 for memory in self.read_all())
         for place, held in (("device", on_device), ("host", _resident())):
             history = self._held[place] = [*self._held[place][-_LEAK_EPOCHS:], held]

@@ -1,5 +1,6 @@
 """`OOMGuard`: recovery for `model.fit`, `evaluate` and `predict`, from inside their loops."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,15 @@ class OOMGuard(tf.keras.callbacks.Callback):
         self._supports_tf_logs = True
         self._outermost: str | None = None
         self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
+        # `oomguard run --restarts` sets these. See `Monitor`.
+        self._fatal_size: int | None = None
+        self._on_size: Callable[[int], None] | None = None
+
+    @property
+    def _graph(self) -> tf.Graph | None:
+        """The training step as it was last traced, while a guarded `fit` runs."""
+        _, function = self._functions.get("train", (None, None))
+        return function._step.graph if function else None
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Keras calls this once a run, and not for validation, however the last run ended."""
@@ -85,7 +95,7 @@ class OOMGuard(tf.keras.callbacks.Callback):
     def _begin(self, mode: str) -> None:
         self._outermost, self._functions = mode, {}
         self.report = self._new_report()
-        self._monitor = Monitor(self.report)
+        self._monitor = Monitor(self.report, self._fatal_size, self._on_size)
         self._scaling = self._new_scaling()
         self._scaling.announce(Reporter(self.report))
         if advice := advise_if_unconfigured():
