@@ -16,6 +16,7 @@ from tests.support.jobs import (
     GUARD_KEYS,
     REACTIVE,
     TIGHT_MIB,
+    WIDTH,
     Job,
     arrays,
     classifier,
@@ -23,6 +24,7 @@ from tests.support.jobs import (
     flat,
     keras,
     on_batch,
+    only_keras3,
 )
 from tests.support.memory import MIB
 
@@ -123,6 +125,38 @@ def test_one_guard_serves_several_runs(pool):
 
     assert first.micro_batch_size < BATCH
     assert (guard.report.events, guard.report.micro_batch_size) == ([], 32)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_the_report_is_with_the_history_after_any_error(error, pool):
+    def fail():
+        raise error
+
+    model = Job().model()
+    with pool.leaving(TIGHT_MIB), pytest.raises(error):
+        oomguard.fit(model, **arrays(), epochs=2, verbose=0, callbacks=[on_batch(4, fail)])
+
+    assert len(model.history.history["loss"]) == 1
+    assert model.history.report.micro_batch_size < BATCH
+
+
+@only_keras3
+def test_a_model_of_tf_keras_is_guarded_beside_keras_3(pool):
+    import tf_keras
+
+    def build():
+        tf_keras.utils.set_random_seed(0)
+        wide = tf_keras.layers.Dense(WIDTH, "tanh", input_shape=(None, 4))
+        head = [tf_keras.layers.GlobalAveragePooling1D(), tf_keras.layers.Dense(3, "softmax")]
+        return compiled(tf_keras.Sequential([wide, *head]), tf_keras.optimizers.SGD(0.1))
+
+    job = Job(build)
+    reference = job.plain()
+    with pool.leaving(TIGHT_MIB):
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.micro_batch_size < BATCH
 
 
 def test_compiling_again_in_a_callback_takes_effect():

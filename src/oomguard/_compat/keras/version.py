@@ -1,9 +1,10 @@
 """Which Keras is in use: Keras 3, Keras 2 (with TensorFlow 2.15), or Keras 2 as `tf_keras`."""
 
+import os
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
-
-import tensorflow as tf
+from typing import Any
 
 _PACKAGES = ("keras", "tf_keras")
 
@@ -26,5 +27,7 @@ def is_keras3(instance: object) -> bool:
     return hasattr(keras_of(instance), "ops")
 
 
-keras = import_module(tf.keras.Model.__module__.partition(".")[0])
-"""The package behind `tf.keras`."""
+# `transformers` sets this variable even on TensorFlow 2.15 with no `tf_keras`, breaking `tf.keras`.
+_wants_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+keras: Any = import_module("tf_keras" if _wants_legacy and find_spec("tf_keras") else "keras")
+"""The package to use where there is no model to take it from."""

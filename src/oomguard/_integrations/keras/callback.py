@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.keras import models
+from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.configure import advise_if_unconfigured
 from oomguard._execution.monitor import Monitor
 from oomguard._images.scaling import TRAINED_SCALES, Scaling
@@ -17,7 +18,7 @@ from oomguard._types import Function, Model
 _Logs = dict[str, Any] | None
 
 
-class OOMGuard(tf.keras.callbacks.Callback):
+class OOMGuard(CallbackForAnyKeras):
     """Runs each batch that does not fit in memory as micro-batches, with one update.
 
     Put it first among the callbacks, so that the others see what it adds to each epoch's logs:
@@ -34,8 +35,6 @@ class OOMGuard(tf.keras.callbacks.Callback):
         super().__init__()
         self.policy = policy_or_default(policy)
         self.report = Report()
-        # Keras 2 would otherwise copy every step's logs to the host for this callback.
-        self._supports_tf_logs = True
         self._outermost: str | None = None
         self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
         # `oomguard run --restarts` sets these. See `Monitor`.
@@ -55,6 +54,9 @@ class OOMGuard(tf.keras.callbacks.Callback):
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._begin("train")
+        # From the start, so that an interrupted run has its report where it has its history.
+        if history := getattr(self.model, "history", None):
+            history.report = self.report
 
     def on_test_begin(self, logs: _Logs = None) -> None:
         models.look_up_test_function_at_each_step(self.model)
