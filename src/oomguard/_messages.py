@@ -12,6 +12,18 @@ EVENTS = {
         "a batch of {size} is no smaller than one that ran out of memory; {how}",
     ),
     "split-after-oom": ("split", WARNING, "{failed} samples ran out of memory; {how}"),
+    "planned-recompute": (
+        "recompute",
+        INFO,
+        "a batch of {size} needs about {need} with {free} free; {how}, which should take about "
+        "{slowdown:.2f} times as long",
+    ),
+    "recompute-after-oom": (
+        "recompute",
+        WARNING,
+        "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
+        "times as long",
+    ),
     "fixed-size": ("split", WARNING, "`model_fn` needs a fixed batch size; {how}"),
     "retry": (
         "split",

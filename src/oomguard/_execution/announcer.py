@@ -3,12 +3,15 @@
 from collections.abc import Hashable
 
 from oomguard._planning.plan import Plan
+from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._report import Reporter
 from oomguard._sizes import format_size
 
 _MOST_SHAPES = 1024
+# Inputs of varying length have many schedules. One is announced if it is this much slower.
+_NOTABLY_SLOWER = 1.1
 
 
 class Announcer:
@@ -18,6 +21,7 @@ class Announcer:
         self._reporter = reporter
         self._count_by_shape: dict[Hashable, int] = {}
         self._announced_counts: set[int] = set()
+        self._announced_slowdown = 0.0
 
     def adopted(self, plan: Plan, now: Situation, shape: Hashable = None) -> None:
         size, event = now.step.batch_size, self._reporter.event
@@ -30,6 +34,8 @@ class Announcer:
             copies = format_size(now.memory.costs.guard_overhead)
             reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
             self._reporter.event_once("unguarded", reason=reason)
+        elif plan.recompute:
+            self._recomputing(plan.recompute, now, how)
         elif now.step.why_not_split:
             return
         elif now.failed_sizes:
@@ -44,6 +50,20 @@ class Announcer:
             else:
                 event("like-a-failed-batch", size=size, how=how)
         self._announced_counts.add(count)
+
+    def _recomputing(self, schedule: Schedule, now: Situation, how: str) -> None:
+        if not now.failed and schedule.slowdown <= self._announced_slowdown * _NOTABLY_SLOWER:
+            return
+        self._announced_slowdown = schedule.slowdown
+        how += " and recomputing activations"
+        if schedule.host_bytes:
+            how += f", with {format_size(schedule.host_bytes)} of checkpoints in host memory"
+        details = {"size": now.step.batch_size, "how": how, "slowdown": schedule.slowdown}
+        if now.failed or now.step.batch_size not in now.sizes:
+            self._reporter.event("recompute-after-oom", **details)
+        else:
+            need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
+            self._reporter.event("planned-recompute", need=need, free=free, **details)
 
 
 def how_it_runs(batch_size: int, plan: Plan) -> str:

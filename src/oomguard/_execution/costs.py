@@ -5,9 +5,10 @@ from functools import cached_property
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
+from oomguard._devices.host import host_memory
+from oomguard._devices.memory import measure
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
-from oomguard._execution.loss_factors import loss_factors
 from oomguard._execution.rollback import size_of
 from oomguard._execution.trace import TRACING
 from oomguard._execution.update import trace_update
@@ -15,10 +16,13 @@ from oomguard._footprint.dry_run import hollow_variables
 from oomguard._footprint.peak import FunctionSizer, update_may_matter
 from oomguard._planning.memory import Costs, StepPeak
 from oomguard._planning.plan import Plan
+from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._types import Shape
 
 # XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
 _XLA_UNCERTAINTY = 1.25
+# The kernel ends a process that runs out of host memory, so checkpoints leave it plenty.
+_SHARE_OF_HOST = 1 / 2
 
 
 class StepCosts(Costs):
@@ -26,11 +30,19 @@ class StepCosts(Costs):
 
     Args:
         can_rebuild: Whether smaller images may give the model fewer weights.
+        may_offload: Whether checkpoints may be kept in host memory.
     """
 
     def __init__(
-        self, executor: Executor, batch: Batch, scale: float, budget: int, can_rebuild: bool
+        self,
+        executor: Executor,
+        batch: Batch,
+        scale: float,
+        budget: int,
+        can_rebuild: bool,
+        may_offload: bool,
     ) -> None:
+        self._may_offload = may_offload
         self._executor, self._batch, self._trace = executor, batch, executor.traces.deferred
         self._scale, self._budget, self._can_rebuild = scale, budget, can_rebuild
         self._gradients = size_of(self._trace.weights)
@@ -62,6 +74,9 @@ class StepCosts(Costs):
         )
         if trace.function is None:
             return None
+        if plan.recompute:
+            beside = self.beside_schedule(plan)
+            return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
         is_split, xla = size < batch.size, executor.step.jit_compile
         if is_split and plan.accumulate:
             # XLA hands over all its gradients at once; otherwise each is added as it appears.
@@ -69,10 +84,9 @@ class StepCosts(Costs):
             held = self._dense_gradients + size_of(trace.written)
         else:
             function, held = executor.traces.whole.function, size_of(executor.traces.whole.written)
-        factors = loss_factors(totals=[0] * len(trace.rescaling.divisors)).shape
         # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
         memory = executor.sizer.memory_of(function, cautious=is_split)
-        live, pool = memory.peak_and_pool([*batch.shapes_at(size), factors])
+        live, pool = memory.peak_and_pool(executor.argument_shapes(plan, batch))
 
         if "CPU" in executor.step.device:  # The batch is in use on the device already.
             held -= batch.bytes * size // max(batch.size, 1)
@@ -86,6 +100,35 @@ class StepCosts(Costs):
             activations = max(live - self._gradients, 0)
             live, pool = live - round(activations * (1 - (plan.scale / self._scale) ** 2)), 0
         return StepPeak(live, pool, _XLA_UNCERTAINTY if xla and is_split and not correction else 1)
+
+    def scheduler(self, plan: Plan) -> Scheduler | None:
+        executor, batch = self._executor, self._batch
+        # A schedule belongs to one trace, and a step with static sizes has one for each size.
+        is_uneven = batch.size % plan.micro_batch_size or not plan.accumulate
+        if is_uneven and not executor.traces.signature.has_any_size:
+            return None
+        recomputation = executor.recomputation(executor.trace_for(plan, batch))
+        if not recomputation.graph.can_be_cut:
+            return None
+        return recomputation.scheduler(executor.argument_shapes(plan, batch))
+
+    def beside_schedule(self, plan: Plan) -> int:
+        batch, size = self._batch, plan.micro_batch_size
+        held = size_of(self._executor.trace_for(plan, batch).written)
+        if size < batch.size and plan.accumulate:
+            held += self._dense_gradients
+        if "CPU" not in self._executor.step.device:
+            held += batch.bytes * size // max(batch.size, 1)
+        return held
+
+    @cached_property
+    def checkpoint_budget(self) -> int:  # type: ignore[override]
+        step = self._executor.step
+        device = measure(step.device)
+        # Unless it is capped, the CPU's allocator takes from the host's memory itself.
+        if not self._may_offload or (device.limit is None and "CPU" in device.device):
+            return 0
+        return int(host_memory().available * _SHARE_OF_HOST / (step.local_replicas or 1))
 
     @cached_property
     def _slots_and_update(self) -> tuple[int, int | None]:

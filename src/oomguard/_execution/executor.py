@@ -1,6 +1,8 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,23 +14,29 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.loss_factors import FACTORS_SPEC, loss_factors
 from oomguard._execution.microbatch.accumulation import Accumulation
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
+from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
-from oomguard._execution.trace import StepResult, TracedStep
+from oomguard._execution.trace import TRACING, StepResult, TracedStep
 from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
 from oomguard._execution.update import cut_short_on_oom, trace_update
 from oomguard._footprint.peak import FunctionSizer
+from oomguard._messages import Caveat
 from oomguard._planning.calibration import Calibration
 from oomguard._planning.plan import Plan
+from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.sizes import even_bounds, micro_batch_count
-from oomguard._types import AnyTensor, ConcreteFunction, Nest
+from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
 
 
 class Executor:
     """Runs one step on batches of one signature, and keeps what is known of its memory.
 
     An attempt that fails either changes nothing or raises `UpdateCutShortError`.
+
+    Attributes:
+        split_caveats: What the exactness check found, once a batch has been split.
     """
 
     def __init__(self, traces: Traces) -> None:
@@ -36,6 +44,9 @@ class Executor:
         self.sizer, self.calibration = FunctionSizer(self.step.jit_compile), Calibration()
         self._fixed: dict[Hashable, Transaction] = {}
         self._has_fixed_shapes = False
+        self._recomputations: dict[TracedStep, Recomputation] = {}
+        self._schedules_run: set[Schedule | None] = set()
+        self.split_caveats: list[Caveat] = []
 
     def run(self, plan: Plan, batch: Batch) -> Nest:
         """Makes one update from `batch`, and returns the step's outputs."""
@@ -49,6 +60,10 @@ class Executor:
             peers_may_split and traces.deferred.ends_with_updates
         ):
             return self.apply(self.compute(plan, batch))
+        if plan.recompute:
+            with Snapshot(traces.whole.written).restored_on_error():
+                result = traces.whole(batch.tensors, loss_factors())
+            return self.apply(result) if traces.whole.calls else result.outputs
         if fixed := self._fixed.pop(batch.shapes, None):
             outputs = fixed(batch)
             self._fixed[batch.shapes] = fixed  # Only now: after a failure, its constants can go.
@@ -58,6 +73,52 @@ class Executor:
         snapshot = Snapshot()
         with snapshot.restored_on_error(), snapshot.growing(self.step.optimizers):
             return self._run_as_written(batch)
+
+    def recomputing(self, plan: Plan, batch: Batch) -> AbstractContextManager[None]:
+        """Has the step run by the plan's schedule within the block, if the plan has one."""
+        self._schedules_run.add(plan.recompute)
+        if not plan.recompute:
+            return nullcontext()
+        trace = self.trace_for(plan, batch)
+        with TRACING:
+            shapes = self.argument_shapes(plan, batch)
+            return trace.run_by(self.recomputation(trace).function_for(plan.recompute, shapes))
+
+    def keeping_draws(self, plan: Plan, batch: Batch) -> Plan:
+        """Gives a whole batch the schedule of the larger ones, if another would draw afresh."""
+        if len(self._schedules_run) == 1 and self._has_seeded_kernel:
+            recomputation = self.recomputation(self.traces.whole)
+            ready = recomputation.ready(self.argument_shapes(plan, batch))
+            if ready and plan.guarded and plan.micro_batch_size == batch.size:
+                return replace(plan, recompute=ready[0])
+        return plan
+
+    @property
+    def draws_afresh(self) -> bool:
+        """Whether a change of schedule has made random kernels start their sequences again."""
+        return len(self._schedules_run) > 1 and self._has_seeded_kernel
+
+    @property
+    def _has_seeded_kernel(self) -> bool:
+        return any(it.has_seeded_kernel for it in self._recomputations.values())
+
+    def trace_for(self, plan: Plan, batch: Batch) -> TracedStep:
+        """Returns the trace that runs the plan's first micro-batch."""
+        if plan.micro_batch_size >= batch.size or not plan.accumulate:
+            return self.traces.whole
+        if self.traces.signature.has_any_size:
+            return self.traces.deferred
+        return self.traces.for_micro_batch(batch.slice(0, plan.micro_batch_size))
+
+    def argument_shapes(self, plan: Plan, batch: Batch) -> list[Shape]:
+        factors = loss_factors(totals=[0] * len(self.traces.deferred.rescaling.divisors))
+        return [*batch.shapes_at(plan.micro_batch_size), tuple(factors.shape)]
+
+    def recomputation(self, trace: TracedStep) -> Recomputation:
+        if trace not in self._recomputations:
+            memory = self.sizer.memory_of(trace.function)
+            self._recomputations[trace] = Recomputation(trace.function, memory)
+        return self._recomputations[trace]
 
     def run_part(self, plan: Plan, part: Batch, batch: Batch) -> Nest:
         """Makes an update from one micro-batch of `batch` alone, with no accumulation."""
@@ -102,7 +163,8 @@ class Executor:
         with Snapshot(self.traces.deferred.written).restored():
             self._without_gradients(batch.tensors, loss_factors())
 
-    def build_slots(self) -> None:
+    def build_slots(self) -> bool:
+        """Allocates the optimizers' slots. Returns whether the step must now be traced again."""
         trace = self.traces.deferred
         for call in trace.calls:
             optimizers.build(call.optimizer, call.variables)
@@ -114,6 +176,7 @@ class Executor:
                 (self, "accumulation"),
             ):
                 vars(owner).pop(name, None)
+        return trace.rescaling.holds_constant_scale
 
     def fix_shapes(self, batch: Batch) -> None:
         """Traces the step once more, for whole batches like this one. Later calls do nothing.
@@ -125,7 +188,8 @@ class Executor:
             return
         self._has_fixed_shapes = True
         general, exact = traces.whole, batch.signature(any_size=False)
-        if traces.signature.has_any_size and general.calls and not general.has_random_kernels:
+        is_general = traces.signature.has_any_size and batch.is_dense
+        if is_general and general.calls and not general.has_random_kernels:
             trace = TracedStep(step, exact, traces.usual_size, None, defer_updates=True)
             self._fixed[batch.shapes] = Transaction(trace, self.update)
 

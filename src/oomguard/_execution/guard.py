@@ -23,10 +23,10 @@ from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._execution.update import UpdateCutShortError
 from oomguard._images.scale import Scale
 from oomguard._images.scaling import NEEDS_A_BUILDER, Scaling
-from oomguard._messages import caveat
+from oomguard._messages import Caveat, caveat
 from oomguard._planning.calibration import has_eased, is_worth_switching
 from oomguard._planning.plan import Plan, Stop
-from oomguard._planning.planner import next_plan, stop_for, why_it_does_not_fit
+from oomguard._planning.planner import allow_inexact, next_plan, stop_for, why_it_does_not_fit
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._policy import Policy
@@ -38,6 +38,10 @@ _RUNS_WORTH_A_TRACE = 10
 
 # Without accumulation: the size and the outputs of each micro-batch that has made its update.
 _Done = list[tuple[int, Nest]]
+
+
+class _InexactSplitError(Exception):
+    """The exactness check has found a caveat that the planner did not know of."""
 
 
 @dataclass
@@ -73,7 +77,7 @@ class GuardedStep:
         executors: list[Executor] | None = None,
     ) -> None:
         self.step, self.reporter = step, Reporter(monitor.report, step.phase)
-        self._monitor, self._scaling = monitor, scaling
+        self._policy, self._monitor, self._scaling = policy, monitor, scaling
         self._executors = [] if executors is None else executors
         self._history = History(policy, scaling, self.reporter)
         if monitor.fatal_size and step.phase == "train":
@@ -98,12 +102,16 @@ class GuardedStep:
                     if chosen.scale < now.step.scale:
                         self._downscale(chosen, now, data)
                         continue
-                    if not self.step.eager:  # Only now, so that the plan can say where they go.
-                        executor.build_slots()
-                    plan = chosen
+                    # Only now, so that the plan can say where they go.
+                    if not self.step.eager and executor.build_slots() and chosen.recompute:
+                        continue  # Its schedule is for the trace that has just been replaced.
+                    plan = chosen if failed else executor.keeping_draws(chosen, batch)
                     adopted = self._adopt(key, executor, plan, now, batch)
                 plan = adopted.plan
-                outputs = self._run(adopted, batch, done)
+                with adopted.executor.recomputing(plan, batch):
+                    outputs = self._run(adopted, batch, done)
+            except _InexactSplitError:
+                self._forget_plans(key)
             except NonFiniteSplitError as error:
                 self._stop_splitting(str(error), batch)
             except UpdateCutShortError as error:
@@ -179,7 +187,8 @@ class GuardedStep:
                 self._monitor.on_size(plan.micro_batch_size)
 
         variables = now.memory.variables(plan) or 0
-        is_estimated = plan.guarded and now.policy.plan_ahead and now.memory.step(plan) is not None
+        is_plain = plan.guarded and not plan.recompute
+        is_estimated = is_plain and now.policy.plan_ahead and now.memory.step(plan) is not None
         if is_estimated and plan == now.whole:
             executor.calibration.note_fit(batch.shapes_at(batch.size), now.peak(plan) - variables)
         if len(self._adopted) == _MOST_SHAPES:
@@ -192,22 +201,40 @@ class GuardedStep:
         if adopted.runs == 1 and adopted.is_estimated:
             # The first run's peak includes compiling and autotuning. The second's is measured.
             self._monitor.read(self.step.device, new_peak=True)
+        if executor.draws_afresh:
+            self._accept(caveat("random-draws"))
         if plan.accumulate and not done:
             if size < batch.size:
-                self.reporter.caveats(*check_exactness(executor.accumulation, batch, size))
-            elif adopted.runs == _RUNS_WORTH_A_TRACE and plan.guarded and batch.is_dense:
+                self._check_exactness(executor, batch, size)
+            elif adopted.runs == _RUNS_WORTH_A_TRACE and plan.guarded and not plan.recompute:
                 executor.fix_shapes(batch)
             return self._run_as_one_update(executor, plan, batch)
 
         is_nested = executor.traces.deferred.updates_by_itself
         reason = "the step's update cannot be deferred" if is_nested else "accumulate=False"
-        self.reporter.caveats(caveat("update-per-micro-batch", reason=reason))
+        self._accept(caveat("update-per-micro-batch", reason=reason))
         summed = find_summed_outputs(executor.accumulation, batch, size)
         while (start := sum(samples for samples, _ in done)) < batch.size:
             part = batch.slice(start, min(start + size, batch.size))
             done.append((part.size, self.executor_for(part).run_part(plan, part, batch)))
         sizes, outputs = zip(*done, strict=True)
         return join_outputs(outputs, sizes, executor.traces.deferred.running_outputs, summed=summed)
+
+    def _check_exactness(self, executor: Executor, batch: Batch, size: int) -> None:
+        caveats = check_exactness(executor.accumulation, batch, size)
+        if caveats != executor.split_caveats:
+            was_known = self._history.why_split_is_inexact(executor)
+            executor.split_caveats = caveats
+            now = self._situation(batch)
+            if not was_known and (now.avoids_splitting or now.why_split_is_refused):
+                raise _InexactSplitError
+        self._accept(*caveats)
+
+    def _accept(self, *caveats: Caveat) -> None:
+        """Reports what makes the coming update inexact, or stops ahead of it if it must not be."""
+        if caveats and self._policy.require_exact:
+            self.stop(None, Stop(micro_batch_size=0, advice=(allow_inexact(caveats[0]),)))
+        self.reporter.caveats(*caveats)
 
     def _run_as_one_update(self, executor: Executor, plan: Plan, batch: Batch) -> Nest:
         return executor.run(plan, batch)
@@ -224,7 +251,8 @@ class GuardedStep:
         if not (count > 1 or adopted.runs <= 2 or self._monitor.is_due()):
             return
         memory = self._monitor.read(self.step.device)
-        if (count > 1 or not plan.guarded) and has_eased(adopted.budget, memory.available):
+        is_restricted = count > 1 or plan.recompute or not plan.guarded
+        if is_restricted and has_eased(adopted.budget, memory.available):
             self._forget_plans(key)
         elif (
             adopted.runs == 2 and adopted.is_estimated and memory.peak and memory.in_use is not None

@@ -7,12 +7,16 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.costs import StepCosts
 from oomguard._execution.executor import Executor
 from oomguard._images.scaling import Scaling
-from oomguard._planning.calibration import Failure, failed_size, has_eased
+from oomguard._messages import Caveat, caveat
+from oomguard._planning.calibration import Failure, failed_pool, failed_size, has_eased
 from oomguard._planning.memory import Costs, MemoryModel
 from oomguard._planning.plan import Plan, StepTraits
 from oomguard._planning.situation import Situation
 from oomguard._policy import Policy
 from oomguard._report import Reporter
+
+# Other random numbers, or a check that could not be made, are not worth a slower step.
+_TOLERATED = ("random-draws", "unchecked")
 
 
 class History:
@@ -41,11 +45,15 @@ class History:
         traits = StepTraits(
             batch_size=batch.size,
             why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
+            why_split_is_inexact=lambda: self.why_split_is_inexact(executor),
+            # Peers count the runs of a step that they take part in, so it gets only one.
+            can_recompute=step.phase == "train" and not (step.eager or traces.waits_for_peers),
             can_accumulate=not traces.deferred.updates_by_itself,
             # Peers would wait for ever for updates that one of them does not make.
             must_accumulate=step.has_peers or step.phase != "train",
             can_run_unguarded=step.phase == "train" and not traces.has_peers,
             failed_size=ruled_out,
+            failed_pool=failed_pool(self._failures),
             scale=scaling.factor,
             why_not_downscale=self._why_not_downscale(executor, batch),
         )
@@ -53,13 +61,23 @@ class History:
         return Situation(tuple(failed), memory, budget, traits, self._policy)
 
     def memory_model(self, executor: Executor, batch: Batch, budget: int) -> MemoryModel:
-        scaling = self._scaling
-        costs = StepCosts(executor, batch, scaling.factor, budget, scaling.rebuild is not None)
+        scale, can_rebuild = self._scaling.factor, self._scaling.rebuild is not None
+        costs = StepCosts(executor, batch, scale, budget, can_rebuild, self._policy.offload)
         return MemoryModel(costs, batch.size, self._policy.headroom, self._reporter.no_estimate)
+
+    def why_split_is_inexact(self, executor: Executor) -> Caveat | None:
+        """Returns the first caveat that micro-batches are known to bring, and that matters."""
+        trace = executor.traces.deferred
+        known = [*executor.step.caveats, *trace.rescaling.caveats, *executor.split_caveats]
+        if trace.updates_by_itself:
+            known.append(caveat("update-per-micro-batch", reason="its update cannot be deferred"))
+        tolerated = () if self._policy.require_exact else _TOLERATED
+        return next((it for it in known if it.code not in tolerated), None)
 
     def note_failure(self, plan: Plan, batch: Batch, budget: int) -> None:
         if plan.guarded:
-            self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget))
+            pool = plan.recompute.pool if plan.recompute else None
+            self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget, pool))
 
     def note_death(self, size: int) -> None:
         """Rules out a size that ended an earlier process, whatever the samples and the budget."""

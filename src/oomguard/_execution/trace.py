@@ -1,8 +1,8 @@
 """The user's step with its updates deferred: a function from samples to their gradients."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -55,6 +55,7 @@ class TracedStep:
     Attributes:
         function: The concrete function of (tensors, loss factors); None for an eager step.
         written: The variables that a call may change.
+        substitute: What runs in place of `function` for now. It cannot be traced.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class TracedStep:
         self._defer_updates = defer_updates
         self._usual_size = usual_size
         self.function: ConcreteFunction = None
+        self.substitute: Function | None = None
         if example:
             snapshot = Snapshot()
             with snapshot.restored(), snapshot.growing(step.optimizers):
@@ -79,7 +81,15 @@ class TracedStep:
             self.written = functions.written_variables(self.function)
 
     def __call__(self, tensors: list[AnyTensor], factors: tf.Tensor) -> StepResult:
-        return StepResult(*(self.function or self._call)(tensors, factors))
+        return StepResult(*(self.substitute or self.function or self._call)(tensors, factors))
+
+    @contextmanager
+    def run_by(self, substitute: Function) -> Iterator[None]:
+        outer, self.substitute = self.substitute, substitute
+        try:
+            yield
+        finally:
+            self.substitute = outer
 
     def compile(self, function: Function, *specs: Nest, xla: bool = False) -> ConcreteFunction:
         """Traces `function`, with XLA if asked and the step uses it. Eager steps stay eager."""

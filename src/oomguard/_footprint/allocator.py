@@ -5,12 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._planning.recompute.placement import WORTH_KEEPING
 from oomguard._sizes import MIB
 
-# The allocator splits a free block only if at least half of it, or this much, would remain.
-# Otherwise the request gets the whole block.
-_WORTH_KEEPING = 128 * MIB
-# On average, that pads each buffer by about this much.
+# A request that would leave too little of a block gets all of it. That pads it, on average, by:
 _PADDING, _MOST_PADDING = 0.06, 8 * MIB
 # A tensor mostly reuses the block of an equal one. A workspace has no equal, and takes a larger.
 _WORKSPACE_PADDING = 0.25
@@ -70,13 +68,13 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
         # XLA takes one block for all its temporaries, and its results only afterwards.
         temporaries = [it for it in buffers if it.freed < len(program.nodes)]
         block = allocator_peak(temporaries, program)
-        return allocator_peak(buffers, program) + min(block, _WORTH_KEEPING)
+        return allocator_peak(buffers, program) + min(block, WORTH_KEEPING)
     live = usage(buffers, program)
     highest = [0, *accumulate(live, max)]
     least = highest[-1]
     for buffer in buffers:
         size, born = buffer.size, buffer.born
-        safe = live[born] + min(size, _WORTH_KEEPING)
+        safe = live[born] + min(size, WORTH_KEEPING)
         # Skip scratch space, which others can wait for, and a loop's buffer, which is many tensors.
         if safe > least and buffer.reusable and buffer.readers and not program.nodes[born].bodies:
             others = max(live[born : buffer.freed + 1]) - size

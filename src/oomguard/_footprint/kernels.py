@@ -63,6 +63,11 @@ CONVOLUTIONS = {
     "Conv3DBackpropFilterV2": (3, 2),
     "Conv3DBackpropInputV2": (1, 2),
 }
+DEPTHWISE_CONVOLUTIONS = {
+    "DepthwiseConv2dNative": (1, 2),
+    "DepthwiseConv2dNativeBackpropFilter": (3, 2),
+    "DepthwiseConv2dNativeBackpropInput": (1, 2),
+}
 
 # XLA computes these again in each reader instead of storing the result.
 CHEAP_TO_REPEAT = CHEAP_ELEMENTWISE | _names("BiasAdd BroadcastTo Fill Select Tile")

@@ -1,5 +1,6 @@
 """When each buffer of a sized program is allocated and freed."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from oomguard._footprint import kernels, scratch, tf1_loops
@@ -49,6 +50,21 @@ class Timeline:
     @property
     def peak(self) -> int:
         return max(usage(self.buffers, self.sized.program))
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        """Returns what `tensor` takes if it shares nothing. For a list, that is its items."""
+        if tensor.is_container:
+            return sum(buffer.size for buffer in self._held[tensor] if buffer.tensor is tensor)
+        return self._bytes(tensor)
+
+    def scratch_by_node(self) -> Counter[Node]:
+        """Returns the bytes that each node needs only while it runs."""
+        held = {buffer for buffers in self._held.values() for buffer in buffers}
+        sizes: Counter[Node] = Counter()
+        for buffer in self.buffers:
+            if buffer not in held:
+                sizes[self.sized.program.nodes[buffer.born]] += buffer.size
+        return sizes
 
     def _bytes(self, tensor: Tensor) -> int:
         return self.sized.facts[tensor].elements * tensor.element_bytes

@@ -29,7 +29,7 @@ class StepMemory:
         cautious: bool = False,
     ) -> None:
         self._cautious = cautious
-        self._program = read_function(function.graph, compiled=jit_compile)
+        self.program = read_function(function.graph, compiled=jit_compile)
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
         self._inference = ShapeInference()
@@ -46,12 +46,12 @@ class StepMemory:
         Args:
             input_shapes: A full shape for each flat input that is not a capture, in order.
         """
-        return allocator_peak(self._buffers(input_shapes), self._program)
+        return allocator_peak(self._buffers(input_shapes), self.program)
 
     def peak_and_pool(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
         """Also returns the free bytes that the largest tensors need, up to twice their size."""
         buffers = self._buffers(input_shapes)
-        return allocator_peak(buffers, self._program), least_pool(buffers, self._program)
+        return allocator_peak(buffers, self.program), least_pool(buffers, self.program)
 
     def _buffers(self, input_shapes: Sequence[Sequence[int]]) -> list[Buffer]:
         if len(input_shapes) != self._fed:
@@ -59,14 +59,15 @@ class StepMemory:
         if not self._scheduled:
             self._scheduled = True
             spread_over_threads(
-                self._size(map(self._at_typical_batch, self._program.inputs, input_shapes)),
+                self.sized(map(self._at_typical_batch, self.program.inputs, input_shapes)),
                 self._cautious,
             )
             self._inference.unsized.clear()
-        return Timeline(self._size(input_shapes), self._fed).buffers
+        return Timeline(self.sized(input_shapes), self._fed).buffers
 
-    def _size(self, shapes: Iterable[Sequence[int]]) -> Sized:
-        return self._inference.size(self._program, [Fact(tuple(map(int, it))) for it in shapes])
+    def sized(self, shapes: Iterable[Sequence[int]]) -> Sized:
+        """Returns the program with the shape of each of its tensors, given those of its inputs."""
+        return self._inference.size(self.program, [Fact(tuple(map(int, it))) for it in shapes])
 
     @staticmethod
     def _at_typical_batch(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:

@@ -44,6 +44,8 @@ class Node:
     outputs: list[Tensor] = field(default_factory=list)
     bodies: list["Program"] = field(default_factory=list)
     pure: bool = False
+    operation: tf.Operation = None
+    traced_position: int = 0
     position: int = 0
     finish: int = 0
 
@@ -83,6 +85,8 @@ def read_graph(
     results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
     ends = [*finished, *(tensor.producer for tensor in results if tensor.producer)]
     needed = reach(ends, Node.predecessors)
+    for position, node in enumerate(reader.nodes):
+        node.traced_position = position
     # Breadth first, since TensorFlow's executor starts each operation once its inputs are ready.
     order = TopologicalSorter(
         {node: node.predecessors() for node in reader.nodes if node in needed}
@@ -164,7 +168,7 @@ class _Reader:
         key = (signature, tuple(inputs), tuple(after))
         node = self._computed.get(key)
         if node is None:
-            node = Node(name, op, inputs, after, attributes, signature)
+            node = Node(name, op, inputs, after, attributes, signature, operation=operation)
             node.outputs = [Tensor(out.dtype, shape_of(out), node) for out in operation.outputs]
             node.bodies = [
                 read_function(called_graph(operation, body), compiled=compiled, scope=f"{name}/")

@@ -18,6 +18,7 @@ _RACES = 6
 # Time is counted in passes over one element. Only rough ratios matter.
 _PRODUCTS_PER_PASS = 16
 _CONVOLUTION_OVERHEAD = 6
+_PASSES_PER_RANDOM_NUMBER = 6
 _WORTH_A_THREAD = 4000
 
 Schedule = list[tuple[Node, int]]
@@ -44,7 +45,7 @@ def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
         return Timeline(sized).peak
 
     successors = successors_of(program.nodes)
-    durations = {node: _duration(node, sized) for node in program.nodes}
+    durations = {node: duration(node, sized) for node in program.nodes}
     schedules = [_race(successors, durations, random.Random(seed)) for seed in range(_RACES)]
     adopt(sorted(schedules, key=peak_under)[-2 if cautious else (_RACES - 1) // 2])
 
@@ -90,10 +91,11 @@ def _race(
         idle.appendleft(thread)
 
 
-def _duration(node: Node, sized: Sized) -> float:
+def duration(node: Node, sized: Sized) -> float:
+    """Returns roughly how long `node` takes, in passes over one element."""
     if node.bodies:
         bodies, turns = sized.inner[node]
-        return turns * max(sum(_duration(n, body) for n in body.program.nodes) for body in bodies)
+        return turns * max(sum(duration(n, body) for n in body.program.nodes) for body in bodies)
     if node.op in kernels.INSTANT:
         return 1
     inputs = [sized.facts[tensor] for tensor in node.inputs]
@@ -108,4 +110,11 @@ def _duration(node: Node, sized: Sized) -> float:
         filters = (facts[kernel].shape or (1,))[-1] or 1
         products = facts[result].elements * facts[kernel].elements / filters
         products *= _CONVOLUTION_OVERHEAD
+    elif node.op in kernels.DEPTHWISE_CONVOLUTIONS:
+        kernel, result = kernels.DEPTHWISE_CONVOLUTIONS[node.op]
+        facts = [*inputs, sized.facts[node.outputs[0]]]
+        window = math.prod(size or 1 for size in (facts[kernel].shape or ())[:2])
+        products = facts[result].elements * window * _CONVOLUTION_OVERHEAD
+    elif "Random" in node.op:
+        return sum(sizes) * _PASSES_PER_RANDOM_NUMBER
     return sum(sizes) / 2 + products / _PRODUCTS_PER_PASS

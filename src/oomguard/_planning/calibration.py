@@ -24,11 +24,13 @@ class Failure:
     Attributes:
         sample_bytes: The size of one of its samples, which stands for their length or resolution.
         budget: What was free for the step at the time.
+        pool: What its schedule was expected to need, if it recomputed activations.
     """
 
     samples: int
     sample_bytes: float
     budget: int
+    pool: int | None = None
 
     def rules_out(self, sample_bytes: float) -> int | None:
         """Returns how many other samples cost no less, whether cost is linear or quadratic."""
@@ -41,6 +43,11 @@ def failed_size(failures: Sequence[Failure], sample_bytes: float) -> int | None:
     return min(
         filter(None, (failure.rules_out(sample_bytes) for failure in failures)), default=None
     )
+
+
+def failed_pool(failures: Sequence[Failure]) -> int | None:
+    """Returns the smallest pool of a schedule that failed, though it was expected to fit."""
+    return min((it.pool for it in failures if it.pool and it.pool <= it.budget), default=None)
 
 
 def has_eased(budget_then: int, budget_now: float) -> bool:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
 
 from oomguard._planning.plan import Plan
+from oomguard._planning.recompute.dataflow import Bottleneck
+from oomguard._planning.recompute.scheduler import Scheduler
 
-_Size = TypeVar("_Size")
+_Answer = TypeVar("_Answer")
 
 FINAL_SIZE_UNCERTAINTY = 1.3
 """For an image size that cannot change later: the pool fragments as training goes on."""
@@ -33,9 +36,11 @@ class Costs:
 
     Attributes:
         guard_overhead: The most that guarding adds to the unguarded step.
+        checkpoint_budget: The host memory in which a schedule may keep checkpoints.
     """
 
     guard_overhead = 0
+    checkpoint_budget = 0
 
     def variables(self, plan: Plan) -> int | None:
         """The weights and optimizer slots that are not allocated yet."""
@@ -51,6 +56,14 @@ class Costs:
 
     def freed_early(self, plan: Plan) -> int:
         """The gradients that an unguarded step can apply and free before the last one exists."""
+        return 0
+
+    def scheduler(self, plan: Plan) -> Scheduler | None:
+        """Finds ways to recompute the activations of one micro-batch."""
+        return None
+
+    def beside_schedule(self, plan: Plan) -> int:
+        """What a recomputing step holds that its schedule does not count, such as the batch."""
         return 0
 
 
@@ -75,6 +88,8 @@ class MemoryModel:
         self.variables = _or_unknown(costs.variables, on_unknown)
         self.step = _or_unknown(costs.step, on_unknown)
         self.update = _or_unknown(costs.update, on_unknown)
+        self._on_unknown = on_unknown
+        self._scheduler = _or_unknown(costs.scheduler, on_unknown)
         self._freed_early = _or_unknown(costs.freed_early, on_unknown)
 
     def estimate(self, plan: Plan, *, with_step: bool = True) -> int:
@@ -93,16 +108,48 @@ class MemoryModel:
         step = (self.step(plan) if with_step else None) or StepPeak(0)
         variables, margin = self.variables(plan) or 0, max(self._margin, step.uncertainty)
         temporary = self.estimate(plan, with_step=with_step) - variables
-        # Splitting a batch that fits has a price. Splitting a little finer has next to none.
-        pool = step.pool * (margin if plan.micro_batch_size < self._batch_size else 1)
+        # A remedy for a batch that fits has a price. A little more of a remedy has next to none.
+        has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute
+        pool = step.pool * (margin if has_remedy else 1)
         return variables + math.ceil(max(temporary * margin, pool))
+
+    def recomputing(self, plan: Plan, budget: int, most: float = math.inf) -> Plan | None:
+        """Returns `plan` with the least recomputation that has its margin within `budget`.
+
+        Args:
+            most: The largest pool that the schedule may need, whatever the budget.
+        """
+
+        def cheapest(scheduler: Scheduler) -> Plan | None:
+            free, beside = budget - (self.variables(plan) or 0), self.costs.beside_schedule(plan)
+            limit = int(min(free / self._margin - beside, most))
+            schedule = scheduler.cheapest(limit, self.costs.checkpoint_budget)
+            return replace(plan, recompute=schedule) if schedule else None
+
+        return self._ask_scheduler(plan, cheapest)
+
+    def tightest(self, plan: Plan) -> Plan | None:
+        """Returns `plan` with the recomputation that needs the least memory."""
+        return self._ask_scheduler(
+            plan, lambda it: replace(plan, recompute=it.tightest(self.costs.checkpoint_budget))
+        )
+
+    def bottleneck(self, plan: Plan) -> Bottleneck | None:
+        """Returns the operation that no schedule for `plan` can go below."""
+        return self._ask_scheduler(plan, lambda it: it.flow.bottleneck)
+
+    def _ask_scheduler(self, plan: Plan, ask: Callable[[Scheduler], _Answer]) -> _Answer | None:
+        scheduler = self._scheduler(plan)
+        if scheduler is None:
+            return None
+        return _or_unknown(lambda _: ask(scheduler), self._on_unknown)(plan)
 
 
 def _or_unknown(
-    cost: Callable[[Plan], _Size], on_unknown: Callable[[Exception], None]
-) -> Callable[[Plan], _Size | None]:
+    cost: Callable[[Plan], _Answer], on_unknown: Callable[[Exception], None]
+) -> Callable[[Plan], _Answer | None]:
     @cache
-    def attempt(plan: Plan) -> _Size | None:
+    def attempt(plan: Plan) -> _Answer | None:
         try:
             return cost(plan)
         except Exception as error:

@@ -1,7 +1,10 @@
 """What goes into the planner, and what comes out of it."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from oomguard._planning.recompute.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Plan:
         guarded: Whether a failed attempt can be undone, which takes a copy of the gradients.
         scale: The side of the images, as a share of the original.
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
+        recompute: How activations are recomputed in the backward pass, if they are.
     """
 
     micro_batch_size: int
@@ -21,6 +25,7 @@ class Plan:
     guarded: bool = True
     scale: float = 1.0
     cpu_fallback: bool = False
+    recompute: Schedule | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +63,14 @@ class StepTraits:
 
     Attributes:
         why_not_split: Why its batches must stay whole, if they must.
+        why_split_is_inexact: Returns why micro-batches would change the result, if they would.
+            That may take a while, so a batch that fits whole does not ask.
+        can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
         can_accumulate: Whether its update can be deferred until the last micro-batch.
         must_accumulate: Whether `Policy.accumulate` is overruled, as when replicas update together.
         can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
         failed_size: The micro-batch size that failures of other batches rule out for this one.
+        failed_pool: The smallest `Schedule.pool` that has run out of memory, on any batch.
         scale: The present side of its images, as a share of the original.
         why_not_downscale: Why its images cannot be made smaller, if they cannot.
         host_budget: Free host memory, if it runs on a GPU and could be moved to the CPU.
@@ -71,10 +80,13 @@ class StepTraits:
     batch_size: int
     split: Split = Split.EVEN
     why_not_split: str | None = None
+    why_split_is_inexact: Callable[[], str | None] = lambda: None
+    can_recompute: bool = False
     can_accumulate: bool = True
     must_accumulate: bool = False
     can_run_unguarded: bool = False
     failed_size: int | None = None
+    failed_pool: int | None = None
     scale: float = 1.0
     why_not_downscale: str | None = "this entry point does not resize its inputs"
     host_budget: int | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from oomguard._planning.plan import Plan, Stop
 from oomguard._planning.remedies import REMEDIES, cpu_fallback
 from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import largest_that_fits
 from oomguard._sizes import format_size
 
 
@@ -44,7 +45,9 @@ def why_it_does_not_fit(now: Situation) -> str:
 def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     """Says what does not fit, how much memory would be enough, and what else would help."""
     memory, smallest = now.memory, now.smallest
-    step, needed = memory.step(smallest), min(memory.peak(smallest), memory.peak(now.whole))
+    recomputing = map(memory.tightest, now.exact_bases) if now.can_recompute else ()
+    plans = [smallest, now.whole, *filter(None, recomputing)]
+    step, needed = memory.step(smallest), min(map(memory.peak, plans))
     return Stop(
         micro_batch_size=smallest.micro_batch_size,
         variables=memory.variables(smallest) or 0,
@@ -60,12 +63,44 @@ def _advice(now: Situation) -> Iterator[str]:
     if not now.update_is_tight:
         if step.why_not_split:
             yield f"Lower the batch size yourself. It cannot be split: {step.why_not_split}."
+        elif now.why_split_is_refused:
+            yield from _what_would_be_exact(now, now.why_split_is_refused)
         elif now.smallest.micro_batch_size > 1 and policy.min_batch_size > 1:
             yield "Allow smaller micro-batches, with a lower Policy(min_batch_size=...)."
-    if policy.min_scale < 1:
+        if now.can_recompute and (largest := now.memory.bottleneck(now.smallest)):
+            yield (
+                "Recomputing activations cannot go below the largest operation: "
+                f"`{largest.name}` alone needs {format_size(largest.size)}."
+            )
+        elif step.can_recompute and not policy.recompute:
+            yield "Allow activations to be recomputed, with Policy(recompute=True)."
+    if policy.min_scale < 1 and policy.require_exact:
+        yield "The images were not downscaled, because of Policy(require_exact=True)."
+    elif policy.min_scale < 1:
         reason = step.why_not_downscale or f"no size down to min_scale={policy.min_scale} fits"
         yield f"The images were not downscaled further: {reason}."
     elif not step.why_not_downscale:
         yield "Allow smaller images, with Policy(min_scale=0.5) for example."
     if cpu_fallback(replace(now, policy=replace(policy, cpu_fallback=True))):
         yield "Train in host memory, slowly, with Policy(cpu_fallback=True)."
+
+
+def _what_would_be_exact(now: Situation, reason: str) -> Iterator[str]:
+    """Names the largest batch that would run whole, and the setting that would allow a split."""
+
+    def fits(size: int) -> bool:
+        plan = now.plan(size)
+        if now.memory.step(plan) is None:
+            return False
+        return now.memory.peak(plan) <= now.budget or bool(
+            now.can_recompute and now.recomputing(plan)
+        )
+
+    sizes = range(now.step.batch_size - 1, 0, -1)
+    if sizes and (size := largest_that_fits(sizes, fits, guess=now.step.batch_size / 2)):
+        yield f"Lower the batch size to about {size}, which would run whole."
+    yield allow_inexact(reason)
+
+
+def allow_inexact(reason: str) -> str:
+    return f"Allow a result that is not exact, with Policy(require_exact=False): {reason}."

@@ -11,6 +11,8 @@ from oomguard._planning.situation import Situation
 _LITTLE_MORE = 1.05
 _LEAST_SHRINK, _HALF_THE_AREA = 0.97, math.sqrt(0.5)
 _SCALE_SEARCH_STEPS = 7
+# BatchNorm's error rises quickly with fewer samples than this (Wu and He, 2018).
+_ENOUGH_FOR_STATISTICS = 8
 
 
 def whole_batch(now: Situation) -> Plan | None:
@@ -19,8 +21,38 @@ def whole_batch(now: Situation) -> Plan | None:
 
 
 def micro_batches(now: Situation) -> Plan | None:
-    """The fewest micro-batches that fit."""
-    return None if now.update_is_tight else now.largest(now.peak, now.budget)
+    """The fewest micro-batches that fit, unless they change a result that recomputing keeps."""
+    if now.update_is_tight or now.avoids_splitting:
+        return None
+    return now.largest(now.peak, now.budget)
+
+
+def recompute(now: Situation) -> Plan | None:
+    """The least recomputation that fits, on the smallest micro-batches that keep the result."""
+    if now.update_is_tight or not now.can_recompute:
+        return None
+    return next(filter(None, map(now.recomputing, now.exact_bases)), None)
+
+
+def exact_without_margin(now: Situation) -> Plan | None:
+    """The whole batch, if only its margin is missing: a failure can be undone, a caveat cannot."""
+    if not now.avoids_splitting or (now.update_is_tight and unguarded(now)):
+        return None
+    return _whole_without_margin(now) or recompute_without_margin(now)
+
+
+def inexact_micro_batches(now: Situation) -> Plan | None:
+    """The fewest micro-batches that fit, with recomputation if they would be too small without."""
+    if now.update_is_tight or not now.avoids_splitting:
+        return None
+    plain = now.largest(now.peak, now.budget)
+    too_small = plain.micro_batch_size if plain else 0
+    if too_small >= _ENOUGH_FOR_STATISTICS:
+        return plain
+    smaller = [size for size in now.allowed_sizes if size < now.step.batch_size]
+    enough = min((size for size in smaller if size >= _ENOUGH_FOR_STATISTICS), default=math.inf)
+    plans = (now.recomputing(now.plan(size)) for size in smaller if too_small < size <= enough)
+    return next(filter(None, plans), plain)
 
 
 def unguarded(now: Situation) -> Plan | None:
@@ -41,15 +73,28 @@ def unguarded(now: Situation) -> Plan | None:
 
 def without_margin(now: Situation) -> Plan | None:
     """A plan whose estimate fits, though its margin does not."""
-    if now.step.batch_size in now.sizes and now.estimate(now.whole) <= now.budget:
-        return now.whole
+    if whole := _whole_without_margin(now):
+        return whole
     return _nearly_smallest(now) if now.estimate(now.smallest) <= now.budget else None
+
+
+def recompute_without_margin(now: Situation) -> Plan | None:
+    """The tightest schedule, if its estimate fits."""
+    for base in now.exact_bases if now.can_recompute else ():
+        bottleneck = now.memory.bottleneck(base)
+        is_worth_a_search = bottleneck and bottleneck.size < now.budget
+        plan = now.memory.tightest(base) if is_worth_a_search else None
+        if plan is None or now.memory.estimate(plan) > now.budget:
+            continue
+        if plan.recompute and plan.recompute.pool < now.disproved_peak(base):
+            return plan
+    return None
 
 
 def downscale(now: Situation) -> Plan | None:
     """The largest images that fit, if `Policy.min_scale` allows smaller ones."""
     memory, least, present = now.memory, now.policy.min_scale, now.step.scale
-    if now.step.why_not_downscale or least >= present:
+    if now.step.why_not_downscale or least >= present or now.policy.require_exact:
         return None
 
     def at(scale: float) -> Plan:
@@ -92,12 +137,21 @@ def cpu_fallback(now: Situation) -> Plan | None:
 REMEDIES: tuple[Callable[[Situation], Plan | None], ...] = (
     whole_batch,
     micro_batches,
+    recompute,
+    exact_without_margin,
+    inexact_micro_batches,
     unguarded,
     without_margin,
+    recompute_without_margin,
     downscale,
     against_the_estimate,
     cpu_fallback,
 )
+
+
+def _whole_without_margin(now: Situation) -> Plan | None:
+    fits = now.step.batch_size in now.sizes and now.estimate(now.whole) <= now.budget
+    return now.whole if fits else None
 
 
 def _nearly_smallest(now: Situation) -> Plan | None:

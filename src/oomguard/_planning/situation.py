@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from oomguard._planning.memory import MemoryModel
-from oomguard._planning.plan import Plan, StepTraits
+from oomguard._planning.plan import Plan, Split, StepTraits
 from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._policy import Policy
 
 # A job is refused on an estimate alone only if this share of its update does not fit either.
 _BENEFIT_OF_DOUBT = 0.8
+# After a failure, a schedule may take at most this share of the estimate that proved too low.
+_TIGHTER = 0.8
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Situation:
 
     @property
     def smallest(self) -> Plan:
-        return self.plan(self._allowed_sizes[-1])
+        return self.plan(self.allowed_sizes[-1])
 
     @property
     def unguarded(self) -> Plan:
@@ -65,7 +67,7 @@ class Situation:
     @cached_property
     def sizes(self) -> list[int]:
         """The sizes still worth trying, largest first: at most half of any size that failed."""
-        allowed = self._allowed_sizes
+        allowed = self.allowed_sizes
         if any(size <= allowed[-1] for size in self.failed_sizes):
             return []
         too_large = min([*self.failed_sizes, self.step.failed_size or math.inf])
@@ -80,6 +82,37 @@ class Situation:
         guess = self.step.batch_size * limit / max(need(self.whole), 1)
         size = largest_that_fits(sizes, lambda size: need(self.plan(size)) <= limit, guess)
         return self.plan(size) if size else None
+
+    @property
+    def can_recompute(self) -> bool:
+        return self.policy.recompute and self.step.can_recompute
+
+    @cached_property
+    def why_split_is_inexact(self) -> str | None:
+        return self.step.why_split_is_inexact()
+
+    @property
+    def avoids_splitting(self) -> bool:
+        """Whether recomputation is preferred, because micro-batches would change the result."""
+        return self.can_recompute and self.why_split_is_inexact is not None
+
+    @property
+    def exact_bases(self) -> list[Plan]:
+        """The plans to which recomputation can be added with no change to the result."""
+        # A whole batch needs no sums of gradients, so it may fit where one sample does not.
+        plans = [self.whole] if self.why_split_is_inexact else [self.smallest, self.whole]
+        return list(dict.fromkeys(plans))
+
+    def recomputing(self, plan: Plan) -> Plan | None:
+        """Returns `plan` with the least recomputation that fits, and is below what has failed."""
+        return self.memory.recomputing(plan, self.budget, self.disproved_peak(plan) * _TIGHTER)
+
+    def disproved_peak(self, plan: Plan) -> float:
+        """Returns the lowest estimate that a real failure has shown to be too low for `plan`."""
+        peaks = [self.step.failed_pool, *(it.recompute.pool for it in self.failed if it.recompute)]
+        if plan.micro_batch_size not in self.sizes and (step := self.memory.step(plan)):
+            peaks.append(step.live if step.live <= self.budget else None)
+        return min(filter(None, peaks), default=math.inf)
 
     def peak(self, plan: Plan) -> int:
         return self.memory.peak(plan, with_step=self.policy.plan_ahead)
@@ -101,8 +134,19 @@ class Situation:
         update = self.memory.estimate(plan, with_step=False) - variables
         return variables + update * (1 if plan.guarded else _BENEFIT_OF_DOUBT)
 
+    @property
+    def why_split_is_refused(self) -> str | None:
+        """Why `Policy.require_exact` rules out smaller sizes, if it does."""
+        if not self.policy.require_exact or self.step.batch_size == 1:
+            return None
+        if self.step.split is Split.RESTART:
+            return "the job would start again with another batch size"
+        if not self.plan(1).accumulate:
+            return "each micro-batch would make an update of its own"
+        return self.why_split_is_inexact
+
     @cached_property
-    def _allowed_sizes(self) -> list[int]:
-        if self.step.why_not_split:
+    def allowed_sizes(self) -> list[int]:
+        if self.step.why_not_split or self.why_split_is_refused:
             return [self.step.batch_size]
         return allowed_sizes(self.step.batch_size, self.step.split, self.policy.min_batch_size)

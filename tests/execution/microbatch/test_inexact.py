@@ -278,7 +278,8 @@ def test_text_that_is_padded_by_the_batch_is_noticed():
     words = layers.Embedding(4, 4)(layers.TextVectorization(vocabulary=["a", "b"])(inputs))
     model = compiled(keras.Model(inputs, classify(hidden(words))))
     texts = tf.data.Dataset.from_tensors((["a b"] * 4096, [0] * 4096))
-    history = oomguard.fit(model, texts, verbose=0, policy=oomguard.Policy(headroom=0.995))
+    policy = oomguard.Policy(headroom=0.995, recompute=False)
+    history = oomguard.fit(model, texts, verbose=0, policy=policy)
 
     assert "text-padding" in codes(history.report.caveats)
 

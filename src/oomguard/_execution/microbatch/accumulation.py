@@ -97,8 +97,10 @@ class Accumulation:
 
     def adder(self, trace: TracedStep) -> ConcreteFunction:
         """Returns the function that runs `trace` and adds its gradients to the sums."""
+        add = functools.partial(self._add, trace)
+        if trace.substitute:
+            return add
         if trace not in self._adders:
-            add = functools.partial(self._add, trace)
             self._adders[trace] = trace.compile(add, trace.signature.specs, FACTORS_SPEC)
         return self._adders[trace]
 

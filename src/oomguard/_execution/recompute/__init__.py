@@ -1,0 +1,1 @@
+"""Running a traced step in stages, recomputing activations instead of keeping them."""

@@ -1,0 +1,56 @@
+"""The schedules of one traced step, and the functions that run them."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from oomguard._execution.recompute.staged import StagedFunction
+from oomguard._footprint.effects import has_seeded_kernel
+from oomguard._footprint.peak import StepMemory
+from oomguard._footprint.step_graph import StepGraph
+from oomguard._planning.recompute.schedule import Schedule
+from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._types import ConcreteFunction, Shape
+
+# Batches of varying length need a few schedules. Each holds a copy of the step's graph.
+_MOST_TRACED = 8
+
+
+class Recomputation:
+    """Finds schedules for `function`, and traces those that are run."""
+
+    def __init__(self, function: ConcreteFunction, memory: StepMemory) -> None:
+        self._function, self._memory = function, memory
+        self._sized_for: dict[Schedule, Sequence[Shape]] = {}
+        self.staged = lru_cache(_MOST_TRACED)(self._trace)
+
+    @cached_property
+    def graph(self) -> StepGraph:
+        return StepGraph(self._memory.program)
+
+    @cached_property
+    def has_seeded_kernel(self) -> bool:
+        return has_seeded_kernel(self._memory.program)
+
+    def scheduler(self, shapes: Sequence[Shape]) -> Scheduler:
+        """Returns the scheduler for arguments of these shapes."""
+        graph, memory = self.graph, self._memory
+        return Scheduler(lambda: graph.dataflow(memory.sized(shapes)), self.ready(shapes))
+
+    def ready(self, shapes: Sequence[Shape]) -> list[Schedule]:
+        """Returns the schedules that have run on arguments no smaller, the latest first."""
+        earlier = reversed(self._sized_for.items())
+        return [schedule for schedule, larger in earlier if all(map(_covers, larger, shapes))]
+
+    def function_for(self, schedule: Schedule, shapes: Sequence[Shape]) -> StagedFunction:
+        """`shapes` are those of the arguments that it is about to get."""
+        self._sized_for.setdefault(schedule, shapes)
+        if len(self._sized_for) > _MOST_TRACED:
+            del self._sized_for[next(iter(self._sized_for))]
+        return self.staged(schedule)
+
+    def _trace(self, schedule: Schedule) -> StagedFunction:
+        return StagedFunction(self._function, self.graph, schedule)
+
+
+def _covers(larger: Shape, shape: Shape) -> bool:
+    return all(large >= size for large, size in zip(larger, shape, strict=True))

@@ -1,0 +1,98 @@
+"""Describing a traced step to the scheduler, with the sizes and durations of the memory model."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from oomguard._footprint import kernels
+from oomguard._footprint.effects import Effects
+from oomguard._footprint.facts import Fact
+from oomguard._footprint.liveness import Timeline
+from oomguard._footprint.processor import runs_on_cpu
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._footprint.schedule import duration
+from oomguard._footprint.shapes import Sized
+from oomguard._planning.recompute.dataflow import Dataflow, Operation
+from oomguard._sizes import KIB
+
+# A round trip to the host, for each byte, in the passes over an element that durations count.
+_COPY_COST_ON_CPU, _COPY_COST_ON_GPU = 2.0, 16.0
+_LARGEST_COPIED_CONSTANT = 64 * KIB
+_TF1_CONTROL_FLOW = frozenset(["Enter", "Merge", "Switch"])
+
+
+class StepGraph:
+    """A step in the order of its tracing. A node's or a tensor's number is its place here."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.nodes = sorted(program.nodes, key=lambda node: node.traced_position)
+        self.tensors = [tensor for node in self.nodes for tensor in node.outputs]
+        self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
+        self._repeatable = set(filter(Effects().is_repeatable, self.nodes))
+
+    @property
+    def can_be_cut(self) -> bool:
+        """A TF1 loop is many operations, and they work only within one function."""
+        return not any(node.op in _TF1_CONTROL_FLOW for node in self.nodes)
+
+    def dataflow(self, sized: Sized) -> Dataflow:
+        """Returns the step as numbers, with the shapes of `sized`.
+
+        Nodes that cost nothing, such as small constants and reshapes, are left out: each stage runs
+        its own copy. Whatever reads their results counts as reading what they read.
+        """
+        timeline = Timeline(sized)
+        scratch = timeline.scratch_by_node()
+        results = {tensor for tensor in self.program.outputs if tensor.producer}
+        sources: dict[Tensor, tuple[int, ...]] = dict.fromkeys(self.program.inputs, ())
+        operations, sizes = [], {}
+        for number, node in enumerate(self.nodes):
+            inputs = tuple(dict.fromkeys(s for tensor in node.inputs for s in sources[tensor]))
+            own = {self._numbers[tensor]: timeline.bytes_of(tensor) for tensor in node.outputs}
+            # Each copy of a constant would stay on the device for good.
+            is_stored = node.op == "Const" and sum(own.values()) > _LARGEST_COPIED_CONSTANT
+            repeatable = node in self._repeatable and not is_stored
+            if repeatable and results.isdisjoint(node.outputs) and _is_free(node, sized):
+                sources.update(dict.fromkeys(node.outputs, inputs))
+                continue
+            sizes.update(own)
+            sources.update({tensor: (self._numbers[tensor],) for tensor in node.outputs})
+            operations.append(
+                Operation(
+                    number,
+                    inputs,
+                    tuple(own),
+                    cost=duration(node, sized),
+                    scratch=scratch[node],
+                    repeatable=repeatable,
+                    in_place=node.op in kernels.IN_PLACE,
+                    compiled=self.program.compiled and all(map(self._is_array, (*inputs, *own))),
+                    name=f"{node.name} ({node.op})",
+                )
+            )
+        return Dataflow(
+            operations,
+            sizes,
+            results={self._numbers[tensor] for tensor in results},
+            movable={number for number in sizes if self.tensors[number].dtype.is_floating},
+            copy_cost=_COPY_COST_ON_CPU if runs_on_cpu() else _COPY_COST_ON_GPU,
+        )
+
+    def _is_array(self, number: int) -> bool:
+        """Lists and handles cannot pass between two XLA functions."""
+        return self.tensors[number].dtype not in (tf.variant, tf.resource, tf.string)
+
+
+def _is_free(node: Node, sized: Sized) -> bool:
+    if node.op in kernels.VIEWS or node.op in ("Const", "NoOp", "ReadVariableOp"):
+        return True
+    results = [sized.facts[tensor] for tensor in node.outputs]
+    inputs = [sized.facts[tensor] for tensor in node.inputs]
+    if node.op in kernels.VIEWS_IF_SAME_SIZE and results[0].known and inputs[0].known:
+        return results[0].elements == inputs[0].elements or _is_about_shapes(inputs, results)
+    return not node.bodies and _is_about_shapes(inputs, results)
+
+
+def _is_about_shapes(inputs: Sequence[Fact], results: Sequence[Fact]) -> bool:
+    return all(fact.value is not None for fact in (*inputs, *results))

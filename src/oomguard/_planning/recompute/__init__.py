@@ -1,0 +1,1 @@
+"""Choosing which activations to recompute, so that a step fits a memory budget."""

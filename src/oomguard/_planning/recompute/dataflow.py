@@ -1,0 +1,109 @@
+"""A step as numbers: which operation reads which tensor, how large it is and how long it takes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+# Together, the tensors that count as small take this share of the largest working set.
+_SMALL_SHARE = 1 / 16
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One operation of the step. Tensors are numbers, and none appears twice in `inputs`.
+
+    Attributes:
+        number: Stands for it in a schedule.
+        cost: How long it takes, in any unit.
+        scratch: The bytes that it needs only while it runs.
+        repeatable: Whether running it again gives the same results, and has no other effect.
+        in_place: Whether it writes over an input of the same size that nothing else needs.
+        compiled: Whether XLA runs it. A stage is compiled as a whole or not at all.
+    """
+
+    number: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    cost: float
+    scratch: int = 0
+    repeatable: bool = True
+    in_place: bool = False
+    compiled: bool = False
+    name: str = ""
+
+
+class Bottleneck(NamedTuple):
+    """The operation whose inputs, results and scratch space take the most bytes."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Dataflow:
+    """The forward and backward pass together. The batch and the variables are not part of it.
+
+    Attributes:
+        operations: In an order that works. Those that are not repeatable will keep it.
+        sizes: The bytes of each tensor.
+        results: The tensors that the step returns.
+        movable: The tensors that can wait in host memory.
+        copy_cost: How long one byte takes to go to the host and back.
+    """
+
+    operations: Sequence[Operation]
+    sizes: Mapping[int, int]
+    results: Collection[int]
+    movable: Collection[int] = ()
+    copy_cost: float = 0.0
+
+    @cached_property
+    def producers(self) -> dict[int, Operation]:
+        return {tensor: op for op in self.operations for tensor in op.outputs}
+
+    @cached_property
+    def cost(self) -> float:
+        return sum(op.cost for op in self.operations)
+
+    def bytes_of(self, tensors: Collection[int]) -> int:
+        return sum(self.sizes[tensor] for tensor in tensors)
+
+    def working_set(self, op: Operation) -> int:
+        return self.bytes_of(op.inputs) + self.bytes_of(op.outputs) + op.scratch
+
+    @cached_property
+    def bottleneck(self) -> Bottleneck:
+        largest = max(self.operations, key=self.working_set)
+        return Bottleneck(largest.name, self.working_set(largest))
+
+    @cached_property
+    def floor(self) -> int:
+        """No schedule needs less than this."""
+        return max(self.bottleneck.size, self.bytes_of(self.results))
+
+    @cached_property
+    def small(self) -> set[int]:
+        """Shapes, seeds, statistics and the like, which are never worth recomputing."""
+        allowance = self.bottleneck.size * _SMALL_SHARE
+        small = set()
+        for tensor in sorted(self.sizes, key=self.sizes.__getitem__):
+            allowance -= self.sizes[tensor]
+            if allowance < 0:
+                break
+            small.add(tensor)
+        return small
+
+    @cached_property
+    def order(self) -> list[Operation]:
+        """The operations, with each that reduces a large tensor to a small one as early as can be.
+
+        The backward pass asks many activations for nothing but their shape. Left in place, those
+        questions would keep the activations alive.
+        """
+        places: dict[Operation, int] = {}
+        for place, op in enumerate(self.operations):
+            reduces = self.small.issuperset(op.outputs) and not self.small.issuperset(op.inputs)
+            is_early = reduces and op.repeatable
+            places[op] = max(places[self.producers[t]] for t in op.inputs) if is_early else place
+        return sorted(self.operations, key=places.__getitem__)

@@ -1,0 +1,43 @@
+"""How a step runs with recomputation: which operations, in which function, keeping what."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One function call. Operations and tensors are the numbers that the `Dataflow` gave them.
+
+    Attributes:
+        fetched: The inputs that come back from the host before the call.
+        dropped: The inputs that are not needed after it.
+        offloaded: The inputs and outputs that go to the host after it.
+        compiled: Whether XLA compiles it.
+        block: The bytes that XLA allocates in one piece for its temporaries.
+    """
+
+    operations: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    fetched: tuple[int, ...]
+    dropped: tuple[int, ...]
+    offloaded: tuple[int, ...]
+    compiled: bool
+    block: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The stages of one traced step. They are correct for any batch, and sized for one.
+
+    Attributes:
+        peak: The most bytes that its tensors take on the device at once.
+        pool: What must be free for the allocator to place them, with the gaps that it leaves.
+        host_bytes: The most bytes of checkpoints in host memory.
+        slowdown: The expected time, as a multiple of the plain step's.
+    """
+
+    peak: int
+    pool: int
+    host_bytes: int
+    slowdown: float
+    stages: tuple[Stage, ...] = field(default=(), repr=False, hash=False)

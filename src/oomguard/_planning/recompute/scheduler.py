@@ -1,0 +1,88 @@
+"""The cheapest schedule that fits a limit, and the one that needs the least memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from oomguard._planning.recompute.dataflow import Dataflow
+from oomguard._planning.recompute.eviction import play
+from oomguard._planning.recompute.schedule import Schedule
+from oomguard._planning.recompute.stages import cut_into_stages
+
+MOST_SLOWDOWN = 3.0
+"""Recomputation that would make a step slower than this is not offered."""
+
+# Past this, recomputation alone is not enough, and checkpoints on the host are considered.
+_FAIR_SLOWDOWN = 1.25
+# Each aim is a little below the one before: the pool, the stages' peak, and eviction's target.
+# With nothing to spare between the last two, each stage would be a single operation.
+_BELOW = 0.95
+_TRIES = 5
+# A schedule that is ready to run saves tracing another, unless it leaves this much unused.
+_LEAST_USE = 0.8
+_PRECISION = 1.05
+
+
+class Scheduler:
+    """Finds schedules for one step and one shape of batch. Each search is made once.
+
+    Args:
+        describe: Returns the step as numbers, which takes a while.
+        ready: Schedules that have been traced already, for batches no smaller than this one.
+    """
+
+    def __init__(self, describe: Callable[[], Dataflow], ready: Sequence[Schedule] = ()) -> None:
+        self._describe, self._ready = describe, ready
+        self._found: dict[tuple[int, int], Schedule | None] = {}
+
+    @cached_property
+    def flow(self) -> Dataflow:
+        return self._describe()
+
+    def cheapest(self, limit: int, host_limit: int = 0) -> Schedule | None:
+        """Returns the least recomputation found to fit in so many bytes of device and host."""
+        for schedule in self._ready:
+            if _LEAST_USE * limit <= schedule.pool <= limit and schedule.host_bytes <= host_limit:
+                return schedule
+        best = self._within(limit, 0)
+        if host_limit and not (best and best.slowdown <= _FAIR_SLOWDOWN):
+            found = filter(None, (best, self._within(limit, host_limit)))
+            return min(found, key=lambda schedule: schedule.slowdown, default=None)
+        return best
+
+    def tightest(self, host_limit: int = 0) -> Schedule:
+        """Returns the schedule with the smallest pool that a bisection finds."""
+        flow = self.flow
+        best = self._within(4 * (flow.bytes_of(flow.sizes) + flow.floor), 0)
+        assert best, "With space for every tensor at once, nothing is evicted."
+        too_little = max(flow.floor, 1)
+        while best.pool > too_little * _PRECISION + 1:
+            limit = math.isqrt(best.pool * too_little)
+            if schedule := self._within(limit, host_limit) or self._within(limit, 0):
+                best = schedule
+            else:
+                too_little = limit + 1
+        return best
+
+    def _within(self, limit: int, host_limit: int) -> Schedule | None:
+        if limit < self.flow.floor:
+            return None
+        if (limit, host_limit) not in self._found:
+            self._found[limit, host_limit] = _search(self.flow, limit, host_limit)
+        return self._found[limit, host_limit]
+
+
+def _search(flow: Dataflow, limit: int, host_limit: int) -> Schedule | None:
+    """Lowers the aim for the peak until the allocator's gaps fit as well."""
+    peak = limit * _BELOW
+    for _ in range(_TRIES):
+        turns = play(flow, max(int(peak * _BELOW), 1), host_limit, flow.cost * MOST_SLOWDOWN)
+        if turns is None:
+            break
+        schedule = cut_into_stages(flow, turns, int(peak))
+        if schedule.pool <= limit and schedule.host_bytes <= host_limit:
+            return schedule
+        if peak < flow.floor:
+            break
+        peak *= min(limit / schedule.pool, _BELOW)
+    return None

@@ -1,0 +1,151 @@
+"""Cutting a sequence of operations into stages, each of which runs as one function.
+
+A function holds its arguments until it returns, so memory is given back, and tensors move to and
+from the host, only between stages. An operation and its repeat never share a stage, where
+TensorFlow or XLA would merge the two.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from oomguard._planning.recompute.dataflow import Dataflow, Operation
+from oomguard._planning.recompute.eviction import Turn
+from oomguard._planning.recompute.placement import pool_needed
+from oomguard._planning.recompute.schedule import Schedule, Stage
+
+# XLA takes one block for a stage's temporaries, and a small block is easier to place.
+_STAGE_SHARE = 1 / 4
+_LONGEST_STAGE = 512
+
+
+class _Fate(Enum):
+    """What becomes of a tensor after a turn that reads or writes it."""
+
+    KEPT = auto()
+    OFFLOADED = auto()
+    DROPPED = auto()
+
+
+class _Ending(NamedTuple):
+    length: int
+    cost: float
+    peak: int
+    returned_bytes: int
+
+
+def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Schedule:
+    """Makes each stage as long as `budget` allows. A single operation may still pass it."""
+    stages: list[Stage] = []
+    fated = list(zip(turns, _fates(flow, turns), strict=True))
+    start = held = peak = on_host = host_peak = 0
+    while start < len(turns):
+        ahead = fated[start : start + _LONGEST_STAGE]
+        draft = _Draft(flow, held)
+        for turn, fate in ahead[: _stage_length(flow, ahead, held, budget)]:
+            draft.add(turn, fate)
+        stages.append(stage := draft.stage())
+        start += len(stage.operations)
+        held += flow.bytes_of(stage.fetched) + flow.bytes_of(stage.outputs)
+        held -= flow.bytes_of(stage.dropped) + flow.bytes_of(stage.offloaded)
+        on_host += flow.bytes_of(stage.offloaded) - flow.bytes_of(stage.fetched)
+        peak, host_peak = max(peak, draft.peak), max(host_peak, on_host)
+    cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in turns)
+    pool = max(peak, pool_needed(flow, stages))
+    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages))
+
+
+def _stage_length(
+    flow: Dataflow, ahead: list[tuple[Turn, dict[int, _Fate]]], held: int, budget: int
+) -> int:
+    """Finds how far a stage can go, then ends it in its later half where it returns least.
+
+    What a stage returns is stored, where it could have been fused away or overwritten.
+    """
+    allowance = max(budget * _STAGE_SHARE, 2 * flow.bottleneck.size)
+    draft = _Draft(flow, held)
+    endings: list[_Ending] = []
+    for turn, fates in ahead:
+        if endings and not draft.can_take(turn):
+            return len(endings)
+        draft.add(turn, fates)
+        if endings and draft.peak > max(min(held + allowance, budget), endings[0].peak):
+            later = [ending for ending in endings if 2 * ending.cost >= endings[-1].cost]
+            return min(reversed(later), key=lambda ending: ending.returned_bytes).length
+        endings.append(_Ending(len(endings) + 1, draft.cost, draft.peak, draft.returned_bytes))
+    return len(endings)
+
+
+def _fates(flow: Dataflow, turns: Sequence[Turn]) -> list[dict[int, _Fate]]:
+    """Reads the turns backwards, so that an evicted tensor goes right after its last use."""
+    next_needed = dict.fromkeys(flow.results, _Fate.KEPT)
+    fates = []
+    for op, fetched in reversed(turns):
+        fate = {tensor: next_needed.pop(tensor, _Fate.DROPPED) for tensor in op.outputs}
+        for tensor in op.inputs:
+            fate[tensor] = next_needed.get(tensor, _Fate.DROPPED)
+            next_needed[tensor] = _Fate.OFFLOADED if tensor in fetched else _Fate.KEPT
+        fates.append(fate)
+    return fates[::-1]
+
+
+class _Draft:
+    """A stage that is still growing. `held` is what is on the device before it."""
+
+    def __init__(self, flow: Dataflow, held: int) -> None:
+        self._flow, self._held = flow, held
+        self.cost, self.returned_bytes = 0.0, 0
+        self._own_peak = 0
+        self._operations: list[Operation] = []
+        self._inputs: list[int] = []
+        self._fetched: list[int] = []
+        self._fates: dict[int, _Fate] = {}
+        self._born: dict[int, int] = {}
+        self._temporaries = np.zeros(_LONGEST_STAGE, np.int64)
+
+    @property
+    def peak(self) -> int:
+        return self._held + self._own_peak
+
+    def can_take(self, turn: Turn) -> bool:
+        op = turn.operation
+        brings_back = any(tensor in self._fates for tensor in (*op.outputs, *turn.fetched))
+        return not brings_back and op.compiled == self._operations[0].compiled
+
+    def add(self, turn: Turn, fates: dict[int, _Fate]) -> None:
+        op, flow, now = turn.operation, self._flow, len(self._operations)
+        self.cost += op.cost
+        self._operations.append(op)
+        self._held += flow.bytes_of(turn.fetched)
+        self._fetched += turn.fetched
+        self._inputs += [tensor for tensor in op.inputs if tensor not in self._fates]
+        self._born.update(dict.fromkeys(op.outputs, now))
+        self._fates.update(fates)
+
+        self.returned_bytes += flow.bytes_of(op.outputs)
+        running = self.returned_bytes + op.scratch
+        ended = [t for t, fate in fates.items() if fate is _Fate.DROPPED and t in self._born]
+        self.returned_bytes -= flow.bytes_of(ended)
+        if op.compiled:
+            # XLA allocates all its results, and one block for its temporaries, before it starts.
+            self._temporaries[now] = op.scratch
+            for tensor in ended:
+                self._temporaries[self._born[tensor] : now + 1] += flow.sizes[tensor]
+            self._own_peak = self.returned_bytes + int(self._temporaries.max())
+        else:
+            self._own_peak = max(self._own_peak, running)
+
+    def stage(self) -> Stage:
+        fates = self._fates
+        return Stage(
+            operations=tuple(op.number for op in self._operations),
+            inputs=tuple(self._inputs),
+            outputs=tuple(t for t in self._born if fates[t] is not _Fate.DROPPED),
+            fetched=tuple(self._fetched),
+            dropped=tuple(t for t in self._inputs if fates[t] is _Fate.DROPPED),
+            offloaded=tuple(t for t, fate in fates.items() if fate is _Fate.OFFLOADED),
+            compiled=self._operations[0].compiled,
+            block=int(self._temporaries.max()),
+        )
