@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 import oomguard
 from benchmarks.models import MODELS
 from oomguard._compat.keras.version import keras
+from oomguard._sizes import parse_size
 
 pytestmark = pytest.mark.slow
 
@@ -60,11 +62,40 @@ def test_the_largest_batch_is_the_last_that_fits(footprint):
     assert footprint.max_batch_size("1GiB") == pytest.approx(1000 * 2**30 / footprint.peak, 0.1)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_parts_at_the_peak_add_up_to_it(inference):
+    model = keras.Sequential([keras.Input((64, 64, 8)), *(layers.Conv2D(8, 5) for _ in range(2))])
+    model.compile("adam", "mse")
+    found = oomguard.estimate(model, inference=inference)
+
+    assert sum(found.at_peak.values()) == found.peak
+    assert min(found.at_peak.values()) >= 0
+    assert found.at_peak["padding"] < found.peak / 5
+    assert found.at_peak["activations"] > found.activations / 2
+
+
+def test_inference_is_sized_as_predict_runs(pool):
+    model = keras.Sequential([keras.Input((64,)), *map(layers.Dense, [4096, 1024, 1])])
+    model.compile("adam", "mse", jit_compile=False)
+    found, x = oomguard.estimate(model, batch_size=512, inference=True), np.ones((512, 64))
+    model.predict_on_batch(x)
+    before = pool.in_use()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    model.predict_on_batch(x)
+    measured = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+    assert (found.gradients, found.optimizer_slots, found.unsized) == (0, 0, [])
+    assert found.peak - found.parameters == pytest.approx(measured, 0.2)
+    assert str(found).startswith("Inference at batch size 512")
+
+
 def test_it_prints_as_a_table_and_as_json(footprint):
     lines = str(footprint).splitlines()
     assert lines[0] == "One step at batch size 1000"
-    assert lines[5].split()[0] == "peak"
-    assert lines[5].endswith(" " + "#" * 24)
+    *parts, peak = lines[1 : lines.index("Largest layers")]
+    sizes = [parse_size(re.search(r"[\d.]+ \w*B", row)[0]) for row in parts]
+    assert sum(sizes) == pytest.approx(footprint.peak, 0.01)
+    assert peak.split()[0] == "peak" and peak.endswith(" " + "#" * 24)
     assert json.loads(footprint.to_json())["peak"] == footprint.peak
 
 

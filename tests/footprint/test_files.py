@@ -1,6 +1,9 @@
 import json
+import runpy
 import shutil
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -8,6 +11,7 @@ import tensorflow as tf
 import oomguard
 from oomguard._cli.main import main
 from oomguard._compat.keras.version import keras
+from tests.support.jobs import export
 
 pytestmark = pytest.mark.slow
 
@@ -125,3 +129,67 @@ def test_the_command_asks_for_a_shape_that_the_model_leaves_open(folder, in_memo
     assert "--input-shape" in capsys.readouterr().err
     assert main([*command, "--input-shape", "(16, 16, 3)"]) == 0
     assert json.loads(capsys.readouterr().out)["peak"] == pytest.approx(in_memory.peak, 0.02)
+
+
+OWN_LAYER = """
+from oomguard._compat.keras.version import keras
+
+print("imported")
+
+
+class Widened(keras.layers.Layer):
+    def build(self, shape):
+        self.kernel = self.add_weight(name="kernel", shape=(shape[-1], 1000))
+
+    def call(self, x):
+        return x @ self.kernel
+"""
+
+
+@pytest.mark.parametrize("extension, module", [("keras", "own_a"), ("h5", "code/own_b.py")])
+def test_the_command_imports_custom_layers(tmp_path, monkeypatch, capsys, extension, module):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    source = Path(module).with_suffix(".py")
+    source.parent.mkdir(exist_ok=True)
+    source.write_text(OWN_LAYER)
+    layer = runpy.run_path(str(source), run_name="__main__")["Widened"]()
+    keras.Sequential([keras.Input((2,)), layer]).save(f"own.{extension}")
+    command = ["estimate", f"own.{extension}", "--json"]
+
+    assert main(command) == 2
+    assert "--import" in capsys.readouterr().err
+    assert main([*command, "--import", "misspelt"]) == 2
+    assert "No module named 'misspelt'" in capsys.readouterr().err
+    assert main([*command, "--import", module]) == 0
+    assert json.loads(capsys.readouterr().out)["parameters"] == 8000
+
+
+def test_a_saved_model_gives_what_inference_with_the_model_gives(tmp_path, capsys):
+    model, x = convnet(None), tf.TensorSpec([None, 128, 128, 3])
+    export(model, tmp_path)
+    expected, loaded = oomguard.estimate(model, x, inference=True), tf.saved_model.load(tmp_path)
+
+    for form in (tmp_path, loaded, loaded.signatures["serving_default"]):
+        found = oomguard.estimate(form, x)
+        assert (found.inference, found.parameters, found.unsized) == (True, expected.parameters, [])
+        assert found.peak == pytest.approx(expected.peak, 0.02)
+        assert found.layers[0].name == model.layers[0].name
+    capsys.readouterr()
+    assert main(["estimate", str(tmp_path)]) == 2
+    assert "--input-shape" in capsys.readouterr().err
+    assert main(["estimate", str(tmp_path / "saved_model.pb"), "--input-shape", "128x128x3"]) == 0
+    assert capsys.readouterr().out == f"{found}\n"
+
+    (tmp_path / "saved_model.pb").write_text("cut short")
+    with pytest.raises(ValueError, match="Cannot read the SavedModel"):
+        oomguard.estimate(tmp_path, x)
+
+
+def test_the_command_sizes_inference(folder, in_memory, capsys):
+    command = ["estimate", str(folder / "model.keras"), "--batch-size", "64", "--inference"]
+    assert main([*command, "--json"]) == 0
+    fields = json.loads(capsys.readouterr().out)
+
+    assert (fields["inference"], fields["gradients"], fields["optimizer_slots"]) == (True, 0, 0)
+    assert fields["parameters"] < fields["peak"] < in_memory.peak

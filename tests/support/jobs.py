@@ -163,3 +163,11 @@ def on_batch(number, action):
     return keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda batch, logs: action() if next(seen) == number else None
     )
+
+
+def export(model, folder):
+    """Writes a SavedModel in the way that is usual for this Keras."""
+    if KERAS3:
+        model.export(str(folder), verbose=False)
+    else:
+        tf.saved_model.save(model, str(folder))

@@ -1,18 +1,25 @@
-"""`oomguard estimate`: the memory that a saved model needs to train."""
+"""`oomguard estimate`: the memory that a saved model needs to train, or to predict."""
 
 import argparse
 import json
 import os
 import re
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 
 from oomguard._sizes import format_size, parse_size
 
-HELP = "show the memory that one training step of a saved model needs"
+HELP = "show the memory that one training step of a saved model needs, or inference"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .keras or .h5 file")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a .keras or .h5 file, or a SavedModel's folder"
+    )
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     parser.add_argument(
         "--input-shape",
@@ -20,6 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="SHAPE",
         help="one sample's shape, such as 224x224x3, if the model does not fix it; one per input",
+    )
+    parser.add_argument(
+        "--inference", action="store_true", help="size a forward pass alone, as for any SavedModel"
+    )
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file with the model's custom layers; it is run. May be repeated",
     )
     parser.add_argument("--budget", metavar="SIZE", help="also show the largest batch that fits")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
@@ -32,16 +50,33 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def _imported(name: str) -> ModuleType:
+    """Imports a file, or a module as `python -m` would find it."""
+    file = Path(name).expanduser()
+    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), name)
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        return import_module(module)
+    except Exception as error:
+        raise ValueError(f"Cannot import {name!r}: {type(error).__name__}: {error}") from error
+
+
 def run(arguments: argparse.Namespace) -> int:
     budget = None if arguments.budget is None else parse_size(arguments.budget, name="--budget")
-    with open(arguments.model, "rb"):  # A mistyped path need not wait for TensorFlow's import.
-        pass
+    os.stat(os.path.expanduser(arguments.model))  # A mistyped path need not wait for TensorFlow.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Sizing needs no GPU memory, and TensorFlow would otherwise claim all of it.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    # First, since they may choose the Keras. What they print must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        modules = [_imported(name) for name in arguments.modules]
+    from oomguard._compat.keras.sizing import custom_objects_of
     from oomguard._footprint.estimate import estimate_file
 
-    footprint = estimate_file(arguments.model, arguments.input_shape, arguments.batch_size)
+    with custom_objects_of(modules):
+        footprint = estimate_file(
+            arguments.model, arguments.input_shape, arguments.batch_size, arguments.inference
+        )
     fields, lines = asdict(footprint), [str(footprint)]
     if budget is not None:
         fields["max_batch_size"] = largest = footprint.max_batch_size(budget)

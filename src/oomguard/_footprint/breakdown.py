@@ -83,6 +83,8 @@ def footprint_of(
     batch_size: int,
     layer_of: Callable[[str], str],
     notes: Sequence[str] = (),
+    *,
+    inference: bool = False,
 ) -> Footprint:
     """`layer_of` names the layer that an operation belongs to, given the operation's name."""
     resident = variables.parameters + variables.optimizer_slots
@@ -110,15 +112,39 @@ def footprint_of(
         for layer in variables.layers
     ]
     layers += [LayerFootprint(name, 0, 0, 0, size) for name, size in activations.items()]
+    peak = resident + allocator_peak(buffers, step.program)
+    at_peak = _parts_at_peak(buffers, set(growing), step.program, variables)
     return Footprint(
         batch_size=batch_size,
         parameters=variables.parameters,
         optimizer_slots=variables.optimizer_slots,
         gradients=variables.gradients,
         activations=held[fullest],
-        peak=resident + allocator_peak(buffers, step.program),
+        peak=peak,
         layers=sorted(layers, key=lambda layer: -layer.total),
         xla=step.program.compiled,
         unsized=unsized,
         peak_at=lambda size: resident + step.peak(size),
+        inference=inference,
+        at_peak=at_peak | {"padding": peak - sum(at_peak.values())},
     )
+
+
+def _parts_at_peak(
+    buffers: Sequence[Buffer], growing: Collection[Buffer], program: Program, variables: Variables
+) -> dict[str, int]:
+    held = usage(buffers, program)
+    moment = held.index(max(held))
+    live = [buffer for buffer in buffers if buffer.born <= moment <= buffer.freed]
+    workspace = sum(it.size for it in live if it.workspace)
+    activations = sum(it.size for it in live if it in growing and not it.workspace)
+    rest = held[moment] - activations - workspace
+    gradients = min(rest, variables.gradients)
+    return {
+        "parameters": variables.parameters,
+        "optimizer_slots": variables.optimizer_slots,
+        "gradients": gradients,
+        "activations": activations,
+        "temporaries": rest - gradients,
+        "workspace": workspace,
+    }

@@ -8,12 +8,19 @@ from functools import partial
 import tensorflow as tf
 
 from oomguard._compat.keras.sizing import declared_inputs, is_keras_object, is_model
+from oomguard._compat.tensorflow.callables import signature_of
 from oomguard._footprint.batches import BatchSpecs, describe
 from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
 from oomguard._footprint.result import LARGEST_BATCH, Footprint
+from oomguard._footprint.saved_model import (
+    estimate_signature,
+    read_signature,
+    saved_model_folder,
+    weights_of,
+)
 from oomguard._footprint.variables import build_hollow
 from oomguard._types import Builder, Model, Nest
 
@@ -23,16 +30,20 @@ def estimate(
     x: Nest = None,
     y: Nest = None,
     batch_size: int | None = None,
+    *,
+    inference: bool = False,
 ) -> Footprint:
     """Returns the memory that one training step needs, without running it or allocating it.
 
     Args:
         model: A Keras model, a builder (`build(input_shape) -> compiled model`), the path of a
-            `.keras` or `.h5` file, or a `tf.Graph`.
+            `.keras` or `.h5` file, or a `tf.Graph`. Also a SavedModel, by its path or loaded, or
+            one of its signatures: those are always sized for inference.
         x: What `fit` would get, or `tf.TensorSpec`s with a batch axis. Only shapes are read. A
             model that declares its input needs none. For a graph, a `feed_dict`.
         y: The labels. By default, they are shaped to suit the model's outputs and losses.
         batch_size: By default, the one that the data, the model or the graph has, or else 32.
+        inference: Size `predict` instead: a forward pass, with no gradients and no optimizer.
     """
     if batch_size is not None:
         expected = f"`batch_size` should be a whole number from 1 to {LARGEST_BATCH}."
@@ -42,30 +53,45 @@ def estimate(
             raise ValueError(f"{expected} Received: {batch_size}")
         batch_size = int(batch_size)
     if isinstance(model, tf.Graph):
+        if inference:
+            raise ValueError(
+                "A `tf.Graph` is sized as it was built. For inference, build it with no optimizer "
+                "and leave out `inference=True`."
+            )
         return estimate_graph(model, x, batch_size)
 
     batch = describe(x, y, batch_size)
     size = batch_size or batch.size
     if is_model(model):
-        return estimate_model(lambda _: model, model, batch, size)
+        return estimate_model(lambda _: model, model, batch, size, inference)
+    inputs = batch.specs[0] if batch.specs else None
     if isinstance(model, str | os.PathLike):
-        return estimate_model(lambda _: load_without_weights(model), None, batch, size)
+        if folder := saved_model_folder(model):
+            return estimate_signature(*read_signature(folder), inputs, size)
+        return estimate_model(lambda _: load_without_weights(model), None, batch, size, inference)
+    if hasattr(model, "signatures") or hasattr(model, "structured_input_signature"):
+        signature = signature_of(model) if hasattr(model, "signatures") else model
+        return estimate_signature(signature, weights_of(signature), inputs, size)
     if callable(model) and not is_keras_object(model):
-        return estimate_model(partial(build_hollow, model, _input_shape(batch)), model, batch, size)
+        build = partial(build_hollow, model, _input_shape(batch))
+        return estimate_model(build, model, batch, size, inference)
     raise TypeError(
-        "`model` should be a Keras model, a builder, the path of a saved model or a `tf.Graph`. "
+        "`model` should be a Keras model, a builder, a saved model or its path, or a `tf.Graph`. "
         f"Received: {type(model).__name__}"
     )
 
 
 def estimate_file(
-    path: str, input_shapes: Sequence[Sequence[int]] | None, batch_size: int
+    path: str, input_shapes: Sequence[Sequence[int]] | None, batch_size: int | None, inference: bool
 ) -> Footprint:
     """As `estimate`, given one sample's shape for each input. Their dtypes come from the file."""
     if not input_shapes:
-        return estimate(path, batch_size=batch_size)
-    with dry_run():
-        declared = declared_inputs(load_without_weights(path)) or tf.TensorSpec(None)
+        return estimate(path, batch_size=batch_size, inference=inference)
+    if folder := saved_model_folder(path):
+        declared = read_signature(folder)[0].structured_input_signature[1]
+    else:
+        with dry_run():
+            declared = declared_inputs(load_without_weights(path)) or tf.TensorSpec(None)
     inputs = tf.nest.flatten(declared)
     specs = [
         tf.TensorSpec([None, *shape], spec.dtype)
@@ -73,7 +99,8 @@ def estimate_file(
     ]
     if len(input_shapes) != len(inputs):
         raise ValueError(f"Expected {len(inputs)} input shapes. Received: {len(input_shapes)}")
-    return estimate(path, tf.nest.pack_sequence_as(declared, specs), batch_size=batch_size)
+    x = tf.nest.pack_sequence_as(declared, specs)
+    return estimate(path, x, batch_size=batch_size, inference=inference)
 
 
 def _input_shape(batch: BatchSpecs) -> Nest:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import zipfile
 from pathlib import Path
 
@@ -19,9 +20,9 @@ _ZIP, _HDF5 = b"PK\x03\x04", b"\x89HDF"
 def load_without_weights(path: str | os.PathLike[str]) -> Model:
     """Returns the model in a `.keras` or `.h5` file, in Keras' safe mode. Call it in a dry run."""
     file = Path(path).expanduser()
-    expected = "Expected a .keras or .h5 file written by `model.save`"
+    expected = "Expected a .keras or .h5 file written by `model.save`, or a SavedModel"
     if file.is_dir():
-        raise ValueError(f"{expected}. Received a folder: {str(file)!r}")
+        raise ValueError(f"{expected}. Received a folder with no saved_model.pb: {str(file)!r}")
     # The content decides, since Keras before 2.13 wrote HDF5 under either extension.
     with file.open("rb") as stream:
         read = {_ZIP: _read_archive, _HDF5: _read_hdf5}.get(stream.read(4))
@@ -63,4 +64,6 @@ def _why(error: BaseException) -> str:
     reason = str(error).partition("Full object config")[0].strip()[:400]
     if "safe_mode" in str(error):
         reason = "it has a `Lambda` layer, and loading one runs code from the file."
+    elif re.search(r"Could not locate|Cannot deserialize object|Unknown \w+", reason):
+        reason += " On the command line, name the module that defines it with `--import`."
     return f"{reason} Load the model yourself and pass it to `oomguard.estimate`."

@@ -1,4 +1,4 @@
-"""The footprint of a Keras model, from one trace of its own training step."""
+"""The footprint of a Keras model, from one trace of its own training or prediction step."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -24,12 +24,14 @@ Source = Callable[[DryRun], Model]
 _LAYER_MARK = re.compile(r"oomguard_layer(\d+)")
 
 
-def estimate_model(source: Source, owner: object, batch: BatchSpecs, size: int | None) -> Footprint:
+def estimate_model(
+    source: Source, owner: object, batch: BatchSpecs, size: int | None, inference: bool
+) -> Footprint:
     """Sizes the model that `source` returns in a dry run, and leaves `owner` as it was."""
     with suppress(_TracingError):
-        return _estimate(source, owner, batch, size, fix_batch=False)
+        return _estimate(source, owner, batch, size, inference, fix_batch=False)
     try:  # Some steps need to know their batch size when they are traced.
-        return _estimate(source, owner, batch, size, fix_batch=True)
+        return _estimate(source, owner, batch, size, inference, fix_batch=True)
     except _TracingError as failure:
         error = failure.args[0]
     raise error
@@ -40,7 +42,12 @@ class _TracingError(Exception):
 
 
 def _estimate(
-    source: Source, owner: object, batch: BatchSpecs, size: int | None, fix_batch: bool
+    source: Source,
+    owner: object,
+    batch: BatchSpecs,
+    size: int | None,
+    inference: bool,
+    fix_batch: bool,
 ) -> Footprint:
     with dry_run(owner) as run:
         model = source(run)
@@ -49,29 +56,30 @@ def _estimate(
         size = size or declared_batch or DEFAULT_BATCH
         traced_batch = declared_batch or (size if fix_batch else None)
         specs = _batched(batch.specs or (_declared_inputs(model),), traced_batch)
-        _require_known_sizes(specs)
+        specs = specs[:1] if inference else specs
+        require_known_sizes(specs)
         try:
             variables.build_variables(model, specs[0], run)
-            if len(specs) == 1 and getattr(model, "loss", None):
+            if len(specs) == 1 and getattr(model, "loss", None) and not inference:
                 specs += _batched((_labels(model, specs[0]),), traced_batch)
             with _layers_marked(model) as names:
-                function = _trace(model, specs)
+                function = _trace(model, specs, inference)
         except Exception as error:
             raise _TracingError(error) from None
-        counted = variables.count_variables(model, run)
+        counted = variables.count_variables(model, run, inference=inference)
         weight_shapes = {tuple(weight.shape) for weight in model.trainable_weights}
         program = read_function(function.graph, compiled=sizing.compiles_with_xla(model))
-        obstacle = _why_no_step(model)
+        obstacle = None if inference else _why_no_step(model)
         notes = [f"the loss and the update ({obstacle})"] if obstacle else []
 
     def layer_of(operation: str) -> str:
         marks = _LAYER_MARK.findall(operation)
-        return names[int(marks[-1])] if marks else "(loss and other)"
+        return names[int(marks[-1])] if marks else "(other)" if inference else "(loss and other)"
 
     fed = tf.nest.flatten(specs, expand_composites=True)
     shapes = [shape_of(spec) for spec in fed if spec is not None]
     step = BatchedStep(program, shapes, traced_batch, weight_shapes)
-    footprint = footprint_of(step, counted, size, layer_of, notes)
+    footprint = footprint_of(step, counted, size, layer_of, notes, inference=inference)
     footprint.unsized = [re.sub(rf"{_LAYER_MARK.pattern}\w*/", "", it) for it in footprint.unsized]
     return footprint
 
@@ -84,8 +92,10 @@ def _why_no_step(model: Model) -> str | None:
     return None
 
 
-def _trace(model: Model, specs: tuple[Nest, ...]) -> ConcreteFunction:
+def _trace(model: Model, specs: tuple[Nest, ...], inference: bool) -> ConcreteFunction:
     def own_step(data: Nest) -> Nest:
+        if inference:
+            return model.predict_step(data)
         return model.train_step(data if len(data) > 1 else data[0])
 
     def stand_in(data: Nest) -> Nest:
@@ -95,7 +105,7 @@ def _trace(model: Model, specs: tuple[Nest, ...]) -> ConcreteFunction:
             loss = sum([tf.reduce_sum(tf.cast(out, tf.float32) ** 2) for out in outputs])
         return tape.gradient(loss, model.trainable_weights)
 
-    step = stand_in if _why_no_step(model) else own_step
+    step = stand_in if _why_no_step(model) and not inference else own_step
     return tf.function(step, autograph=uses_autograph(model)).get_concrete_function(specs)
 
 
@@ -122,7 +132,7 @@ def _declared_inputs(model: Model) -> Nest:
     return inputs
 
 
-def _require_known_sizes(specs: tuple[Nest, ...]) -> None:
+def require_known_sizes(specs: tuple[Nest, ...]) -> None:
     for spec in tf.nest.flatten(specs):
         if isinstance(spec, tf.TensorSpec) and not spec.shape[1:].is_fully_defined():
             raise ValueError(f"An input of shape {spec.shape} can be of any size. {_PASS_X}")

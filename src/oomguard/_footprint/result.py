@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import InitVar, asdict, dataclass
+from dataclasses import InitVar, asdict, dataclass, field
 
 from oomguard._diagnosis.result import printable
 from oomguard._sizes import Size, format_size, parse_size
@@ -31,10 +31,10 @@ class LayerFootprint:
 
 @dataclass(repr=False)
 class Footprint:
-    """The memory that one training step needs, in bytes.
+    """The memory that one training step needs, or inference on one batch, in bytes.
 
-    The parts need not add up to the peak: activations are freed as gradients appear, and the
-    optimizer has temporaries of its own.
+    `gradients` and `activations` are each at their most, which happens at different moments. The
+    parts that add up to the peak are in `at_peak`.
 
     Attributes:
         batch_size: The batch that `activations` and `peak` are for.
@@ -46,6 +46,10 @@ class Footprint:
         layers: Each layer's share, the largest first.
         xla: Whether the step is compiled by XLA.
         unsized: What could not be sized. If there is any, the peak may be too low.
+        inference: Whether it is for a forward pass alone.
+        at_peak: What the peak consists of: `parameters`, `optimizer_slots`, the `gradients` and
+            `activations` that exist at that moment, other `temporaries`, the kernels' `workspace`
+            and the allocator's `padding`.
     """
 
     batch_size: int
@@ -58,6 +62,8 @@ class Footprint:
     xla: bool
     unsized: list[str]
     peak_at: InitVar[Callable[[int], int]]
+    inference: bool = False
+    at_peak: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self, peak_at: Callable[[int], int]) -> None:
         self._peak_at = peak_at
@@ -80,13 +86,8 @@ class Footprint:
         return json.dumps(asdict(self), indent=2)
 
     def __repr__(self) -> str:
-        parts = [
-            ("parameters", self.parameters),
-            ("optimizer slots", self.optimizer_slots),
-            ("gradients", self.gradients),
-            ("activations", self.activations),
-            ("peak", self.peak),
-        ]
+        parts = [(name.replace("_", " "), size) for name, size in self.at_peak.items() if size]
+        parts.append(("peak", self.peak))
         layers = [(_shown(layer.name), layer.total) for layer in self.layers[:_LAYERS_SHOWN]]
         width = max(len(name) for name, _ in parts + layers)
         longest = max(1, *(size for _, size in parts + layers))
@@ -95,7 +96,8 @@ class Footprint:
             bar = "#" * round(_BAR_WIDTH * size / longest)
             return f"  {name:<{width}}  {format_size(size):>9}  {bar}".rstrip()
 
-        lines = [f"One step at batch size {self.batch_size}{', with XLA' if self.xla else ''}"]
+        what = "Inference" if self.inference else "One step"
+        lines = [f"{what} at batch size {self.batch_size}{', with XLA' if self.xla else ''}"]
         lines += [row(*part) for part in parts]
         if layers:
             lines += ["Largest layers", *(row(*layer) for layer in layers)]

@@ -99,16 +99,18 @@ def build_hollow(build: Builder, input_shape: Nest, run: DryRun) -> Any:
         return call_builder(build, input_shape)
 
 
-def count_variables(model: Model, run: DryRun) -> Variables:
-    """Adds up the variables that `model` and its optimizers have now."""
+def count_variables(model: Model, run: DryRun, *, inference: bool = False) -> Variables:
+    """Adds up the variables that `model` and, unless for inference, its optimizers have now."""
     owners = {key: name for layer, name in layer_names(model) for key in _distinct(layer.weights)}
-    trained = _distinct(model.trainable_weights)
+    trained = {} if inference else _distinct(model.trainable_weights)
     weights = [
         Weight(
             owners.get(key, model.name), _bytes(weight), key in trained, run.is_allocated(weight)
         )
         for key, weight in _distinct(model.weights).items()
     ]
+    if inference:
+        return add_up(weights, 0, 0)
     slots = _distinct(
         slot for optimizer in optimizers_of(model) for slot in optimizers.state_of(optimizer)
     ).values()

@@ -1,7 +1,10 @@
 """The parts of Keras that sizing a model touches."""
 
 import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -56,6 +59,17 @@ def loss_name(loss: Loss) -> str:
     return (
         loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     ).lower()
+
+
+def custom_objects_of(modules: Iterable[ModuleType]) -> AbstractContextManager[object]:
+    """Lets a saved model use the classes and functions of `modules`, registered or not."""
+    found = {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if callable(value) and not is_from_keras(value)
+    }
+    return keras.utils.custom_object_scope(found)
 
 
 def model_from_archive(configuration: dict[str, Any]) -> Any:
