@@ -61,7 +61,7 @@ def test_the_request_is_the_first_fatal_one():
         ("model-too-large", ["Shrink dense", "4,000,000 inputs", "batch will not help"]),
         ("dataset-on-device", ["12 GiB", 'tf.device("CPU")', "batch will not help"]),
         ("placement", ["/job:ps/task:0", "CPU:0, GPU:0 of /job:localhost", "server.target"]),
-        ("leak", ["epoch 23", "clear_session"]),
+        ("leak", ["epoch 23", "no tensors in lists", "--restarts"]),
     ],
 )
 def test_the_advice_uses_the_figures_of_the_case(cause, words):

@@ -1,12 +1,17 @@
-"""Reads the facts about a device that a diagnosis needs, from NVML and the allocator."""
+"""Reads the facts about a device that a diagnosis needs, from NVML, the allocator and Keras."""
 
+import os
 from typing import Any
 
+import tensorflow as tf
+
+from oomguard._compat.keras import alive, models
 from oomguard._devices import configure, settings
 from oomguard._devices.host import host_memory
 from oomguard._devices.memory import measure, own_pid
 from oomguard._devices.nvml import read_gpus
 from oomguard._diagnosis.facts import LiveFacts
+from oomguard._messages import logger
 
 
 def live_facts(device: str | None = None, **known: Any) -> LiveFacts:
@@ -14,7 +19,25 @@ def live_facts(device: str | None = None, **known: Any) -> LiveFacts:
     memory = measure(device)
     facts = _gpu(memory.device) if memory.device.startswith("GPU") else _host(memory.limit)
     allocator = {"device": memory.device, "limit": memory.limit, "in_use": memory.in_use}
-    return LiveFacts(**{**allocator, **facts, **known})
+    return LiveFacts(**{**allocator, **facts, **_models(), **known})
+
+
+def _models() -> dict[str, Any]:
+    try:
+        found = alive.live_models()
+        sizes = sorted(map(alive.variable_sizes, found), key=lambda it: -sum(it.values()))
+        layers = [layer for model in found for layer in models.layers_of(model)]
+        others = {key: size for it in sizes[1:] for key, size in it.items() if key not in sizes[0]}
+        return {
+            "live_models": len(found),
+            "other_models": sum(others.values()),
+            "embeddings": tuple(it.name for it in layers if "Embedding" in type(it).__name__),
+            "has_images": any(map(models.has_image_layers, found)) if found else None,
+            "mixed_precision": any("16" in str(layer.compute_dtype) for layer in layers),
+        }
+    except Exception:  # The failure may have left a model half built. It must still be explained.
+        logger.debug("could not look at the live models", exc_info=True)
+        return {}
 
 
 def _host(cap: int | None) -> dict[str, Any]:
@@ -28,7 +51,10 @@ def _gpu(name: str) -> dict[str, Any]:
     asked_for = settings.own_limit(device) or (
         configure._request and configure._request.memory_limit
     )
-    facts: dict[str, Any] = {"limit_is_users": bool(asked_for)}
+    facts: dict[str, Any] = {
+        "limit_is_users": bool(asked_for),
+        "grows_on_demand": _grows_on_demand(device),
+    }
     if gpu is None:
         return facts
     own = own_pid(gpu.uuid, [process.pid for process in gpu.processes])
@@ -39,3 +65,8 @@ def _gpu(name: str) -> dict[str, Any]:
     if used is not None and gpu.total and gpu.free is not None:
         facts["held_by_others"] = max(gpu.total - gpu.free - used, 0)
     return facts
+
+
+def _grows_on_demand(device: tf.config.PhysicalDevice) -> bool:
+    forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")
+    return forced == "true" if forced else bool(tf.config.experimental.get_memory_growth(device))

@@ -8,6 +8,7 @@ from oomguard._diagnosis.cards import LoggedGpu, read_gpu
 from oomguard._diagnosis.frames import Activity, Frames
 from oomguard._diagnosis.log import SIZE, Log, size_in
 from oomguard._diagnosis.progress import Progress, read_progress
+from oomguard._diagnosis.stack import Stack
 from oomguard._diagnosis.symptoms import Kind, Symptom
 from oomguard._diagnosis.wordings import ALLOCATOR_WARNING, FATAL, XLA_ON_CPU
 from oomguard._diagnosis.xla import XlaDump, read_xla_dump
@@ -93,6 +94,7 @@ class Clues:
 
     log: Log
     frames: Frames
+    stack: Stack
     symptom: Symptom
     requested: int | None
     shape: list[int] | None
@@ -123,7 +125,9 @@ class Clues:
         return bool(self.allocator) and self.on_gpu and not self.on_host
 
 
-def read_clues(log: Log, frames: Frames, symptom: Symptom) -> Clues:
+def read_clues(log: Log, stack: Stack, symptom: Symptom) -> Clues:
+    """`stack` is that of a live exception. A log has its frames in its text."""
+    frames = Frames(Log(stack.text + log.ending) if stack.text else log)
     shape, tensor_size = _tensor(log)
     requested, xla = _request(log, symptom, tensor_size), read_xla_dump(log)
     if requested and not shape:
@@ -139,6 +143,7 @@ def read_clues(log: Log, frames: Frames, symptom: Symptom) -> Clues:
     return Clues(
         log=log,
         frames=frames,
+        stack=stack,
         symptom=symptom,
         requested=requested,
         shape=shape,

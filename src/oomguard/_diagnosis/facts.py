@@ -1,10 +1,22 @@
 """What a running process knows, and a log does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Facts = dict[str, Any]
 """Some fields of `LiveFacts`."""
+
+
+@dataclass
+class Launch:
+    """What `oomguard run` is doing for a script, and so need not be advised."""
+
+    is_supervised: bool = False
+    has_restarts: bool = False
+
+
+LAUNCH = Launch()
+"""That of this process. `oomguard run` sets it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +42,16 @@ class LiveFacts:
         needed: The peak that the job needs, where that is known otherwise than as their sum.
         limit_needed: The limit under which the planner expects the job to fit, with its margin.
         micro_batch_size: The size of the smallest micro-batch that failed or cannot fit.
+        growth: What the allocator has gained since the run began, beside slots and gradients.
+        steps: How many batches had run since then.
+        finished_an_epoch: Whether those made up an epoch of a Keras `fit`, or more.
+        live_models: How many Keras models the process holds.
+        other_models: What those but the largest take, with their optimizers.
+        embeddings: The names of their `Embedding` layers.
+        has_images: Whether one has a layer that works on images; None if there is no model.
+        mixed_precision: Whether one computes in 16 bits.
+        is_guarded: Whether the failure happened under one of oomguard's guards.
+        grows_on_demand: Whether the GPU's pool takes memory only as it needs it.
     """
 
     device: str | None = None
@@ -50,6 +72,17 @@ class LiveFacts:
     needed: int | None = None
     limit_needed: int | None = None
     micro_batch_size: int | None = None
+    growth: int | None = None
+    steps: int = 0
+    finished_an_epoch: bool = False
+    live_models: int = 0
+    other_models: int = 0
+    embeddings: tuple[str, ...] = ()
+    has_images: bool | None = None
+    mixed_precision: bool = False
+    is_guarded: bool = False
+    grows_on_demand: bool = False
+    launch: Launch = field(default_factory=lambda: replace(LAUNCH))
 
     @property
     def model(self) -> int:

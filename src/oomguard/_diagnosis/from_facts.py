@@ -1,5 +1,6 @@
 """Reasoning from what a running process has measured: who uses the GPU, and the footprint."""
 
+import math
 from collections.abc import Iterator
 
 from oomguard._diagnosis.facts import LiveFacts
@@ -10,10 +11,12 @@ POSSIBLE, LIKELY, CERTAIN = Odds
 
 # The share of a GPU that is left after CUDA's context and libraries.
 USABLE = 0.9
+_MANY_MODELS = 3  # two may be a teacher and a student, or a GAN
 
 
 def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspect]:
     """Yields the causes that `facts` support. A busy or limited GPU comes before the job's size."""
+    yield from _leak(facts)
     on_gpu = []
     if facts.on_gpu and facts.total:
         on_gpu = list(_gpu(facts, facts.total, max(facts.need, requested or 0)))
@@ -25,6 +28,23 @@ def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspe
     if not facts.on_gpu and facts.limit_is_users:
         # A capped CPU pool stands for a device of that size, so the job is judged against it.
         yield Suspect("limit-too-low", LIKELY if facts.model else POSSIBLE)
+
+
+def _leak(facts: LiveFacts) -> Iterator[Suspect]:
+    """Memory that the process has piled up comes first: without it, the same work had fitted."""
+    telling = (facts.limit or facts.in_use or math.inf) / 4
+    if facts.live_models >= _MANY_MODELS and facts.other_models > telling:
+        reason = (
+            f"{facts.live_models} models are alive in this process, "
+            f"and all but the largest hold {format_size(facts.other_models)}."
+        )
+        yield Suspect("leak", CERTAIN, reason)
+    if facts.steps and facts.growth and facts.growth > telling:
+        reason = (
+            f"Memory in use has grown by {format_size(facts.growth)} "
+            f"since the run began, {facts.steps:,} batches ago."
+        )
+        yield Suspect("leak", CERTAIN, reason)
 
 
 def _gpu(facts: LiveFacts, total: int, need: int) -> Iterator[Suspect]:

@@ -106,7 +106,9 @@ def _by_shape(clues: Clues, shape: list[int]) -> Role | None:
         return Role.WEIGHT_SHAPED
     if shape and shape[0] >= _MANY_ROWS and not in_a_layer:
         if len(shape) == 2:
-            return Role.WEIGHT_SHAPED
+            # What a script computes by itself, outside Keras, is not a model's weight.
+            is_own = clues.stack.own_line and clues.eager and clues.operation != "Fill"
+            return Role.ACTIVATION if is_own else Role.WEIGHT_SHAPED
         if len(shape) > 2 and shape[-1] <= 4 and "/" not in clues.operation:
             return Role.DATA_SHAPED
     return Role.ACTIVATION if len(shape) >= 2 and clues.operation != "Fill" else None

@@ -39,7 +39,7 @@ def stop_run(
     if isinstance(cause, Diagnosis):
         diagnosis, cause = cause, None
     else:
-        live = live_facts(device, **facts)
+        live = _with_growth(live_facts(device, is_guarded=True, **facts), reporter)
         diagnosis = diagnose(cause, _with_estimates(live, stop) if stop else live)
     if stop and (diagnosis.cause in _CAUSES_OF_SIZE or cause is None):
         diagnosis = replace(diagnosis, remedies=[*diagnosis.remedies, *stop.advice])
@@ -47,6 +47,16 @@ def stop_run(
     error = OutOfMemoryError(diagnosis, reporter.report, weights_intact)
     error.__cause__ = cause
     raise error
+
+
+def _with_growth(facts: LiveFacts, reporter: Reporter) -> LiveFacts:
+    """Compares the memory in use with the first reading, which may precede slots and gradients."""
+    readings = reporter.report._timeline
+    if not readings or facts.in_use is None:
+        return facts
+    growth = facts.in_use - readings[0].in_use - (facts.model - (facts.parameters or 0))
+    has_epochs = reporter.report._epochs > 0
+    return replace(facts, growth=growth, steps=reporter.step, finished_an_epoch=has_epochs)
 
 
 def _with_estimates(facts: LiveFacts, stop: Stop) -> LiveFacts:

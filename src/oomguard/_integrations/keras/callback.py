@@ -103,6 +103,12 @@ class OOMGuard(CallbackForAnyKeras):
         if advice := advise_if_unconfigured():
             Reporter(self.report).event("not-configured", advice=advice)
 
+    def _stop(self, error: Exception) -> None:
+        """Raises `OutOfMemoryError` for an error from outside the step, once a step has run."""
+        _, function = self._functions.get(self._outermost or "", (None, None))
+        if function:
+            function._step.stop(error)
+
     def _new_report(self) -> Report:
         return Report()
 

@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from oomguard._compat.keras.data import arrays_on_host, predictions_on_host
 from oomguard._compat.keras.version import keras, keras_of
+from oomguard._diagnosis.classify import diagnosis_of, is_out_of_memory
+from oomguard._diagnosis.stack import read_stack
 from oomguard._integrations.keras.builder import Building, RebuildError, placed
 from oomguard._integrations.keras.callback import OOMGuard, has_guard
 from oomguard._policy import Policy, policy_or_default
@@ -47,7 +49,7 @@ def _run(
     name: str, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
 ) -> tuple[Any, OOMGuard]:
     if isinstance(model, keras_of(model).Model):
-        arguments = _by_name(getattr(keras_of(model).Model, name), args, kwargs)
+        arguments = by_name(getattr(keras_of(model).Model, name), args, kwargs)
         return _call(name, model, arguments, OOMGuard(policy), policy)
     if not callable(model) or isinstance(model, keras_of(model).layers.Layer):
         raise TypeError(
@@ -55,23 +57,23 @@ def _run(
             f"compiled one. Received: {model!r}"
         )
     building = Building(
-        model, _by_name(getattr(keras.Model, name), args, kwargs), policy_or_default(policy)
+        model, by_name(getattr(keras.Model, name), args, kwargs), policy_or_default(policy)
     )
     while True:
         try:
             return _call(name, building.model(), building.arguments, building.guard(), policy)
         except RebuildError:
-            for callback in _callbacks(building.arguments):
+            for callback in callbacks_in(building.arguments):
                 # Each holds on to the larger model. A subclass's method may not accept None.
                 keras_of(callback).callbacks.Callback.set_model(callback, None)
 
 
-def _callbacks(arguments: dict[str, Any]) -> list[Callback]:
+def callbacks_in(arguments: dict[str, Any]) -> list[Callback]:
     callbacks = arguments.get("callbacks") or []
     return list(tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)))
 
 
-def _by_name(method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Names positional arguments as Keras does. A subclass's own keywords pass through."""
     arguments = dict(inspect.signature(method).bind_partial(None, *args).arguments)
     del arguments["self"]
@@ -83,7 +85,7 @@ def _by_name(method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _call(
     name: str, model: Model, arguments: dict[str, Any], guard: OOMGuard, policy: Policy | None
 ) -> tuple[Any, OOMGuard]:
-    listed = _callbacks(arguments)
+    listed = callbacks_in(arguments)
     if has_guard(listed):
         if policy is not None:
             raise ValueError(
@@ -93,5 +95,11 @@ def _call(
     # The guard goes first, so that the others see what it adds to the logs.
     callbacks = [guard, *(callback for callback in listed if callback is not guard)]
     package = keras_of(model)
-    with placed(model), arrays_on_host(package), predictions_on_host(package):
-        return getattr(model, name)(**{**arguments, "callbacks": callbacks}), guard
+    try:
+        with placed(model), arrays_on_host(package), predictions_on_host(package):
+            return getattr(model, name)(**{**arguments, "callbacks": callbacks}), guard
+    except tf.errors.OpError as error:
+        # The guard sees the steps, but not the other callbacks.
+        if is_out_of_memory(error) and not diagnosis_of(error) and read_stack(error).callback:
+            guard._stop(error)
+        raise

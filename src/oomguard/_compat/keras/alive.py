@@ -1,0 +1,32 @@
+"""Finding the Keras models that a process still holds."""
+
+import gc
+import sys
+
+from oomguard._compat.keras import optimizers
+from oomguard._compat.keras.models import layers_of, optimizers_of
+from oomguard._types import Model
+
+
+def live_models() -> list[Model]:
+    """Returns those that are not part of another, even if they only await Python's collector."""
+    packages = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    classes = tuple(package.Model for package in packages if package)
+    found = [item for item in gc.get_objects() if issubclass(type(item), classes)]
+    # A model whose constructor has failed may lack the attributes that list its layers.
+    whole = [
+        model for model in found if vars(model).keys() & {"_layers", "_self_tracked_trackables"}
+    ]
+    nested = {id(layer) for model in whole for layer in layers_of(model) if layer is not model}
+    return [model for model in whole if id(model) not in nested]
+
+
+def variable_sizes(model: Model) -> dict[int, int]:
+    """Returns the bytes of each weight and optimizer slot by its identity, as models share them."""
+    leaves = (layer for layer in layers_of(model) if not hasattr(layer, "layers"))
+    weights = [weight for layer in leaves for weight in layer.weights]
+    slots = [slot for it in optimizers_of(model) for slot in optimizers.state_of(it)]
+    variables = (*map(optimizers.raw, weights), *slots)
+    return {
+        id(it): (it.shape.num_elements() or 0) * it.dtype.size for it in variables if it is not None
+    }

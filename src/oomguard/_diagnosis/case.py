@@ -1,0 +1,80 @@
+"""One failure, in the terms that decide which advice applies to it."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from oomguard._diagnosis.clues import Clues
+from oomguard._diagnosis.facts import LiveFacts
+from oomguard._diagnosis.from_facts import USABLE
+from oomguard._diagnosis.roles import Role, layer_of
+from oomguard._sizes import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Case:
+    clues: Clues
+    role: Role
+    facts: LiveFacts
+
+    @property
+    def before_any_batch(self) -> bool:
+        if self.facts.model and self.facts.budget is not None:
+            return self.facts.model > self.facts.budget
+        return self.role in (Role.WEIGHT, Role.SLOT)
+
+    @property
+    def enough_memory(self) -> float:
+        """A limit under which the job should fit, or 0 if it has not been sized."""
+        facts = self.facts
+        return facts.limit_needed or (facts.need and (facts.need + facts.other_tensors) / USABLE)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the script already runs under `oomguard run`."""
+        return self.facts.launch.is_supervised or self.clues.log.has("oomguard: The script")
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether oomguard has had its chance at the steps that it can guard."""
+        in_the_log = self.clues.log.has("oomguard: ", "oomguard.OutOfMemoryError")
+        return self.facts.is_guarded or self.is_supervised or in_the_log
+
+    @property
+    def has_restarts(self) -> bool:
+        return self.facts.launch.has_restarts or bool(self.clues.log.match("Restart", r"\d+ of \d"))
+
+    @property
+    def largest_layer(self) -> str | None:
+        layers = self.facts.largest_layers
+        return layers[0][0] if layers else layer_of(self.clues)
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether the weight at fault is a lookup table."""
+        layer = self.largest_layer
+        if layer in self.facts.embeddings:
+            return True
+        if not layer and self.clues.frames.text.has("embedding.py", "embeddings.py"):
+            return True
+        return bool(re.search("emb|vocab|wte|lookup", layer or self.clues.operation, re.IGNORECASE))
+
+    @property
+    def has_images(self) -> bool | None:
+        """None if nothing says."""
+        if self.facts.has_images is not None:
+            return self.facts.has_images
+        if re.search("conv[23]d|pool|resize", self.clues.operation, re.IGNORECASE):
+            return True
+        return False if re.search("att|lstm|gru|rnn", self.clues.operation, re.IGNORECASE) else None
+
+    @property
+    def has_mixed_precision(self) -> bool:
+        return self.facts.mixed_precision or self.clues.log.has("and type half", "and type bfloat")
+
+
+def rounded_up(size: float) -> str:
+    """Returns a size to type, which is no smaller than `size`."""
+    if size < GIB:
+        return f"{math.ceil(size / MIB)}MiB"
+    return f"{math.ceil(10 * size / GIB) / 10:g}GiB"
