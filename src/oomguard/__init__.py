@@ -18,6 +18,9 @@ if _TYPE_CHECKING:
     from oomguard._integrations.keras.methods import evaluate as evaluate
     from oomguard._integrations.keras.methods import fit as fit
     from oomguard._integrations.keras.methods import predict as predict
+    from oomguard._integrations.keras.on_batch import predict_on_batch as predict_on_batch
+    from oomguard._integrations.keras.on_batch import test_on_batch as test_on_batch
+    from oomguard._integrations.keras.on_batch import train_on_batch as train_on_batch
     from oomguard._integrations.retry import retry as retry
     from oomguard._integrations.tf1.session import session as session
     from oomguard._integrations.tf1.train import train as train
@@ -42,11 +45,14 @@ _HOMES = {
     "explain": "_integrations.explain",
     "fit": "_integrations.keras.methods",
     "predict": "_integrations.keras.methods",
+    "predict_on_batch": "_integrations.keras.on_batch",
     "retry": "_integrations.retry",
     "session": "_integrations.tf1.session",
     "status": "_devices.status",
     "step": "_integrations.custom_loop",
+    "test_on_batch": "_integrations.keras.on_batch",
     "train": "_integrations.tf1.train",
+    "train_on_batch": "_integrations.keras.on_batch",
 }
 __all__ = list(_HOMES)
 

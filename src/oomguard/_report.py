@@ -122,6 +122,15 @@ def _without_stages(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if name != "stages"}
 
 
+def report_or_new(report: object) -> Report:
+    """Checks a `report=` argument."""
+    if report is None:
+        return Report()
+    if not isinstance(report, Report):
+        raise TypeError(f"`report` should be an `oomguard.Report()`. Received: {report!r}")
+    return report
+
+
 @dataclass
 class Reporter:
     """Writes to a report, and logs each event as one line.

@@ -34,6 +34,11 @@ print(json.dumps({
     "micro_batch_size": history.report.micro_batch_size,
     "loss": model.evaluate(x[:128], y[:128], batch_size=128, verbose=0),
     "predicted": model.predict(x[:128], batch_size=128, verbose=0).shape,
+    "on_batch": [
+        float(model.train_on_batch(x[:128], y[:128])),
+        float(model.test_on_batch(x[:128], y[:128])),
+        len(model.predict_on_batch(x[:128])),
+    ],
 }))
 """
 ESTIMATOR_SCRIPT = """
@@ -68,11 +73,13 @@ def finishes_only_when_guarded(source, folder):
 
 
 @pytest.mark.smoke
-def test_keras_fit_evaluate_and_predict(tmp_path):
+def test_every_keras_method(tmp_path):
     result = finishes_only_when_guarded(KERAS_SCRIPT, tmp_path)
     assert result["calls"] == ["fit"]
     assert result["updates"] == 2 and result["micro_batch_size"] < 128
     assert result["loss"] > 0 and result["predicted"] == [128, 256]
+    before, after, rows = result["on_batch"]
+    assert before == pytest.approx(result["loss"], 1e-4) and after < before and rows == 128
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="2.15 only")

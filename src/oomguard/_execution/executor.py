@@ -191,7 +191,9 @@ class Executor:
         is_general = traces.signature.has_any_size and batch.is_dense
         if is_general and general.calls and not general.has_random_kernels:
             trace = TracedStep(step, exact, traces.usual_size, None, defer_updates=True)
-            self._fixed[batch.shapes] = Transaction(trace, self.update)
+            # As in Keras, a layer that was frozen after the first trace goes on training.
+            if list(map(id, trace.weights)) == list(map(id, general.weights)):
+                self._fixed[batch.shapes] = Transaction(trace, self.update)
 
     def release(self) -> None:
         """Frees what is kept on the device from one step to the next."""

@@ -51,10 +51,8 @@ def estimate_signature(
 ) -> Footprint:
     """`x` has `tf.TensorSpec`s for the dimensions that the signature leaves open, or is None."""
     forward = forward_of(signature)
-    declared = tf.nest.flatten(forward.specs)
-    given = (
-        declared if x is None else tf.nest.flatten(forward.named(x) if forward.by_keyword else x)
-    )
+    declared = tf.nest.flatten(list(map(forward.specs.get, forward.parameters)))
+    given = declared if x is None else tf.nest.flatten(list(forward.named(x).values()))
     shapes = []
     for ours, theirs in zip(declared, given, strict=True):
         if not ours.shape[1:].is_compatible_with(theirs.shape[1:]):

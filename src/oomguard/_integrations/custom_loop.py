@@ -5,11 +5,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers as optimizer_tools
-from oomguard._compat.keras.data import host_tensor
+from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.version import keras_of
 from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import per_replica, real_strategy
@@ -35,6 +34,8 @@ def step(
     axis. Of the values returned, a metric's result is the last micro-batch's, a tensor with a row
     for each sample is concatenated, a total is added up, and any other number is averaged.
 
+    With no optimizer, it guards a forward pass, and runs an input that is too large in tiles.
+
     >>> weight, optimizer = tf.Variable(0.0), tf.keras.optimizers.SGD(0.25)
     >>> @step(optimizer)
     ... def train_step(targets):
@@ -45,10 +46,10 @@ def step(
     >>> float(train_step(tf.constant([1.0, 3.0]))), float(weight), train_step.report.exact
     (5.0, 1.0, True)
     """
-    if not optimizers or not all(hasattr(given, "apply_gradients") for given in optimizers):
+    if not all(hasattr(given, "apply_gradients") for given in optimizers):
         raise TypeError(
             "`oomguard.step` takes the optimizers that the step calls, as in "
-            f"`@oomguard.step(optimizer)`. Received: {optimizers!r}"
+            f"`@oomguard.step(optimizer)`, or `@oomguard.step()` for none. Received: {optimizers!r}"
         )
     chosen = policy_or_default(policy)
     return lambda function: GuardedLoopStep(function, optimizers, chosen, jit_compile)
@@ -73,7 +74,11 @@ class GuardedLoopStep:
         self.report = Report()
         self._python, self._optimizers = python, optimizers
         self._policy, self._jit_compile = policy, jit_compile or wants_xla
-        self._strategy = real_strategy(optimizer_tools.strategy_of(optimizers[0]))
+        self._strategy = real_strategy(
+            optimizer_tools.strategy_of(optimizers[0])
+            if optimizers
+            else tf.distribute.get_strategy()
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -85,9 +90,10 @@ class GuardedLoopStep:
                 "be caught. Call it from Python: it compiles itself, and runs on every replica."
             )
         if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
+            self._strategy = self._strategy or replica.strategy
             return replica.merge_call(lambda _, *a, **k: self(*a, **k), args, kwargs)
 
-        data = tf.nest.map_structure(_as_tensor, (args, kwargs))
+        data = tf.nest.map_structure(as_tensor, (args, kwargs))
         outputs = self._guarded(data, constants_of(data))
         return per_replica(outputs) if self._strategy else outputs
 
@@ -97,13 +103,13 @@ class GuardedLoopStep:
         described = Step(
             function=lambda data: python(*data[0], **data[1]),
             name=python.__name__,
-            phase="train",
+            phase="train" if self._optimizers else "predict",
             device=training_device(),
-            keras=keras_of(self._optimizers[0]),
+            keras=keras_of(next(iter(self._optimizers), None)),
             optimizers=self._optimizers,
             jit_compile=self._jit_compile,
             eager=tf.config.functions_run_eagerly(),
-            caveats=[caveat("own-step", name=python.__name__)],
+            caveats=[caveat("own-step", name=python.__name__)] if self._optimizers else [],
             has_peers=any(map(optimizer_tools.reduces_across_processes, self._optimizers)),
         )
         scaling = Scaling(refusal="`@oomguard.step` cannot tell which arguments are images")
@@ -113,9 +119,3 @@ class GuardedLoopStep:
             if self._strategy
             else GuardedStep(*arguments)
         )
-
-
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return host_tensor([np.asarray(value)])
-    return value

@@ -18,7 +18,7 @@ from oomguard._types import Estimator, Function, Model
 
 
 def guard_everything(configure_devices: Callable[[], object], policy: Policy) -> None:
-    """Guards every Keras `fit`, `evaluate` and `predict`, and every Estimator `train`."""
+    """Guards every Keras `fit`, `evaluate`, `predict` and `*_on_batch`, and Estimator `train`."""
 
     def watch_devices(_tensorflow: ModuleType) -> None:
         from oomguard._compat.tensorflow.first_use import before_devices_are_used
@@ -29,6 +29,9 @@ def guard_everything(configure_devices: Callable[[], object], policy: Policy) ->
         if keras.backend.backend() == "tensorflow":
             for name in ("fit", "evaluate", "predict"):
                 setattr(keras.Model, name, _guarded_keras_method(keras.Model, name, policy))
+            for mode in ("train", "test", "predict"):
+                original = getattr(keras.Model, f"{mode}_on_batch")
+                setattr(keras.Model, f"{mode}_on_batch", _guarded_on_batch(original, mode, policy))
 
     def guard_estimator(module: ModuleType) -> None:
         module.Estimator.train = _guarded_train(module.Estimator.train, policy)
@@ -69,6 +72,17 @@ def _guarded_train(original: Function, policy: Policy) -> Function:
         with _past_overrides(estimator, "train", original):
             train(estimator, *args, policy=policy, **kwargs)
         return estimator
+
+    return guarded
+
+
+def _guarded_on_batch(original: Function, mode: str, policy: Policy) -> Function:
+    @functools.wraps(original)
+    def guarded(model: Model, *args: Any, **kwargs: Any) -> Any:
+        from oomguard._integrations.keras.on_batch import guarding
+
+        with guarding(model, mode, policy):
+            return original(model, *args, **kwargs)
 
     return guarded
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -33,24 +34,47 @@ def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(joined.__dlpack__())
 
 
+def as_tensor(value: Any) -> Any:
+    """Makes a host tensor of a NumPy array or a data frame, and leaves anything else."""
+    is_array = isinstance(value, np.ndarray | np.generic) or hasattr(value, "iloc")
+    return host_tensor([np.asarray(value)]) if is_array else value
+
+
+def _adopted(keras: ModuleType, array: Any) -> Any:
+    """Returns a numeric array as a host tensor, of the type that Keras would give it."""
+    is_table = hasattr(array, "columns") and all(kind.kind == "f" for kind in array.dtypes)
+    if is_table:
+        array = array.to_numpy()
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf":
+        return array
+    return host_tensor([array], keras.backend.floatx() if array.dtype.kind == "f" else None)
+
+
+def single_batches_on_host(keras: ModuleType) -> AbstractContextManager[None]:
+    """Stops `*_on_batch` from copying its batch to the device. Only Keras 2's does."""
+    if hasattr(keras, "ops"):
+        return nullcontext()
+
+    def iterate(original: Function, strategy: Any, *data: Any) -> Any:
+        arrays = tf.nest.map_structure(partial(_adopted, keras), data[:3])
+        with tf.device("CPU"):
+            return original(strategy, *arrays, *data[3:])
+
+    adapters = import_module(f"{keras.__name__}.src.engine.data_adapter")
+    return intercepted(adapters, "single_batch_iterator", iterate)
+
+
 @contextmanager
 def arrays_on_host(keras: ModuleType) -> Iterator[None]:
     """Stops Keras from copying whole arrays to the device. Its own slicing and shuffling remain."""
-
-    def adopt(array: Any) -> Any:
-        is_table = hasattr(array, "columns") and all(kind.kind == "f" for kind in array.dtypes)
-        if is_table:
-            array = array.to_numpy()
-        if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf":
-            return array
-        return host_tensor([array], keras.backend.floatx() if array.dtype.kind == "f" else None)
 
     def on_host(original: Function, *args: Any, **kwargs: Any) -> Any:
         with tf.device("CPU"):
             return original(*args, **kwargs)
 
     def construct(original: Function, adapter: Any, x: Any, y: Any = None, **kw: Any) -> Any:
-        return on_host(original, adapter, *tf.nest.map_structure(adopt, (x, y)), **kw)
+        arrays = tf.nest.map_structure(partial(_adopted, keras), (x, y))
+        return on_host(original, adapter, *arrays, **kw)
 
     if hasattr(keras, "ops"):
         adapter = import_module("keras.src.trainers.data_adapters").ArrayDataAdapter

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
 from oomguard._compat.tensorflow.replicas import per_replica
 from oomguard._patching import patched
@@ -164,19 +165,19 @@ def batches_of(model: Model, mode: str, source: Any) -> Iterator[Any]:
     """Yields and counts the batches of one call of `model.{mode}_function(source)`."""
     if is_keras3(model):
         # `predict` has already taken its batches; the others pass an iterator.
-        yield from map(_without_optionals, itertools.islice(source, steps_per_call(model)))
+        yield from map(_as_tensors, itertools.islice(source, steps_per_call(model)))
         return
     for _ in range(steps_per_call(model)):
         yield source.get_next()
         getattr(model, f"_{mode}_counter").assign_add(1, read_value=False)
 
 
-def _without_optionals(batch: Nest) -> Any:
-    """Keras 3 carries an optional input that is absent through `tf.data` as an empty `Optional`."""
+def _as_tensors(batch: Nest) -> Any:
+    """`*_on_batch` passes arrays as they are. An absent input comes as an empty `Optional`."""
     leaves = tf.nest.flatten(batch)
-    if not any(isinstance(leaf, tf.experimental.Optional) for leaf in leaves):
+    if all(leaf is None or isinstance(leaf, tf.Tensor) for leaf in leaves):
         return batch
-    present = [None if isinstance(leaf, tf.experimental.Optional) else leaf for leaf in leaves]
+    present = [None if isinstance(it, tf.experimental.Optional) else as_tensor(it) for it in leaves]
     return tf.nest.pack_sequence_as(batch, present)
 
 

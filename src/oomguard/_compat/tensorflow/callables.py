@@ -18,34 +18,42 @@ class Forward:
     Attributes:
         parameters: The names of the arguments that `target` requires. With several, `x` is a
             dictionary or a sequence of them.
-        specs: A `tf.TensorSpec` for each of the flat inputs, as far as they are declared.
+        specs: What is declared of them, by name.
+        by_keyword: Whether they have no order, as in a SavedModel's signature.
     """
 
     target: Function
     name: str
     parameters: tuple[str, ...]
-    specs: Nest = None
+    specs: dict[str, Nest]
     by_keyword: bool = False
 
     def __call__(self, x: Nest) -> Nest:
-        if not self.by_keyword and len(self.parameters) <= 1:
-            return self.target(x)
-        return self.target(**self.named(x))
+        if self.by_keyword:
+            return self.target(**self.named(x))
+        return self.target(*self.named(x).values()) if len(self.parameters) > 1 else self.target(x)
 
     def named(self, x: Nest) -> dict[str, Nest]:
-        """Returns `x` as keyword arguments."""
-        if isinstance(x, dict) and x.keys() >= set(self.parameters):
-            return dict(x)
+        """Returns the parts of `x` by their parameters, in the order of those."""
+        if isinstance(x, dict) and x.keys() == set(self.parameters):
+            return {name: x[name] for name in self.parameters}
         parts = x if isinstance(x, list | tuple) else [x]
-        # A signature's inputs have no order that the user could know.
         is_unordered = self.by_keyword and len(self.parameters) > 1
         if isinstance(x, dict) or len(parts) != len(self.parameters) or is_unordered:
-            received = f"the keys {list(x)}" if isinstance(x, dict) else f"{len(parts)} unnamed"
+            received = (
+                f"the keys {list(x)}" if isinstance(x, dict) else f"{len(parts)} with no name"
+            )
             raise ValueError(
                 f"`{self.name}` takes the inputs {list(self.parameters)}, so `x` should be a "
                 f"dictionary of those. Received: {received}"
             )
         return dict(zip(self.parameters, parts, strict=True))
+
+    @property
+    def fixed_size(self) -> int | None:
+        """The batch size that it was traced for, if it takes no other."""
+        shapes = (getattr(spec, "shape", None) for spec in tf.nest.flatten(self.specs))
+        return next((shape[0] for shape in shapes if shape and shape.rank), None)
 
 
 def is_traced_or_loaded(model: object) -> bool:
@@ -62,20 +70,21 @@ def forward_of(model: Any) -> Forward:
         positional, named = declared
         if not positional:
             return Forward(target, "signature", tuple(sorted(named)), named, by_keyword=True)
-        spread = target if len(positional) == 1 else lambda x: target(*x)
-        return Forward(spread, name, ("x",), positional)
+        # An argument that was no tensor at the time of the trace is part of it.
+        given = zip(target.function_type.parameters, positional, strict=False)
+        specs = {key: it for key, it in given if isinstance(tf.nest.flatten(it)[0], tf.TypeSpec)}
+        return Forward(target, "signature", tuple(specs), specs)
 
-    parameters = inspect.signature(target).parameters.values()
-    required = (
+    required = tuple(
         it.name
-        for it in parameters
-        if it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD
+        for it in inspect.signature(target).parameters.values()
+        if it.default is it.empty and it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
     )
-    specs = getattr(target, "input_signature", None)
-    if specs is None and _DEFAULT_SIGNATURE in getattr(model, "signatures", ()):
-        specs = signature_of(model).structured_input_signature[1]
-        specs = specs if len(specs) == 1 else None  # Their names need not be the call's.
-    return Forward(target, name, tuple(required), specs)
+    specs = dict(zip(required or "x", getattr(target, "input_signature", None) or (), strict=False))
+    if not specs and len(required) <= 1 and _DEFAULT_SIGNATURE in getattr(model, "signatures", ()):
+        named = signature_of(model).structured_input_signature[1]
+        specs = named if len(named) == 1 else {}  # Several need not be in the order of the call's.
+    return Forward(target, name, required, specs)
 
 
 def signature_of(model: Any) -> ConcreteFunction:

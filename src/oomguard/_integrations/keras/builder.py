@@ -1,6 +1,7 @@
 """Sizing a builder's model before any weight exists, to choose its image size and its device."""
 
 import gc
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,8 +14,9 @@ import tensorflow as tf
 from oomguard._devices.configure import ensure_configured
 from oomguard._devices.memory import measure
 from oomguard._execution.stop import facts_of, stop_run
+from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.estimate import estimate
-from oomguard._footprint.variables import Variables, call_builder, size_builder
+from oomguard._footprint.variables import Variables, build_hollow, call_builder, size_builder
 from oomguard._images.scale import Scale
 from oomguard._images.scaling import TRAINED_SCALES, Rebuild, Scaling
 from oomguard._integrations.keras.callback import OOMGuard
@@ -26,7 +28,7 @@ from oomguard._planning.planner import next_plan, why_it_does_not_fit
 from oomguard._planning.situation import Situation
 from oomguard._policy import Policy
 from oomguard._report import Report, Reporter
-from oomguard._types import Builder, Model, Nest
+from oomguard._types import Builder, Function, Model, Nest
 
 # What an update takes besides the gradients, in copies of the largest layer's.
 _UPDATE_TEMPORARIES = 3
@@ -39,6 +41,20 @@ def placed(model: Model) -> AbstractContextManager[object]:
     return tf.device("CPU") if model in _ON_CPU else nullcontext()
 
 
+def builds_a_model(function: Function, arguments: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+    """Tells a builder from a forward pass. Also returns the arguments to use from now on."""
+    if any("shape" in name for name in list(inspect.signature(function).parameters)[:1]):
+        return True, arguments
+    try:
+        sample, arguments = peek(arguments)
+        shapes = tf.nest.map_structure(lambda spec: tuple(spec.shape[1:]), sample.inputs)
+        with dry_run(function) as run:
+            build_hollow(function, shapes, run)
+    except Exception:
+        return False, arguments
+    return True, arguments
+
+
 class RebuildError(Exception):
     """Leaves a run that has trained nothing, to start it again with a smaller model."""
 
@@ -46,9 +62,11 @@ class RebuildError(Exception):
 class Building:
     """Turns a builder and `fit`'s arguments into a model that fits, or into the final error."""
 
-    def __init__(self, build: Builder, arguments: dict[str, Any], policy: Policy) -> None:
+    def __init__(
+        self, build: Builder, arguments: dict[str, Any], policy: Policy, report: Report
+    ) -> None:
         ensure_configured()
-        self._build, self._policy, self._reporter = build, policy, Reporter()
+        self._build, self._policy, self._reporter = build, policy, Reporter(report)
         self._sample, self.arguments = peek(arguments)
         self._scaling, self._on_cpu = Scaling(policy.min_scale), False
         self._variables = cache(self._size)
@@ -193,10 +211,8 @@ class _BuildersGuard(OOMGuard):
 
     def __init__(self, policy: Policy, report: Report, rebuild: Rebuild | None) -> None:
         super().__init__(policy)
-        self.report, self._rebuild = report, rebuild
-
-    def _new_report(self) -> Report:
-        return self.report
+        self.report = self._continued = report
+        self._rebuild = rebuild
 
     def _new_scaling(self) -> Scaling:
         scaling = super()._new_scaling()

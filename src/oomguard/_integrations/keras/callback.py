@@ -35,6 +35,7 @@ class OOMGuard(CallbackForAnyKeras):
         super().__init__()
         self.policy = policy_or_default(policy)
         self.report = Report()
+        self._continued: Report | None = None  # A report to write to, in place of a new one.
         self._outermost: str | None = None
         self._functions: dict[str, tuple[Any, GuardedFunction | None]] = {}
         # `oomguard run --restarts` sets these. See `Monitor`.
@@ -96,7 +97,7 @@ class OOMGuard(CallbackForAnyKeras):
 
     def _begin(self, mode: str) -> None:
         self._outermost, self._functions = mode, {}
-        self.report = self._new_report()
+        self.report = self._continued or Report()
         self._monitor = Monitor(self.report, self._fatal_size, self._on_size)
         self._scaling = self._new_scaling()
         self._scaling.announce(Reporter(self.report))
@@ -108,9 +109,6 @@ class OOMGuard(CallbackForAnyKeras):
         _, function = self._functions.get(self._outermost or "", (None, None))
         if function:
             function._step.stop(error)
-
-    def _new_report(self) -> Report:
-        return Report()
 
     def _new_scaling(self) -> Scaling:
         scale = TRAINED_SCALES.get(self.model)
