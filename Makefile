@@ -30,6 +30,7 @@ bench: .venv/keras3/ready
 	$(KERAS3)/python -m benchmarks.speed
 	$(KERAS3)/python -m benchmarks.capped
 	$(KERAS3)/python -m benchmarks.estimates
+	$(KERAS3)/python -m benchmarks.backups
 
 # Horovod is built from source, against the TensorFlow beside it. That needs CMake and C++.
 test-horovod: .venv/horovod/ready

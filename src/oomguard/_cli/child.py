@@ -17,13 +17,21 @@ from oomguard._devices.ranks import local_rank
 from oomguard._devices.visibility import visible_gpus
 from oomguard._devices.waiting import wait_for_memory
 from oomguard._diagnosis.classify import diagnosis_of
+from oomguard._diagnosis.facts import LAUNCH
+from oomguard._diagnosis.result import Diagnosis
 from oomguard._integrations.everything import guard_everything
 from oomguard._integrations.on_import import on_import
+from oomguard._integrations.restarts.notes import Notebook, Orders
 from oomguard._policy import Policy
 
 
 def main(options: str, script: str, *arguments: str) -> None:
-    devices, policy = json.loads(options)
+    devices, policy, fields = json.loads(options)
+    orders = Orders.from_json(fields) if fields else None
+    LAUNCH.is_supervised, LAUNCH.has_restarts = True, orders is not None
+    if orders:
+        os.set_inheritable(orders.notebook, False)
+        policy["headroom"] = max(policy.get("headroom", Policy.headroom), orders.headroom)
     if "memory_limit" in devices:
         # With no GPU the limit caps the CPU, where oneDNN would crash. TensorFlow reads this once.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -41,8 +49,8 @@ def main(options: str, script: str, *arguments: str) -> None:
 
     if devices:  # apply the flags before `fit` or the like can configure the defaults
         on_import("oomguard._devices.configure", configure_once)
-    guard_everything(configure_once, Policy(**policy))
-    _run_as_main(script, arguments)
+    guard_everything(configure_once, Policy(**policy), orders)
+    _run_as_main(script, arguments, Notebook(orders.notebook) if orders else None)
 
 
 def _wait_for_gpus(devices: dict[str, Any]) -> None:
@@ -67,7 +75,7 @@ def _exit_if_configure_fails() -> Iterator[None]:
         sys.exit(1 if diagnosis else 2)
 
 
-def _run_as_main(script: str, arguments: tuple[str, ...]) -> None:
+def _run_as_main(script: str, arguments: tuple[str, ...], notebook: Notebook | None) -> None:
     """Unlike runpy, this leaves the script as `__main__` for its threads and exit handlers."""
     path = os.path.abspath(script)
     loader = SourceFileLoader("__main__", path)
@@ -82,20 +90,33 @@ def _run_as_main(script: str, arguments: tuple[str, ...]) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        _report(error)
+        diagnosis = _report(error)
+        if notebook and diagnosis and diagnosis.is_oom:
+            _note_the_end(notebook, error, diagnosis)
         sys.excepthook = lambda *_: None  # Python still sets the exit status
         raise
 
 
-def _report(error: BaseException) -> None:
+def _report(error: BaseException) -> Diagnosis | None:
     """Prints the traceback without this file's frame, and a diagnosis if it lacks one."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     sys.excepthook(type(error), error.with_traceback(frames), frames)
     if diagnosis_of(error) or not isinstance(error, Exception):
-        return
+        return diagnosis_of(error)
     diagnosis = oomguard.explain(error)
     if diagnosis.cause != "not-oom":
         print(f"\noomguard: {diagnosis}", file=sys.stderr)
+    return diagnosis
+
+
+def _note_the_end(notebook: Notebook, error: BaseException, diagnosis: Diagnosis) -> None:
+    notebook.note(ending="host" if diagnosis.cause == "host-memory" else "device")
+    if diagnosis.cause in ("leak", "gpu-busy", "callback"):  # The size was not at fault.
+        notebook.note(micro_batch_size=None)
+    # The guard has tried every plan on a process that was still fresh.
+    is_final = getattr(error, "weights_intact", False) and not notebook.read().has_trained
+    if is_final and diagnosis.cause in ("model-too-large", "batch-too-large", "limit-too-low"):
+        notebook.note(obstacle="the job does not fit, and would not in a new process")
 
 
 if __name__ == "__main__":

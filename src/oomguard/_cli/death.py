@@ -11,6 +11,7 @@ import psutil
 
 from oomguard._devices.host import host_memory, memory_cgroups
 from oomguard._diagnosis.explain import diagnose
+from oomguard._diagnosis.result import Diagnosis
 from oomguard._sizes import format_size
 
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
@@ -68,13 +69,17 @@ def explain_death(number: int, recent_output: str, kills: KillWatch) -> str | No
         remedies = [remedy for remedy in diagnosis.remedies if "(not-oom)" not in remedy]
         proven = replace(diagnosis, evidence=evidence, other_causes=[], remedies=remedies)
         return f"The script was killed (SIGKILL).\n{proven}"
-    if number not in _CRASHES:
+    if not (crash := diagnose_crash(number, recent_output)):
         return None
     died = f"The script died of {signal.Signals(number).name}."
-    diagnosis = diagnose(recent_output)
-    if not diagnosis.is_oom:
+    if not crash.is_oom:
         return f"{died} Its last output shows no out-of-memory error."
-    return f"{died}\n{diagnosis}"
+    return f"{died}\n{crash}"
+
+
+def diagnose_crash(number: int, recent_output: str) -> Diagnosis | None:
+    """Returns None unless the signal is one that a process brings on itself."""
+    return diagnose(recent_output) if number in _CRASHES else None
 
 
 def _kills(counter: Path | None) -> int | None:

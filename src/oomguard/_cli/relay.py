@@ -49,8 +49,7 @@ class Relay:
             chunk = os.read(sources[0], _CHUNK)
         if not (chunk and _write(chunk)):
             # If standard error was closed, closing the pipe passes that on to the child.
-            self._source = None
-            os.close(sources[0])
+            self.close()
         self._keep(chunk)
         return bool(chunk)
 
@@ -59,6 +58,11 @@ class Relay:
         for _ in range(256):
             if not self.pass_on(timeout=0):
                 break
+
+    def close(self) -> None:
+        source, self._source = self._source, None
+        if source is not None:
+            os.close(source)
 
     def recent_output(self) -> str:
         since = time.monotonic() - _RECENT_SECONDS

@@ -4,11 +4,13 @@ import argparse
 import json
 import os
 import sys
-from dataclasses import fields
+from dataclasses import asdict, fields
 
+from oomguard._integrations.restarts.notes import Orders
 from oomguard._policy import Policy
 
 HELP = "run a script with its devices configured and its training guarded"
+_BACKUPS = ".oomguard-backups"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recompute", action=switch, help="recompute activations in the backward pass (on)")
     add("--offload", action=switch, help="keep optimizer state in host memory if need be (on)")
     add("--require-exact", action=switch, help="stop before an update that is not exact (off)")
+    add = parser.add_argument_group("surviving a death for lack of memory").add_argument
+    add("--restarts", metavar="N", type=int, help="back up each epoch; resume up to N times (0)")
+    add("--backup-dir", metavar="FOLDER", help=f"where the backups go ({_BACKUPS})")
     # One argument takes the script and the rest, or argparse would swallow a `--` after the script.
     parser.add_argument(
         "script",
@@ -60,11 +65,38 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"leave out {script[0]!r}, as in `oomguard run train.py --epochs 3`.")
     with open(script[0], "rb"):
         pass  # a script that cannot be read is reported here, as bad input
-    options = json.dumps([_checked(Request, arguments), _checked(Policy, arguments)])
+    devices, policy = _checked(Request, arguments), _checked(Policy, arguments)
+    restarts = _checked_restarts(arguments)
 
-    from oomguard._cli.supervisor import supervise
+    from oomguard._cli.restarts import run_with_restarts
+    from oomguard._cli.supervisor import Supervisor
+    from oomguard._integrations.restarts.folder import BackupFolder
 
-    return supervise([sys.executable, "-m", "oomguard._cli.child", options, *script])
+    def command(orders: Orders | None) -> list[str]:
+        options = json.dumps([devices, policy, orders and asdict(orders)])
+        return [sys.executable, "-m", "oomguard._cli.child", options, *script]
+
+    if not restarts:
+        return Supervisor().run(command(None)).pass_on()
+    folder = BackupFolder.of(getattr(arguments, "backup_dir", _BACKUPS), script[0], script[1:])
+    headroom = getattr(arguments, "headroom", Policy.headroom)
+    return run_with_restarts(command, folder, restarts, headroom)
+
+
+def _checked_restarts(arguments: argparse.Namespace) -> int:
+    from oomguard._devices.ranks import is_distributed
+
+    restarts = getattr(arguments, "restarts", 0)
+    if restarts < 0:
+        raise ValueError(f"`--restarts` should be 0 or more. Received: {restarts}")
+    if "backup_dir" in arguments and not restarts:
+        raise ValueError("`--backup-dir` is for `--restarts`. Add `--restarts 3`, for example.")
+    if restarts and is_distributed(os.environ):
+        raise ValueError(
+            "`--restarts` is for a job of one process: other workers would wait for ever for one "
+            "that had restarted. Leave it out, and have the launcher restart the whole job."
+        )
+    return restarts
 
 
 def _checked(kind: type, arguments: argparse.Namespace) -> dict[str, object]:

@@ -12,13 +12,19 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from oomguard._integrations.on_import import on_import
+from oomguard._integrations.restarts.notes import Notebook, Orders
 from oomguard._patching import patched
 from oomguard._policy import Policy
 from oomguard._types import Estimator, Function, Model
 
 
-def guard_everything(configure_devices: Callable[[], object], policy: Policy) -> None:
-    """Guards every Keras `fit`, `evaluate`, `predict` and `*_on_batch`, and Estimator `train`."""
+def guard_everything(
+    configure_devices: Callable[[], object], policy: Policy, orders: Orders | None = None
+) -> None:
+    """Guards every Keras `fit`, `evaluate`, `predict` and `*_on_batch`, and Estimator `train`.
+
+    With `orders`, each `fit` is also backed up and resumed.
+    """
 
     def watch_devices(_tensorflow: ModuleType) -> None:
         from oomguard._compat.tensorflow.first_use import before_devices_are_used
@@ -27,6 +33,8 @@ def guard_everything(configure_devices: Callable[[], object], policy: Policy) ->
 
     def guard_keras(keras: ModuleType) -> None:
         if keras.backend.backend() == "tensorflow":
+            if orders:
+                keras.Model.fit = _with_backups(keras.Model.fit, orders)
             for name in ("fit", "evaluate", "predict"):
                 setattr(keras.Model, name, _guarded_keras_method(keras.Model, name, policy))
             for mode in ("train", "test", "predict"):
@@ -34,7 +42,7 @@ def guard_everything(configure_devices: Callable[[], object], policy: Policy) ->
                 setattr(keras.Model, f"{mode}_on_batch", _guarded_on_batch(original, mode, policy))
 
     def guard_estimator(module: ModuleType) -> None:
-        module.Estimator.train = _guarded_train(module.Estimator.train, policy)
+        module.Estimator.train = _guarded_train(module.Estimator.train, policy, orders)
 
     on_import("tensorflow", watch_devices)
     on_import("keras", guard_keras)
@@ -60,12 +68,31 @@ def _guarded_keras_method(model_class: type, name: str, policy: Policy) -> Funct
     return guarded
 
 
-def _guarded_train(original: Function, policy: Policy) -> Function:
+def _with_backups(original: Function, orders: Orders) -> Function:
+    """Goes inside the guard, so that it sees the script's own `oomguard.fit` too."""
+
+    @functools.wraps(original)
+    def fit(model: Model, *args: Any, **kwargs: Any) -> Any:
+        from oomguard._integrations.keras.methods import by_name
+        from oomguard._integrations.restarts.resume import resumable_fit
+
+        return resumable_fit(orders, original, model, by_name(original, args, kwargs))
+
+    return fit
+
+
+def _guarded_train(original: Function, policy: Policy, orders: Orders | None) -> Function:
+    signature = inspect.signature(original)
+
     @functools.wraps(original)
     def guarded(estimator: Estimator, *args: Any, **kwargs: Any) -> Any:
         from oomguard._integrations.tf1.attempt import Attempt
         from oomguard._integrations.tf1.train import train
 
+        arguments = signature.bind_partial(estimator, *args, **kwargs).arguments
+        if orders and arguments.get("max_steps") is None:
+            obstacle = "an Estimator with no `max_steps` would repeat all of its steps"
+            Notebook(orders.notebook).note(obstacle=obstacle)
         # The script has called `oomguard.train` itself.
         if any(isinstance(hook, Attempt) for hook in kwargs.get("hooks") or ()):
             return original(estimator, *args, **kwargs)

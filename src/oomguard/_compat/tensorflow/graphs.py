@@ -21,6 +21,12 @@ def called_graph(operation: tf.Operation, name: str) -> tf.Graph:
     return function.graph
 
 
+def operation_types(graph: tf.Graph) -> set[str]:
+    """Returns the types of the operations in `graph`, and in the functions that it calls."""
+    graphs = (graph, *(function.graph for function in graph._functions.values()))
+    return {operation.type for inner in graphs if inner for operation in inner.get_operations()}
+
+
 def scratch_graph() -> tf.Graph:
     """Returns a graph that is never run, and that may refer to eager tensors and variables."""
     return tf.__internal__.FuncGraph("oomguard_scratch")

@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.graphs import operation_types
+
 
 def batch_size_of(dataset: tf.data.Dataset) -> int | None:
     """Returns the size given to `batch`, if nothing after it can change the number of rows."""
@@ -9,6 +11,14 @@ def batch_size_of(dataset: tf.data.Dataset) -> int | None:
         dataset = dataset._input_dataset
     size = getattr(dataset, "_batch_size", None)
     return int(size) if size is not None and "Unbatch" not in type(dataset).__name__ else None
+
+
+def pipeline_steps(dataset: tf.data.Dataset) -> set[str]:
+    """Returns the names of its transformations, and the operations in their functions."""
+    steps = {type(dataset).__name__}
+    for wrapper in dataset._functions():
+        steps |= operation_types(wrapper.function.graph)
+    return steps.union(*map(pipeline_steps, dataset._inputs()))
 
 
 def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,0 +1,156 @@
+"""Saving and restoring all that a `fit` has changed: the variables, and the callbacks' state."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.keras import models, optimizers
+from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
+from oomguard._patching import patched
+from oomguard._types import Array, Callback, Model, Variable
+
+# The attributes in which each of Keras' callbacks keeps its state, in Keras 2 or in Keras 3.
+_STATE = {
+    "History": ("history", "epoch"),
+    "EarlyStopping": ("wait", "best", "best_epoch", "stopped_epoch"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": (
+        "best",
+        "epochs_since_last_save",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    "CSVLogger": ("keys",),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+}
+# What Keras itself sets on any callback.
+_BASE_ATTRIBUTES = ("model", "_model", "params", "validation_data", "_chief_worker_only")
+
+
+def save_variables(model: Model, folder: Path) -> dict[str, Array]:
+    """Has Keras save the weights and the optimizers. Returns the variables that it leaves out."""
+    size = sum(it.shape.num_elements() * it.dtype.size for it in _saved_variables(model))
+    if shutil.disk_usage(folder).free < 2 * size:  # Leave the script enough to save its model.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    keras_of(model).Model.save_weights(model, _weights_file(model, folder))
+    return {f"seed.{n}": seed.numpy() for n, seed in enumerate(_seeds(model))}
+
+
+def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> None:
+    """Restores a model whose optimizers are built, once the callbacks have begun."""
+    status = keras_of(model).Model.load_weights(model, _weights_file(model, folder))
+    if status is not None:  # Keras 2 would pass over a variable that the file lacks.
+        status.expect_partial().assert_existing_objects_matched()
+    for n, seed in enumerate(_seeds(model)):
+        seed.assign(arrays[f"seed.{n}"])
+    # A `BackupAndRestore` has asked for the epoch of its own backup, which may be a later one.
+    if is_keras3(model):
+        model._initial_epoch = None
+    elif training_state := model._training_state:
+        training_state.maybe_load_initial_counters_from_ckpt = lambda _, epoch, mode: (epoch, 0)
+
+
+def unsaved_variables(model: Model, graph: tf.Graph) -> list[tf.Variable]:
+    """Returns those that a traced step uses and a backup lacks. Metrics start each epoch anew."""
+    tallies = (optimizers.raw(it) for metric in model.metrics for it in metric.variables)
+    known = [*_saved_variables(model), *tallies]
+    handles = {id(part.handle) for it in known for part in getattr(it, "values", [it])}
+    used = (part for it in graph.variables for part in getattr(it, "values", [it]))
+    return [variable for variable in used if id(variable.handle) not in handles]
+
+
+def state_of(callback: Callback, arrays: dict[str, Array], prefix: str) -> dict[str, Any]:
+    """Returns a callback's state for JSON. Large arrays go into `arrays`, under `prefix`."""
+    state = {name: encoded(getattr(callback, name)) for name in _state_names(callback)}
+    if _is_a(callback, "EarlyStopping") and callback.best_weights is not None:
+        named = {f"{prefix}{n}": weight for n, weight in enumerate(callback.best_weights)}
+        arrays.update(named)
+        state["best_weights"] = list(named)
+    if _is_a(callback, "CSVLogger"):
+        with tf.io.gfile.GFile(callback.filename) as file:
+            state["rows"] = file.read()
+    if _is_a(callback, "TensorBoard"):  # A kill would lose the summaries that are still queued.
+        for writer in callback._writers.values():
+            writer.flush()
+    return state
+
+
+def restore(callback: Callback, state: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    for name, value in state.items():
+        if name == "best_weights":
+            callback.best_weights = [arrays[key] for key in value]
+        elif name != "rows":
+            setattr(callback, name, decoded(value))
+
+
+@contextmanager
+def earlier_rows(callback: Callback, state: Mapping[str, Any]) -> Iterator[None]:
+    """Puts a `CSVLogger`'s file back as it was at the backup, and has the block append to it."""
+    if "rows" not in state:
+        yield
+        return
+    with tf.io.gfile.GFile(callback.filename, "w") as file:
+        file.write(state["rows"])
+    with patched(callback, "append", True), patched(callback, "append_header", True):
+        yield
+
+
+def own_attributes(callback: Callback) -> dict[str, Any]:
+    """Returns the attributes that the script gave a callback, which no backup restores."""
+    if is_from_keras(type(callback)) and not _is_a(callback, "LambdaCallback"):
+        return {}
+    known = (*_BASE_ATTRIBUTES, *_state_names(callback))
+    return {name: value for name, value in vars(callback).items() if name not in known}
+
+
+def encoded(value: Any) -> Any:
+    """Returns logs as JSON values. A NumPy value or a tensor keeps its type of number."""
+    if isinstance(value, dict):
+        return {str(key): encoded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [encoded(item) for item in value]
+    if hasattr(value, "dtype") and (array := np.asarray(value)).dtype.kind in "biuf":
+        return {"__dtype__": array.dtype.name, "values": array.tolist()}
+    return value if value is None or isinstance(value, int | float) else str(value)
+
+
+def decoded(value: Any) -> Any:
+    if isinstance(value, dict) and "__dtype__" in value:
+        return np.array(value["values"], value["__dtype__"])[()]
+    if isinstance(value, dict):
+        return {key: decoded(item) for key, item in value.items()}
+    return [decoded(item) for item in value] if isinstance(value, list) else value
+
+
+def _state_names(callback: Callback) -> list[str]:
+    names = (name for kind, names in _STATE.items() if _is_a(callback, kind) for name in names)
+    return [name for name in names if hasattr(callback, name)]
+
+
+def _is_a(callback: Callback, kind: str) -> bool:
+    return any(base.__name__ == kind and is_from_keras(base) for base in type(callback).__mro__)
+
+
+def _weights_file(model: Model, folder: Path) -> str:
+    # In Keras 2, only TensorFlow's checkpoint format holds every kind of optimizer.
+    return str(folder / ("model.weights.h5" if is_keras3(model) else "model.ckpt"))
+
+
+def _saved_variables(model: Model) -> list[tf.Variable]:
+    slots = (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
+    return [*map(optimizers.raw, (*model.weights, *_seeds(model))), *slots]
+
+
+def _seeds(model: Model) -> list[Variable]:
+    """Returns the random state of layers such as Dropout, which Keras 3 keeps in variables."""
+    weights = set(map(id, model.weights))
+    variables = model.variables if is_keras3(model) else []
+    return [variable for variable in variables if id(variable) not in weights]

@@ -1,0 +1,177 @@
+"""The callback that backs up one `fit` after each epoch, and restores the latest backup."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.keras import backups
+from oomguard._compat.keras.callbacks import CallbackForAnyKeras
+from oomguard._devices.host import host_memory
+from oomguard._integrations.keras.callback import OOMGuard
+from oomguard._integrations.restarts import generators
+from oomguard._integrations.restarts.doubts import step_caveats
+from oomguard._integrations.restarts.folder import BackupFolder, State
+from oomguard._integrations.restarts.growth import fatal_growth, memory_held
+from oomguard._integrations.restarts.identity import is_plain
+from oomguard._integrations.restarts.notes import Notebook, Orders
+from oomguard._messages import Caveat, caveat, restored_caveat
+from oomguard._report import Reporter
+from oomguard._sizes import format_size
+from oomguard._types import Array, Callback
+
+_Logs = dict[str, Any] | None
+_ARRAYS = "arrays.npz"
+_TEMPORARY_FAILURE = 75  # EX_TEMPFAIL
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Run:
+    """What the `fit`s of one process share.
+
+    Attributes:
+        fits: How many have begun.
+        has_resumed: Whether one has skipped epochs, and so their random draws.
+        is_backed_up: Whether the latest epoch's backup was written.
+        held: The process's host memory at the end of each epoch.
+    """
+
+    def __init__(self, orders: Orders) -> None:
+        self.orders = orders
+        self.folder, self.notebook = BackupFolder(orders.folder), Notebook(orders.notebook)
+        self.fits = 0
+        self.is_fitting = self.has_resumed = self.has_warned = self.is_backed_up = False
+        self.held: list[int] = []
+
+
+class Backup(CallbackForAnyKeras):
+    """Goes last, so that it restores after the others have reset, and saves what they have done.
+
+    Args:
+        others: The script's callbacks, and Keras' `History`.
+        state: The backup to resume, or else the state at the start.
+        saved: The folder of that backup.
+        announce: Reports what has been decided for this `fit`, once the guard has its report.
+        doubts: The caveats that apply if it trains after anything has been resumed.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        guard: OOMGuard,
+        others: Sequence[Callback],
+        state: State,
+        saved: Path | None,
+        announce: Callable[[Reporter], None],
+        doubts: Iterable[Caveat],
+    ) -> None:
+        super().__init__()
+        self._run, self._guard, self._others = run, guard, others
+        self._state, self._saved, self._announce, self._doubts = state, saved, announce, doubts
+        self._number = run.fits
+        self._attributes_at_start = [backups.own_attributes(callback) for callback in others]
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        reporter = Reporter(self._guard.report)
+        if self._saved and self._state.has_weights:
+            self._restore(self._saved)
+        elif not self._saved:
+            self._restart_if_memory_would_not_last()  # for a script that calls `fit` in a loop
+            self._save(self._state)
+        self._announce(reporter)
+        reporter.caveats(*(restored_caveat(*pair) for pair in self._state.caveats))
+        reporter.caveats(*(caveat("resumed-state", name=name) for name in self._state.unrestored))
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        run, report = self._run, self._guard.report
+        if run.has_resumed:
+            Reporter(report).caveats(*self._doubts, *step_caveats(self.model, self._guard._graph))
+        finished = bool(self.model.stop_training) or epoch + 1 >= self.params["epochs"]
+        state = replace(
+            self._state,
+            epoch=epoch + 1,
+            has_weights=True,
+            finished=finished,
+            logs=backups.encoded(logs or {}),
+            caveats=[(known.code, str(known)) for known in report.caveats],
+            unrestored=self._stateful_callbacks(),
+        )
+        run.is_backed_up = self._save(state)
+        run.notebook.note(has_trained=True)
+        run.held = [*run.held[-1:], memory_held()]
+        if not finished:
+            self._restart_if_memory_would_not_last()
+
+    def _restart_if_memory_would_not_last(self) -> None:
+        if not (self._run.is_backed_up and self._run.orders.may_restart):
+            return
+        host = host_memory()
+        if growth := fatal_growth(self._run.held, host):
+            sizes = {"growth": format_size(growth), "free": format_size(host.available)}
+            Reporter(self._guard.report).event("restart-ahead", **sizes)
+            self._exit_for_a_restart()
+
+    def _save(self, state: State) -> bool:
+        """Returns whether it worked. Training matters more than a backup, so nothing is raised."""
+        try:
+            arrays: dict[str, Array] = {}
+            saved = [backups.state_of(it, arrays, f"{n}.") for n, it in enumerate(self._others)]
+            with self._run.folder.writing(self._number, replace(state, callbacks=saved)) as draft:
+                if state.has_weights:
+                    arrays |= backups.save_variables(self.model, draft) | generators.states()
+                    np.savez(draft / _ARRAYS, **arrays)  # type: ignore[arg-type]
+        except Exception as error:
+            if not self._run.has_warned:
+                self._run.has_warned = True
+                details = {"folder": self._run.folder.path, "reason": _in_brief(error)}
+                Reporter(self._guard.report).event("backup-failed", **details)
+            return False
+        return True
+
+    def _restore(self, saved: Path) -> None:
+        try:
+            with np.load(saved / _ARRAYS) as arrays:
+                backups.load_variables(self.model, saved, arrays)
+                generators.restore(arrays)
+                for callback, state in zip(self._others, self._state.callbacks, strict=True):
+                    backups.restore(callback, state, arrays)
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"The backup in {str(saved)!r} is damaged, or is not of this model. "
+                f"To start afresh, remove {str(self._run.folder.path)!r}."
+            ) from error
+
+    def _stateful_callbacks(self) -> list[str]:
+        """Names the script's callbacks whose attributes have changed, or could have unseen."""
+        names = set(self._state.unrestored)
+        for callback, before in zip(self._others, self._attributes_at_start, strict=True):
+            now = backups.own_attributes(callback)
+            if not all(map(is_plain, (*before.values(), *now.values()))) or now != before:
+                names.add(type(callback).__name__)
+        return sorted(names)
+
+    def _exit_for_a_restart(self) -> NoReturn:
+        """Ends as a kill would. An exception would run code that takes the training for done."""
+        self._run.notebook.note(ending="growth")
+        logging.shutdown()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(_TEMPORARY_FAILURE)
+
+
+def _in_brief(error: Exception) -> str:
+    """HDF5's and TensorFlow's messages run to several lines around the system's reason."""
+    reasons = (os.strerror(code) for code in _FULL_DISK)
+    first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    return next((reason for reason in reasons if reason in str(error)), first_line)

@@ -1,0 +1,180 @@
+"""The folder of one run's backups, as `docs/restarts.md` describes it. No TensorFlow."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+_STATE = "state.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """What a backup holds beside Keras' own file.
+
+    Attributes:
+        model: A digest of the model, of how it was compiled, and of `fit`'s arguments.
+        data: A digest of the training data, if it is arrays.
+        epoch: The next epoch to run, counted from 0.
+        has_weights: False for the backup at the start, which only notes the CSV files.
+        finished: Whether no epoch is left to run.
+        logs: The last epoch's.
+        callbacks: The saved attributes of each callback, in the order of the list.
+        caveats: The code and text of each of the report's caveats.
+        unrestored: The names of the script's own callbacks that keep a state.
+    """
+
+    model: str
+    data: str | None
+    epoch: int
+    has_weights: bool = False
+    finished: bool = False
+    logs: dict[str, Any] = field(default_factory=dict)
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
+    caveats: list[tuple[str, str]] = field(default_factory=list)
+    unrestored: list[str] = field(default_factory=list)
+
+
+class BackupFolder:
+    """Holds the latest backup of each `fit`, as `fit-N/epoch-N`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    @classmethod
+    def of(cls, parent: str, script: str, arguments: Sequence[str]) -> "BackupFolder":
+        """Returns a folder in `parent` that no other script, text or arguments would get."""
+        command = json.dumps([os.getcwd(), os.path.abspath(script), *arguments])
+        digest = hashlib.sha256(command.encode() + Path(script).read_bytes()).hexdigest()
+        return cls(Path(parent, f"{Path(script).stem[:50]}-{digest[:16]}").expanduser().absolute())
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out for the block. Afterwards, removes the folder if it is empty."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = self._lock()
+        try:
+            self._states()  # A damaged backup is reported before the script starts.
+            yield
+        finally:
+            for folder in (self.path, *made):
+                with suppress(OSError):
+                    folder.rmdir()
+            if lock is not None:
+                os.close(lock)
+
+    def latest(self, fit: int) -> tuple[Path, State] | None:
+        backups = self._backups(fit)
+        return (backups[-1], _read(backups[-1] / _STATE)) if backups else None
+
+    @contextmanager
+    def writing(self, fit: int, state: State) -> Iterator[Path]:
+        """Yields a folder for the other files. Only a finished one takes the latest's place."""
+        older, draft = self._backups(fit), self.path / f"fit-{fit}" / "draft"
+        shutil.rmtree(draft, ignore_errors=True)  # left by a process that died here
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+            fields = asdict(state)
+            header = {"format": FORMAT, "checksum": _checksum(fields)}
+            (draft / _STATE).write_text(json.dumps(header | fields))
+            for path in (*draft.iterdir(), draft):
+                _flush(path)
+            draft.rename(draft.with_name(f"epoch-{state.epoch}"))
+            _flush(draft.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        for backup in older:
+            self._remove(backup)
+
+    def discard(self, first_fit: int = 1) -> None:
+        """Removes the backups of that `fit` and all later ones."""
+        for folder in reversed(_numbered(self.path, "fit")):
+            if _number(folder) >= first_fit:
+                self._remove(folder)
+
+    @property
+    def has_weights(self) -> bool:
+        return any(state.has_weights for state in self._states())
+
+    def _states(self) -> list[State]:
+        fits = _numbered(self.path, "fit")
+        return [_read(backup / _STATE) for fit in fits for backup in _numbered(fit, "epoch")]
+
+    def _backups(self, fit: int) -> list[Path]:
+        return _numbered(self.path / f"fit-{fit}", "epoch")
+
+    def _remove(self, folder: Path) -> None:
+        """Renames first, so that a death here leaves nothing that looks like a backup."""
+        discarded = self.path / "discarded"
+        shutil.rmtree(discarded, ignore_errors=True)
+        shutil.rmtree(folder.rename(discarded), ignore_errors=True)
+
+    def _lock(self) -> int | None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return None  # The first backup will warn of it.
+            raise ValueError(
+                f"cannot make the folder {str(self.path)!r}: {error.strerror}. "
+                "Name another with --backup-dir."
+            ) from None
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            raise ValueError(
+                f"the same command is already running, with its backups in {str(self.path)!r}. "
+                "Give each run its own --backup-dir."
+            ) from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        return lock
+
+
+def _read(file: Path) -> State:
+    received = "a damaged file"
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        fields = json.loads(file.read_bytes())
+        if (version := fields.pop("format")) != FORMAT:
+            received = f"format {version!r}"
+        elif fields.pop("checksum") == _checksum(fields):
+            return State(**fields)
+    raise ValueError(
+        f"expected a backup of format {FORMAT} in {str(file)!r}, and found {received}. "
+        f"To start afresh, remove {str(file.parents[2])!r}."
+    )
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _numbered(parent: Path, word: str) -> list[Path]:
+    """Returns the folders `word-N`, in order. A user's own copy, under another name, is not one."""
+    named = (it for it in parent.glob(f"{word}-*") if re.fullmatch(rf"{word}-\d+", it.name))
+    return sorted(named, key=_number)
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,61 @@
+"""Digests that tell whether a backup was made by the same `fit`, in another process."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.keras import models
+from oomguard._types import Callback, Model, Nest
+
+_ARGUMENTS = ("batch_size", "epochs", "initial_epoch", "steps_per_epoch", "validation_split")
+_SAMPLED_ROWS = 16
+
+
+def model_digest(model: Model, arguments: Mapping[str, Any], callbacks: Sequence[Callback]) -> str:
+    """Covers the layers, the optimizers, the loss, and the settings of this `fit`."""
+    # A model's own config repeats those of its layers.
+    layers = [layer for layer in models.layers_of(model) if not hasattr(layer, "layers")]
+    described = [
+        type(model).__name__,
+        [_settings(part) for part in (*layers, *models.optimizers_of(model))],
+        [tuple(weight.shape) for weight in model.weights] if model.built else None,
+        [_settings(loss) for loss in tf.nest.flatten(getattr(model, "loss", None))],
+        [str(arguments.get(name)) for name in _ARGUMENTS],
+        [type(callback).__name__ for callback in callbacks],
+    ]
+    return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()
+
+
+def data_digest(data: Nest) -> str | None:
+    """Covers the shape of each array, and a few of its rows. None if there are no arrays."""
+    digest, is_empty = hashlib.sha256(), True
+    for array in tf.nest.flatten(data):
+        if isinstance(array, np.ndarray | tf.Tensor) or hasattr(array, "iloc"):
+            rows = np.asarray(array[:: max(len(array) // _SAMPLED_ROWS, 1)])
+            content = str(rows.tolist()).encode() if rows.dtype.hasobject else rows.tobytes()
+            digest.update(str(tuple(array.shape)).encode() + content)
+            is_empty = False
+    return None if is_empty else digest.hexdigest()
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` is a constant that reads the same in every process."""
+    if isinstance(value, tuple):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _settings(part: Any) -> object:
+    """Returns a part's kind and plain settings. Not its name, which Keras numbers as it goes."""
+    if is_plain(part):
+        return part
+    config = {}
+    with suppress(Exception):  # A script's own class may have no config, or one that fails.
+        config = {key: value for key, value in part.get_config().items() if is_plain(value)}
+    config.pop("name", None)
+    return getattr(part, "__name__", type(part).__name__), config

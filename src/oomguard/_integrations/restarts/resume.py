@@ -1,0 +1,134 @@
+"""Runs a `fit` with backups, from where its latest backup left off."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from oomguard._compat.keras import backups
+from oomguard._compat.keras.version import keras_of
+from oomguard._integrations.keras.callback import OOMGuard
+from oomguard._integrations.keras.methods import callbacks_in
+from oomguard._integrations.restarts.backup import Backup, Run
+from oomguard._integrations.restarts.doubts import catch_up, data_caveats
+from oomguard._integrations.restarts.folder import State
+from oomguard._integrations.restarts.identity import data_digest, model_digest
+from oomguard._integrations.restarts.notes import Orders
+from oomguard._messages import Caveat, caveat
+from oomguard._patching import patched
+from oomguard._report import Reporter
+from oomguard._types import Callback, Function, Model
+
+_Arguments = dict[str, Any]
+_run_of = functools.cache(Run)
+
+
+def resumable_fit(orders: Orders, fit: Function, model: Model, arguments: _Arguments) -> Any:
+    """Calls Keras' `fit`, whose `arguments` have an `OOMGuard` among their callbacks.
+
+    A `fit` is known by its place in the script's sequence of them. Calls from a callback, a thread
+    or a forked process have no fixed place, so they run without backups.
+    """
+    run = _run_of(orders)
+    is_main = (
+        os.getppid() == orders.parent and threading.current_thread() is threading.main_thread()
+    )
+    if not is_main or run.is_fitting:
+        return fit(model, **arguments)
+    run.fits += 1
+    run.notebook.note(fit=run.fits, epoch=0, micro_batch_size=None)
+    arguments = {**arguments, "callbacks": callbacks_in(arguments)}
+    guard = next(it for it in arguments["callbacks"] if isinstance(it, OOMGuard))
+    with patched(run, "is_fitting", True), _tightened(guard, run):
+        history = _fit(run, guard, fit, model, arguments)
+    run.notebook.note(epoch=None, micro_batch_size=None)
+    return history
+
+
+@contextmanager
+def _tightened(guard: OOMGuard, run: Run) -> Iterator[None]:
+    """Tells the guard what earlier deaths have ruled out, and notes what it tries now."""
+    policy = replace(guard.policy, headroom=max(guard.policy.headroom, run.orders.headroom))
+    sizes = (size for number, size in run.orders.fatal_sizes if number == run.fits)
+    with (
+        patched(guard, "policy", policy),
+        patched(guard, "_fatal_size", min(sizes, default=None)),
+        patched(guard, "_on_size", lambda size: run.notebook.note(micro_batch_size=size)),
+    ):
+        yield
+
+
+def _fit(run: Run, guard: OOMGuard, fit: Function, model: Model, arguments: _Arguments) -> Any:
+    keras, listed = keras_of(model), list(arguments["callbacks"])
+    if not any(isinstance(callback, keras.callbacks.History) for callback in listed):
+        listed.append(keras.callbacks.History())
+    others = [callback for callback in listed if callback is not guard]
+    start = State(
+        model=model_digest(model, arguments, others),
+        data=data_digest((arguments.get("x"), arguments.get("y"))),
+        epoch=arguments.get("initial_epoch", 0),
+    )
+    saved, state = run.folder.latest(run.fits) or (None, start)
+    events = []
+    if state.model != start.model:
+        run.folder.discard(first_fit=run.fits)
+        saved, state, events = None, start, ["another-model"]
+
+    caveats: list[Caveat] = []
+    changes: _Arguments = {}
+    if state.has_weights:
+        run.has_resumed = True
+        _build(fit, model, arguments, guard)
+        if not state.finished:
+            changes, caveats = catch_up(model, arguments, state.epoch - start.epoch)
+        if state.data != start.data:
+            caveats.append(caveat("resumed-data", reason="the script has made other arrays"))
+        # Keras still ends a finished `fit` itself, for example by restoring the best weights.
+        changes["initial_epoch"] = arguments.get("epochs", 1) if state.finished else state.epoch
+        events = ["fit-finished" if state.finished else "fit-resumed"]
+
+    def announce(reporter: Reporter) -> None:
+        for code in events:
+            reporter.event(code, fit=run.fits, epoch=state.epoch, folder=run.folder.path)
+        reporter.caveats(*caveats)
+
+    doubts = list(data_caveats(model, arguments)) if run.has_resumed else []
+    backup = Backup(run, guard, others, state, saved, announce, doubts)
+    callbacks = [_opening(run, model, state), *listed, backup]
+    with ExitStack() as stack:
+        for callback, callback_state in zip(others, state.callbacks, strict=False):
+            stack.enter_context(backups.earlier_rows(callback, callback_state))
+        return fit(model, **{**arguments, **changes, "callbacks": callbacks})
+
+
+def _opening(run: Run, model: Model, state: State) -> Callback:
+    """Returns a callback to go first. It notes the epoch before any other can die in it."""
+
+    def supply_last_logs(logs: dict[str, Any]) -> None:
+        if state.finished:  # Keras has none, since no epoch ran.
+            logs.update(backups.decoded(state.logs))
+
+    return keras_of(model).callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, _: run.notebook.note(epoch=epoch + 1),
+        on_train_end=supply_last_logs,
+    )
+
+
+def _build(fit: Function, model: Model, arguments: _Arguments, guard: OOMGuard) -> None:
+    """Trains on one batch, whose effect the backup then replaces.
+
+    That creates every weight, metric and optimizer slot as the real run would, in a model with
+    several optimizers too, and where the guard's plan puts them.
+    """
+    if model.train_function is not None:
+        return
+
+    def stop(batch: int, logs: object) -> None:
+        model.stop_training = True
+
+    callbacks = [guard, keras_of(model).callbacks.LambdaCallback(on_train_batch_end=stop)]
+    one_batch = {"initial_epoch": 0, "epochs": 1, "verbose": 0, "callbacks": callbacks}
+    fit(model, **{**arguments, **one_batch, "validation_data": None, "validation_split": 0.0})
