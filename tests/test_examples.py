@@ -29,7 +29,7 @@ def test_example_splits_and_learns(example):
     output = output_of(example)
     first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+)", output).groups())
 
-    assert "samples at a time" in output.splitlines()[1]
+    assert "samples at a time" in output
     assert last < first / 2
 
 

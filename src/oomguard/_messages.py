@@ -24,6 +24,12 @@ EVENTS = {
         "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
         "times as long",
     ),
+    "planned-offload": (
+        "offload",
+        INFO,
+        "training needs about {need} with {free} free; keeping {what} in host memory",
+    ),
+    "offload-after-oom": ("offload", WARNING, "memory has run out; keeping {what} in host memory"),
     "fixed-size": ("split", WARNING, "`model_fn` needs a fixed batch size; {how}"),
     "retry": (
         "split",

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.jobs import KERAS3, REACTIVE, Job, compiled, flat, keras, lay
 from tests.support.memory import CAPPED_CPU, MIB
 
 DEPTH, WEIGHTS_MIB = 12, 12
+NO_OFFLOAD = oomguard.Policy(offload=False)
 SGD_SLOTS_MIB = 0 if KERAS3 else WEIGHTS_MIB  # Keras 2 keeps momentums even when it uses none.
 
 
@@ -41,7 +43,9 @@ def adam():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", [None, REACTIVE], ids=["ahead", "reactive"])
+@pytest.mark.parametrize(
+    "policy", [NO_OFFLOAD, replace(REACTIVE, offload=False)], ids=["ahead", "reactive"]
+)
 def test_a_job_that_plain_finishes_runs_with_no_memory_for_the_gradients(policy, pool):
     job = Job(deep(sgd), rows(4), {"epochs": 1})
     budget = 1.75 * WEIGHTS_MIB + SGD_SLOTS_MIB
@@ -82,9 +86,10 @@ def test_slots_that_cannot_fit_are_never_allocated(pool):
     model = Job(deep(adam)).model()
     before = flat(model.weights)
     with pool.leaving(2 * WEIGHTS_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
-        oomguard.fit(model, **rows(4)(), verbose=0)
+        oomguard.fit(model, **rows(4)(), verbose=0, policy=NO_OFFLOAD)
 
     assert caught.value.report.failed_allocations == 0
+    assert "Policy(offload=True)" in str(caught.value)
     assert "Adam" in str(caught.value) and not optimizers.is_built(model.optimizer)
     np.testing.assert_array_equal(flat(model.weights), before)
     model.fit(**rows(4)(), verbose=0)
@@ -132,16 +137,18 @@ def test_an_update_that_does_not_fit_is_blamed_and_the_limit_advised_works():
         return isolation.isolated(one_large_layer, env=cap)
 
     causes, texts = zip(under(175), under(205), strict=True)
-    [advised] = {limit for text in texts for limit in re.findall(r"(\d+)MiB", text)}
+    # Each error gives one limit. The allocator's padding is in use too, so the two may differ.
+    [first], [second] = (set(re.findall(r"(\d+)MiB", text)) for text in texts)
 
     assert causes == ("model-too-large",) * 2
     assert not any("sample" in text for text in texts)
-    assert under(advised).failed_allocations == 0
+    assert under(min(first, second)).failed_allocations == 0
 
 
 @pytest.mark.slow
 def test_slots_that_fail_leave_the_optimizer_unbuilt(pool, tmp_path, monkeypatch):
-    monkeypatch.setattr(StepCosts, "_slots_and_update", (0, 0))  # As if memory went meanwhile.
+    # As if the memory had gone between the plan and the slots.
+    monkeypatch.setattr(StepCosts, "variables", lambda *_: -(2**30))
     model = Job(deep(keras.optimizers.Adam)).model()
 
     @oomguard.step(model.optimizer)

@@ -20,13 +20,20 @@ class Formula(Costs):
     slots: int = 0
     gradients: int = 0
     sample: int | None = 10
+    host_budget: int = 0
 
     @property
     def guard_overhead(self):
         return self.gradients
 
     def variables(self, plan):
-        return self.slots
+        return self.slots - plan.offload.slot_bytes
+
+    def slot_sizes(self, plan):
+        return [self.slots // 4] * 4
+
+    def host(self, plan):
+        return plan.offload.slot_bytes
 
     def step(self, plan):
         if self.sample is None:
@@ -48,13 +55,14 @@ def situation(costs, budget, step, policy=None):
 amounts = st.integers(0, 2000)
 situations = st.builds(
     situation,
-    st.builds(Formula, amounts, amounts, st.none() | amounts),
+    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts),
     st.integers(0, 20_000),
     st.builds(
         StepTraits,
         batch_size=st.integers(1, 300),
         split=st.sampled_from(Split),
         why_not_split=st.sampled_from([None, None, "it is stateful"]),
+        why_not_offload=st.sampled_from([None, "it runs eagerly"]),
         can_accumulate=st.booleans(),
         must_accumulate=st.booleans(),
         can_run_unguarded=st.booleans(),
@@ -69,6 +77,7 @@ situations = st.builds(
         min_batch_size=st.integers(1, 20),
         min_scale=st.just(1.0) | st.floats(0.05, 1),
         cpu_fallback=st.booleans(),
+        offload=st.booleans(),
     ),
 )
 
@@ -83,7 +92,8 @@ def attempts(now):
             step = replace(now.step, cpu_fallback=True, host_budget=None)
             now = replace(now, step=step, budget=now.step.host_budget)
         else:
-            now = replace(now, failed=[*now.failed, plan])
+            step = replace(now.step, offloaded=plan.offload.slot_bytes)
+            now = replace(now, step=step, failed=[*now.failed, plan])
 
 
 @thorough
@@ -105,6 +115,8 @@ def test_it_respects_the_policy_and_the_step(start):
         assert (1 if step.why_not_downscale else policy.min_scale) <= plan.scale <= 1
         assert not plan.cpu_fallback or (policy.cpu_fallback and step.host_budget is not None)
         assert plan.guarded or (step.can_run_unguarded and not is_split)
+        assert not plan.offload or (policy.offload and plan.guarded and not step.why_not_offload)
+        assert plan.offload.slot_bytes <= start.memory.costs.host_budget
         assert not (is_split and step.why_not_split)
         if is_split:
             wanted = policy.accumulate or step.must_accumulate
@@ -181,3 +193,12 @@ def test_an_update_that_does_not_fit_is_not_blamed_on_the_batch():
     stop = next_plan(situation(Formula(slots=500, gradients=400), 1000, StepTraits(batch_size=8)))
 
     assert (stop.update, stop.budget_needed) == (800, 500 + math.ceil(800 / 0.9))
+
+
+def test_only_as_many_slots_are_offloaded_as_the_whole_batch_needs():
+    costs = Formula(slots=4000, gradients=100, sample=50, host_budget=10**6)
+    step = StepTraits(batch_size=8, why_not_offload=None)
+    plans = [next_plan(situation(costs, budget, step)) for budget in (4600, 3600, 2000, 600)]
+
+    assert [plan.offload.slot_bytes for plan in plans] == [0, 1000, 3000, 4000]
+    assert {plan.micro_batch_size for plan in plans} == {8}

@@ -1,8 +1,9 @@
 """Telling the user about each change of plan, in one line."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
@@ -22,6 +23,7 @@ class Announcer:
         self._count_by_shape: dict[Hashable, int] = {}
         self._announced_counts: set[int] = set()
         self._announced_slowdown = 0.0
+        self._announced_offload = Offload()
 
     def adopted(self, plan: Plan, now: Situation, shape: Hashable = None) -> None:
         size, event = now.step.batch_size, self._reporter.event
@@ -30,15 +32,17 @@ class Announcer:
             self._count_by_shape.clear()
         before, self._count_by_shape[shape] = self._count_by_shape.get(shape, 1), count
 
+        if plan.offload > self._announced_offload:
+            self._offloading(plan, now)
         if not plan.guarded:
             copies = format_size(now.memory.costs.guard_overhead)
             reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
             self._reporter.event_once("unguarded", reason=reason)
-        elif plan.recompute:
+        elif plan.recompute and plan.recompute.evicts:
             self._recomputing(plan.recompute, now, how)
         elif now.step.why_not_split:
             return
-        elif now.failed_sizes:
+        elif now.failed_sizes and count > 1:
             event("split-after-oom", failed=min(now.failed_sizes), how=how)
         elif count < before:
             event("grow", size=size, how=how)
@@ -50,6 +54,18 @@ class Announcer:
             else:
                 event("like-a-failed-batch", size=size, how=how)
         self._announced_counts.add(count)
+
+    def _offloading(self, plan: Plan, now: Situation) -> None:
+        offload = self._announced_offload = plan.offload
+        moved = [f"{format_size(offload.slot_bytes)} of optimizer slots"] * bool(offload.slot_bytes)
+        if offload.gradients:
+            moved.append(f"{format_size(now.memory.costs.gradients)} of gradients")
+        if now.failed:
+            self._reporter.event("offload-after-oom", what=" and ".join(moved))
+        else:
+            need = format_size(now.memory.estimate(replace(now.smallest, offload=Offload())))
+            free = format_size(now.budget)
+            self._reporter.event("planned-offload", need=need, free=free, what=" and ".join(moved))
 
     def _recomputing(self, schedule: Schedule, now: Situation, how: str) -> None:
         if not now.failed and schedule.slowdown <= self._announced_slowdown * _NOTABLY_SLOWER:

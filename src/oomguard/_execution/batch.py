@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.data import host_tensor
+from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._execution.signature import TENSORS, Signature, spec_of
 from oomguard._planning.sizes import even_bounds
 from oomguard._types import AnyTensor, Nest, Shape

@@ -1,5 +1,6 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
+import operator
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -14,6 +15,8 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.loss_factors import FACTORS_SPEC, loss_factors
 from oomguard._execution.microbatch.accumulation import Accumulation
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
+from oomguard._execution.offload.slots import place, slots_created_on_host, slots_of
+from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
@@ -24,7 +27,7 @@ from oomguard._execution.update import cut_short_on_oom, trace_update
 from oomguard._footprint.peak import FunctionSizer
 from oomguard._messages import Caveat
 from oomguard._planning.calibration import Calibration
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.sizes import even_bounds, micro_batch_count
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
@@ -46,6 +49,7 @@ class Executor:
         self._has_fixed_shapes = False
         self._recomputations: dict[TracedStep, Recomputation] = {}
         self._schedules_run: set[Schedule | None] = set()
+        self._slot_handles: list[tf.Tensor] = []
         self.split_caveats: list[Caveat] = []
 
     def run(self, plan: Plan, batch: Batch) -> Nest:
@@ -59,11 +63,11 @@ class Executor:
         if plan.micro_batch_size < batch.size or (
             peers_may_split and traces.deferred.ends_with_updates
         ):
-            return self.apply(self.compute(plan, batch))
-        if plan.recompute:
+            return self.apply(self.compute(plan, batch), plan)
+        if plan.recompute or plan.offload:
             with Snapshot(traces.whole.written).restored_on_error():
                 result = traces.whole(batch.tensors, loss_factors())
-            return self.apply(result) if traces.whole.calls else result.outputs
+            return self.apply(result, plan) if traces.whole.calls else result.outputs
         if fixed := self._fixed.pop(batch.shapes, None):
             outputs = fixed(batch)
             self._fixed[batch.shapes] = fixed  # Only now: after a failure, its constants can go.
@@ -128,7 +132,7 @@ class Executor:
             with before.restored_on_error():
                 result = trace(part.tensors, loss_factors())
             if is_healthy(trace, result):
-                return self.apply(result) if trace.calls else result.outputs
+                return self.apply(result, plan) if trace.calls else result.outputs
             before.restore()
             starts = range(0, batch.size, plan.micro_batch_size)
             refuse_if_split_is_to_blame(self.traces, batch, list(pairwise([*starts, batch.size])))
@@ -150,12 +154,13 @@ class Executor:
                 result, _ = self.accumulation(batch, count)
             return result
 
-    def apply(self, result: StepResult) -> Nest:
+    def apply(self, result: StepResult, plan: Plan) -> Nest:
         """Makes the update that `compute` left out, and returns the step's outputs."""
         if self.traces.deferred.calls:
+            update = self.streamed_update if plan.offload else self.update
             # Keras 2's SGD multiplies its slots by zero, which would fold into a copy of each.
             with cut_short_on_oom(), without_constant_folding():
-                self.update(result.gradients)
+                update(result.gradients)
         return result.outputs
 
     def dry_run_unguarded(self, batch: Batch) -> None:
@@ -163,11 +168,12 @@ class Executor:
         with Snapshot(self.traces.deferred.written).restored():
             self._without_gradients(batch.tensors, loss_factors())
 
-    def build_slots(self) -> bool:
+    def build_slots(self, *, on_host: bool = False) -> bool:
         """Allocates the optimizers' slots. Returns whether the step must now be traced again."""
         trace = self.traces.deferred
-        for call in trace.calls:
-            optimizers.build(call.optimizer, call.variables)
+        with slots_created_on_host(self.step.device) if on_host else nullcontext():
+            for call in trace.calls:
+                optimizers.build(call.optimizer, call.variables)
         if trace.rescaling.holds_constant_scale:
             # The loss scale has only now become a variable, so the step must be traced again.
             for owner, name in (
@@ -178,12 +184,34 @@ class Executor:
                 vars(owner).pop(name, None)
         return trace.rescaling.holds_constant_scale
 
-    def fix_shapes(self, batch: Batch) -> None:
+    def slots(self) -> list[tf.Variable]:
+        """Returns those that offload may move. A strategy's are copied to every replica."""
+        return [] if self.step.local_replicas or self.step.eager else slots_of(self.step.optimizers)
+
+    def place_slots(self, offload: Offload) -> bool:
+        """Returns whether any has changed its device, which outdates every trace that uses it."""
+        self.forget_moved_slots()
+        place(self.slots(), offload.slot_bytes, self.step.device)
+        return self.forget_moved_slots()
+
+    def forget_moved_slots(self) -> bool:
+        handles = [slot.handle for slot in self.slots()]
+        if have_moved := any(map(operator.is_not, handles, self._slot_handles)):
+            self._fixed.clear()
+            vars(self.traces).pop("as_written", None)
+            for name in ("update", "streamed_update", "_transaction"):
+                vars(self).pop(name, None)
+        self._slot_handles = handles
+        return have_moved
+
+    def fix_shapes(self, plan: Plan, batch: Batch) -> None:
         """Traces the step once more, for whole batches like this one. Later calls do nothing.
 
         Without XLA, an unknown batch size costs a recurrent model about a tenth of its speed.
         """
         step, traces = self.step, self.traces
+        if not plan.guarded or plan.recompute or plan.offload:
+            return
         if self._has_fixed_shapes or step.eager or step.jit_compile or traces.has_peers:
             return
         self._has_fixed_shapes = True
@@ -209,7 +237,14 @@ class Executor:
     def update(self) -> ConcreteFunction:
         """A function of the flat gradients. Tracing it allocates the optimizer's slots."""
         self.build_slots()
+        self.forget_moved_slots()
         return trace_update(self.traces.deferred)
+
+    @cached_property
+    def streamed_update(self) -> StreamedUpdate:
+        with TRACING:
+            step = self.step
+            return StreamedUpdate(self.update, self.slots(), step.device, step.jit_compile)
 
     @cached_property
     def _transaction(self) -> Transaction:

@@ -25,7 +25,7 @@ from oomguard._images.scale import Scale
 from oomguard._images.scaling import NEEDS_A_BUILDER, Scaling
 from oomguard._messages import Caveat, caveat
 from oomguard._planning.calibration import has_eased, is_worth_switching
-from oomguard._planning.plan import Plan, Stop
+from oomguard._planning.plan import Offload, Plan, Stop
 from oomguard._planning.planner import allow_inexact, next_plan, stop_for, why_it_does_not_fit
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
@@ -66,6 +66,9 @@ class GuardedStep:
 
     Args:
         executors: Carries traces from one run to the next.
+
+    Attributes:
+        slots_have_moved: Whether slots have changed their device. The caller may reset it.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class GuardedStep:
         self._announcer = Announcer(self.reporter)
         self._adopted: dict[Hashable, _Adopted] = {}
         self._largest_batch = 0
+        self.slots_have_moved = False
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
         """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
@@ -103,7 +107,9 @@ class GuardedStep:
                         self._downscale(chosen, now, data)
                         continue
                     # Only now, so that the plan can say where they go.
-                    if not self.step.eager and executor.build_slots() and chosen.recompute:
+                    on_host = chosen.offload.slot_bytes > 0
+                    is_stale = not self.step.eager and executor.build_slots(on_host=on_host)
+                    if is_stale and chosen.recompute:
                         continue  # Its schedule is for the trace that has just been replaced.
                     plan = chosen if failed else executor.keeping_draws(chosen, batch)
                     adopted = self._adopt(key, executor, plan, now, batch)
@@ -174,6 +180,7 @@ class GuardedStep:
     def _adopt(
         self, key: Hashable, executor: Executor, plan: Plan, now: Situation, batch: Batch
     ) -> _Adopted:
+        self._place_slots(executor, plan.offload)
         if not plan.guarded:
             executor.dry_run_unguarded(batch)
         if executor.traces.waits_for_peers:
@@ -189,12 +196,19 @@ class GuardedStep:
         variables = now.memory.variables(plan) or 0
         is_plain = plan.guarded and not plan.recompute
         is_estimated = is_plain and now.policy.plan_ahead and now.memory.step(plan) is not None
-        if is_estimated and plan == now.whole:
+        if is_estimated and plan == now.whole and not plan.offload:
             executor.calibration.note_fit(batch.shapes_at(batch.size), now.peak(plan) - variables)
         if len(self._adopted) == _MOST_SHAPES:
             self._adopted.clear()
         self._adopted[key] = _Adopted(executor, plan, now.budget - variables, is_estimated)
         return self._adopted[key]
+
+    def _place_slots(self, executor: Executor, offload: Offload) -> None:
+        self.slots_have_moved |= executor.place_slots(offload)
+        if offload.slot_bytes != self._history.offloaded:
+            # Other plans, and the failures that shaped them, had another amount of free memory.
+            self._history.offloaded, self._adopted = offload.slot_bytes, {}
+            self._history.forget_failures(math.inf)
 
     def _run(self, adopted: _Adopted, batch: Batch, done: _Done) -> Nest:
         executor, plan, size = adopted.executor, adopted.plan, adopted.plan.micro_batch_size
@@ -206,8 +220,8 @@ class GuardedStep:
         if plan.accumulate and not done:
             if size < batch.size:
                 self._check_exactness(executor, batch, size)
-            elif adopted.runs == _RUNS_WORTH_A_TRACE and plan.guarded and not plan.recompute:
-                executor.fix_shapes(batch)
+            elif adopted.runs == _RUNS_WORTH_A_TRACE:
+                executor.fix_shapes(plan, batch)
             return self._run_as_one_update(executor, plan, batch)
 
         is_nested = executor.traces.deferred.updates_by_itself

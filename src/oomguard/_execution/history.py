@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from oomguard._execution.batch import Batch
 from oomguard._execution.costs import StepCosts
 from oomguard._execution.executor import Executor
+from oomguard._execution.offload.slots import is_on_host, why_not_offload_from
 from oomguard._images.scaling import Scaling
 from oomguard._messages import Caveat, caveat
 from oomguard._planning.calibration import Failure, failed_pool, failed_size, has_eased
@@ -24,12 +25,14 @@ class History:
 
     Attributes:
         why_not_split: Why micro-batches have turned out to be unusable, if they have.
+        offloaded: The bytes of slots that this run keeps on the host.
     """
 
     def __init__(self, policy: Policy, scaling: Scaling, reporter: Reporter) -> None:
         self._policy, self._scaling, self._reporter = policy, scaling, reporter
         self._failures: list[Failure] = []
         self.why_not_split: str | None = None
+        self.offloaded = 0
 
     def situation(
         self, executor: Executor, batch: Batch, failed: Sequence[Plan], budget: int
@@ -39,7 +42,8 @@ class History:
         is_settled = not (failed or (ruled_out and ruled_out <= batch.size)) and (
             step.eager or executor.calibration.surely_fits(batch.shapes_at(batch.size), budget)
         )
-        if is_settled:  # Sizing takes time, and looking into an eager step takes a run of it.
+        # Sizing takes time, and looking into an eager step takes a run of it.
+        if is_settled and not any(is_on_host(slot, step.device) for slot in executor.slots()):
             traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
             return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
         traits = StepTraits(
@@ -48,6 +52,8 @@ class History:
             why_split_is_inexact=lambda: self.why_split_is_inexact(executor),
             # Peers count the runs of a step that they take part in, so it gets only one.
             can_recompute=step.phase == "train" and not (step.eager or traces.waits_for_peers),
+            why_not_offload=_why_not_offload(executor),
+            offloaded=self.offloaded,
             can_accumulate=not traces.deferred.updates_by_itself,
             # Peers would wait for ever for updates that one of them does not make.
             must_accumulate=step.has_peers or step.phase != "train",
@@ -62,7 +68,7 @@ class History:
 
     def memory_model(self, executor: Executor, batch: Batch, budget: int) -> MemoryModel:
         scale, can_rebuild = self._scaling.factor, self._scaling.rebuild is not None
-        costs = StepCosts(executor, batch, scale, budget, can_rebuild, self._policy.offload)
+        costs = StepCosts(executor, batch, scale, budget, can_rebuild, self._policy)
         return MemoryModel(costs, batch.size, self._policy.headroom, self._reporter.no_estimate)
 
     def why_split_is_inexact(self, executor: Executor) -> Caveat | None:
@@ -93,3 +99,14 @@ class History:
         if executor.step.is_validation:
             return "validation keeps the size that training uses"
         return self._scaling.why_not_downscale(batch.data)
+
+
+def _why_not_offload(executor: Executor) -> str | None:
+    step, traces = executor.step, executor.traces
+    if step.local_replicas or traces.has_peers:
+        return "the step runs under a distribution strategy or Horovod"
+    if step.eager:
+        return "the step runs eagerly"
+    if not traces.whole.calls:
+        return "the step does not end with an optimizer's update"
+    return why_not_offload_from(step.device)

@@ -1,6 +1,6 @@
 """Describing a traced step to the scheduler, with the sizes and durations of the memory model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
@@ -36,11 +36,14 @@ class StepGraph:
         """A TF1 loop is many operations, and they work only within one function."""
         return not any(node.op in _TF1_CONTROL_FLOW for node in self.nodes)
 
-    def dataflow(self, sized: Sized) -> Dataflow:
+    def dataflow(self, sized: Sized, exported: Collection[int] = ()) -> Dataflow:
         """Returns the step as numbers, with the shapes of `sized`.
 
         Nodes that cost nothing, such as small constants and reshapes, are left out: each stage runs
         its own copy. Whatever reads their results counts as reading what they read.
+
+        Args:
+            exported: The positions of the step's outputs that go to the host.
         """
         timeline = Timeline(sized)
         scratch = timeline.scratch_by_node()
@@ -71,10 +74,13 @@ class StepGraph:
                     name=f"{node.name} ({node.op})",
                 )
             )
+        leaving = {self._numbers.get(self.program.outputs[place]) for place in exported}
+        returned = {self._numbers[tensor] for tensor in results}
         return Dataflow(
             operations,
             sizes,
-            results={self._numbers[tensor] for tensor in results},
+            results=returned - leaving,
+            exported=returned & leaving,
             movable={number for number in sizes if self.tensors[number].dtype.is_floating},
             copy_cost=_COPY_COST_ON_CPU if runs_on_cpu() else _COPY_COST_ON_GPU,
         )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
-from oomguard._graph.walk import reach
+from oomguard._graph.walk import each_after_its_needs, reach
 from oomguard._types import ConcreteFunction
 
 
@@ -33,18 +33,13 @@ def in_order(operations: Collection[tf.Operation]) -> list[tf.Operation]:
 
     The two orders differ: a loop gains inputs when its gradient is traced.
     """
+
+    def needs(op: tf.Operation) -> list[tf.Operation]:
+        earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        return [other for other in reversed(earlier) if other in operations]
+
     traced = next(iter(operations)).graph.get_operations() if operations else []
-    pending = [(op, False) for op in reversed(traced) if op in operations]
-    ordered, seen = [], set()
-    while pending:
-        op, is_ready = pending.pop()
-        if is_ready:
-            ordered.append(op)
-        elif op not in seen:
-            seen.add(op)
-            earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-            pending += [(op, True), *((other, False) for other in earlier if other in operations)]
-    return ordered
+    return each_after_its_needs((op for op in traced if op in operations), needs)
 
 
 def replay(

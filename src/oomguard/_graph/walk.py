@@ -1,7 +1,7 @@
 """Following the edges of a graph."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
@@ -45,6 +45,22 @@ def reach(
             found.add(vertex)
             pending += neighbours(vertex)
     return found
+
+
+def each_after_its_needs(
+    ends: Iterable[_Vertex], needs: Callable[[_Vertex], Sequence[_Vertex]]
+) -> list[_Vertex]:
+    """Returns `ends` in their order, and what they need as late as it can be."""
+    pending = [(end, False) for end in ends][::-1]
+    ordered, seen = [], set()
+    while pending:
+        vertex, is_ready = pending.pop()
+        if is_ready:
+            ordered.append(vertex)
+        elif vertex not in seen:
+            seen.add(vertex)
+            pending += [(vertex, True), *((need, False) for need in reversed(needs(vertex)))]
+    return ordered
 
 
 def consumers(op: tf.Operation) -> list[tf.Operation]:

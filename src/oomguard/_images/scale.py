@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.data import host_tensor
+from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._types import AnyTensor, Array, Nest
 
 ImageSize = tuple[int, int]

@@ -1,7 +1,7 @@
 """How much memory a plan needs. Sizes are bytes beyond what is in use between steps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
@@ -35,15 +35,17 @@ class Costs:
     """An integration's estimates for one batch, with no margin. None stands for "unknown".
 
     Attributes:
+        gradients: The size of one copy of them.
         guard_overhead: The most that guarding adds to the unguarded step.
-        checkpoint_budget: The host memory in which a schedule may keep checkpoints.
+        host_budget: The host memory that checkpoints, slots and gradients may take.
     """
 
+    gradients = 0
     guard_overhead = 0
-    checkpoint_budget = 0
+    host_budget = 0
 
     def variables(self, plan: Plan) -> int | None:
-        """The weights and optimizer slots that are not allocated yet."""
+        """The weights and slots that must be allocated, less the slots that leave the device."""
         return 0
 
     def step(self, plan: Plan) -> StepPeak | None:
@@ -53,6 +55,14 @@ class Costs:
     def update(self, plan: Plan) -> int | None:
         """The optimizer's update: every gradient, and its temporaries."""
         return None
+
+    def slot_sizes(self, plan: Plan) -> Sequence[int] | None:
+        """The bytes of each slot that could be offloaded."""
+        return ()
+
+    def host(self, plan: Plan) -> int | None:
+        """The host memory that the plan's offload takes."""
+        return 0
 
     def freed_early(self, plan: Plan) -> int:
         """The gradients that an unguarded step can apply and free before the last one exists."""
@@ -88,6 +98,8 @@ class MemoryModel:
         self.variables = _or_unknown(costs.variables, on_unknown)
         self.step = _or_unknown(costs.step, on_unknown)
         self.update = _or_unknown(costs.update, on_unknown)
+        self.slot_sizes = _or_unknown(costs.slot_sizes, on_unknown)
+        self.host = _or_unknown(costs.host, on_unknown)
         self._on_unknown = on_unknown
         self._scheduler = _or_unknown(costs.scheduler, on_unknown)
         self._freed_early = _or_unknown(costs.freed_early, on_unknown)
@@ -123,7 +135,7 @@ class MemoryModel:
         def cheapest(scheduler: Scheduler) -> Plan | None:
             free, beside = budget - (self.variables(plan) or 0), self.costs.beside_schedule(plan)
             limit = int(min(free / self._margin - beside, most))
-            schedule = scheduler.cheapest(limit, self.costs.checkpoint_budget)
+            schedule = scheduler.cheapest(limit, self._checkpoint_budget(plan))
             return replace(plan, recompute=schedule) if schedule else None
 
         return self._ask_scheduler(plan, cheapest)
@@ -131,12 +143,15 @@ class MemoryModel:
     def tightest(self, plan: Plan) -> Plan | None:
         """Returns `plan` with the recomputation that needs the least memory."""
         return self._ask_scheduler(
-            plan, lambda it: replace(plan, recompute=it.tightest(self.costs.checkpoint_budget))
+            plan, lambda it: replace(plan, recompute=it.tightest(self._checkpoint_budget(plan)))
         )
 
     def bottleneck(self, plan: Plan) -> Bottleneck | None:
         """Returns the operation that no schedule for `plan` can go below."""
         return self._ask_scheduler(plan, lambda it: it.flow.bottleneck)
+
+    def _checkpoint_budget(self, plan: Plan) -> int:
+        return max(self.costs.host_budget - (self.host(plan) or 0), 0)
 
     def _ask_scheduler(self, plan: Plan, ask: Callable[[Scheduler], _Answer]) -> _Answer | None:
         scheduler = self._scheduler(plan)

@@ -7,6 +7,22 @@ from dataclasses import dataclass
 from oomguard._planning.recompute.schedule import Schedule
 
 
+@dataclass(frozen=True, order=True)
+class Offload:
+    """What is kept in host memory. It is false if nothing is.
+
+    Attributes:
+        slot_bytes: How much of the optimizer's slots, the largest first.
+        gradients: Whether each gradient goes there as it is produced.
+    """
+
+    slot_bytes: int = 0
+    gradients: bool = False
+
+    def __bool__(self) -> bool:
+        return self.gradients or self.slot_bytes > 0
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a batch runs.
@@ -17,7 +33,8 @@ class Plan:
         guarded: Whether a failed attempt can be undone, which takes a copy of the gradients.
         scale: The side of the images, as a share of the original.
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
-        recompute: How activations are recomputed in the backward pass, if they are.
+        recompute: How the step runs in stages, to recompute activations or to offload gradients.
+        offload: What is kept in host memory.
     """
 
     micro_batch_size: int
@@ -26,6 +43,7 @@ class Plan:
     scale: float = 1.0
     cpu_fallback: bool = False
     recompute: Schedule | None = None
+    offload: Offload = Offload()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +84,8 @@ class StepTraits:
         why_split_is_inexact: Returns why micro-batches would change the result, if they would.
             That may take a while, so a batch that fits whole does not ask.
         can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
+        why_not_offload: Why its slots and gradients must stay on the device, if they must.
+        offloaded: The bytes of slots that this run keeps on the host already.
         can_accumulate: Whether its update can be deferred until the last micro-batch.
         must_accumulate: Whether `Policy.accumulate` is overruled, as when replicas update together.
         can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
@@ -82,6 +102,8 @@ class StepTraits:
     why_not_split: str | None = None
     why_split_is_inexact: Callable[[], str | None] = lambda: None
     can_recompute: bool = False
+    why_not_offload: str | None = "this entry point makes its own updates"
+    offloaded: int = 0
     can_accumulate: bool = True
     must_accumulate: bool = False
     can_run_unguarded: bool = False

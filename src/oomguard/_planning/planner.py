@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help
 from oomguard._planning.plan import Plan, Stop
 from oomguard._planning.remedies import REMEDIES, cpu_fallback
 from oomguard._planning.situation import Situation
@@ -46,7 +47,7 @@ def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     """Says what does not fit, how much memory would be enough, and what else would help."""
     memory, smallest = now.memory, now.smallest
     recomputing = map(memory.tightest, now.exact_bases) if now.can_recompute else ()
-    plans = [smallest, now.whole, *filter(None, recomputing)]
+    plans = [smallest, now.whole, *filter(None, recomputing), *leanest_offloads(now)]
     step, needed = memory.step(smallest), min(map(memory.peak, plans))
     return Stop(
         micro_batch_size=smallest.micro_batch_size,
@@ -74,6 +75,8 @@ def _advice(now: Situation) -> Iterator[str]:
             )
         elif step.can_recompute and not policy.recompute:
             yield "Allow activations to be recomputed, with Policy(recompute=True)."
+    if now.update_is_tight and (reason := why_offload_was_no_help(now)):
+        yield reason
     if policy.min_scale < 1 and policy.require_exact:
         yield "The images were not downscaled, because of Policy(require_exact=True)."
     elif policy.min_scale < 1:

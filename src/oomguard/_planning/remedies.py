@@ -1,9 +1,9 @@
 """The remedies, in the order in which they are tried. Each returns a plan, or None to pass."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
+from oomguard._planning.offload import Remedy, with_gradients_offloaded, with_slots_offloaded
 from oomguard._planning.plan import Plan
 from oomguard._planning.situation import Situation
 
@@ -39,6 +39,19 @@ def exact_without_margin(now: Situation) -> Plan | None:
     if not now.avoids_splitting or (now.update_is_tight and unguarded(now)):
         return None
     return _whole_without_margin(now) or recompute_without_margin(now)
+
+
+def offload_slots(now: Situation) -> Plan | None:
+    return with_slots_offloaded(now, whole_batch, micro_batches, recompute)
+
+
+def offload_gradients(now: Situation) -> Plan | None:
+    return with_gradients_offloaded(now)
+
+
+def offload_as_well(now: Situation) -> Plan | None:
+    """A remedy that lacks a margin or changes the result, where it fits only with offload."""
+    return with_slots_offloaded(now, exact_without_margin, inexact_micro_batches, without_margin)
 
 
 def inexact_micro_batches(now: Situation) -> Plan | None:
@@ -134,15 +147,18 @@ def cpu_fallback(now: Situation) -> Plan | None:
     return replace(now.whole, cpu_fallback=True) if fits and now.policy.cpu_fallback else None
 
 
-REMEDIES: tuple[Callable[[Situation], Plan | None], ...] = (
+REMEDIES: tuple[Remedy, ...] = (
     whole_batch,
     micro_batches,
     recompute,
     exact_without_margin,
+    offload_slots,
+    offload_gradients,
     inexact_micro_batches,
     unguarded,
     without_margin,
     recompute_without_margin,
+    offload_as_well,
     downscale,
     against_the_estimate,
     cpu_fallback,

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from oomguard._planning.memory import MemoryModel
-from oomguard._planning.plan import Plan, Split, StepTraits
+from oomguard._planning.plan import Offload, Plan, Split, StepTraits
 from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._policy import Policy
 
@@ -40,6 +41,7 @@ class Situation:
             accumulate=accumulate or size == step.batch_size,
             scale=step.scale,
             cpu_fallback=step.cpu_fallback,
+            offload=Offload(step.offloaded),
         )
 
     @property
@@ -52,16 +54,18 @@ class Situation:
 
     @property
     def unguarded(self) -> Plan:
-        return replace(self.whole, guarded=False)
+        return replace(self.whole, guarded=False, offload=Offload())
 
     @property
     def failed_sizes(self) -> list[int]:
-        """The micro-batch sizes that have failed at the present scale and on the present device."""
+        """The micro-batch sizes that have failed at the present scale, device and offload."""
         here = self.step.scale, self.step.cpu_fallback
         return [
             plan.micro_batch_size
             for plan in self.failed
-            if plan.guarded and (plan.scale, plan.cpu_fallback) == here
+            if plan.guarded
+            and (plan.scale, plan.cpu_fallback) == here
+            and plan.offload.slot_bytes >= self.step.offloaded
         ]
 
     @cached_property
@@ -109,10 +113,31 @@ class Situation:
 
     def disproved_peak(self, plan: Plan) -> float:
         """Returns the lowest estimate that a real failure has shown to be too low for `plan`."""
-        peaks = [self.step.failed_pool, *(it.recompute.pool for it in self.failed if it.recompute)]
-        if plan.micro_batch_size not in self.sizes and (step := self.memory.step(plan)):
+        alike = [it for it in self.failed if it.offload >= plan.offload]
+        peaks = [self.step.failed_pool, *(it.recompute.pool for it in alike if it.recompute)]
+        has_failed = plan.micro_batch_size not in self.sizes and not plan.offload.gradients
+        if has_failed and (step := self.memory.step(plan)):
             peaks.append(step.live if step.live <= self.budget else None)
         return min(filter(None, peaks), default=math.inf)
+
+    @property
+    def can_offload(self) -> bool:
+        return self.policy.offload and not self.step.why_not_offload
+
+    @cached_property
+    def slot_levels(self) -> list[int]:
+        """The bytes of slots that could be on the host, from the present amount up to all."""
+        sizes = sorted(self.memory.slot_sizes(self.whole) or (), reverse=True)
+        return [level for level in accumulate([0, *sizes]) if level >= self.step.offloaded] or [0]
+
+    def host_has_room(self, plan: Plan) -> bool:
+        needed = self.memory.host(plan)
+        return needed is not None and needed <= self.memory.costs.host_budget
+
+    def with_offloaded(self, slot_bytes: int) -> "Situation":
+        """Returns the situation with more slots on the host, where earlier failures say little."""
+        step = replace(self.step, offloaded=slot_bytes, failed_size=None, failed_pool=None)
+        return self if slot_bytes == self.step.offloaded else replace(self, step=step)
 
     def peak(self, plan: Plan) -> int:
         return self.memory.peak(plan, with_step=self.policy.plan_ahead)

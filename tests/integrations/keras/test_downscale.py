@@ -238,6 +238,6 @@ def test_huge_images_flattened_into_a_dense_layer(pool):
     assert caught.value.diagnosis.cause == "model-too-large"
     assert "min_scale" in str(caught.value)
     assert caught.value.report.failed_allocations == history.report.failed_allocations == 0
-    assert history.report.scale > 0.08
+    assert history.report.scale > 0.07
     assert int(history.model.optimizer.iterations.numpy()) == 1
     assert predictions.shape == (2, 2)

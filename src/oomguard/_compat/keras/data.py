@@ -1,6 +1,5 @@
 """Keeping Keras' input arrays and predictions off the device."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -11,27 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._patching import intercepted
-from oomguard._types import AnyTensor, Array, Function
-
-# What TensorFlow's kernels expect of a buffer.
-_ALIGNMENT = 64
-
-
-def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
-    """Joins `parts` into a tensor that takes nothing from a GPU or from a capped CPU allocator."""
-    first = parts[0]
-    if not (first.ndim and first.size and first.dtype.kind in "iuf"):
-        with tf.device("CPU"):
-            return tf.constant(np.concatenate(parts) if first.ndim else first)
-    dtype = np.dtype(dtype or first.dtype.name)
-    shape = (sum(map(len, parts)), *first.shape[1:])
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    joined = np.concatenate(parts, out=memory[start : start + size].view(dtype).reshape(shape))
-    # Any other way in copies the buffer into the allocator's pool.
-    return tf.experimental.dlpack.from_dlpack(joined.__dlpack__())
+from oomguard._types import AnyTensor, Function
 
 
 def as_tensor(value: Any) -> Any:

@@ -36,6 +36,12 @@ def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     handle_data_util.copy_handle_data(source, target)
 
 
+def held_spec(handle: tf.Tensor) -> tf.TensorSpec:
+    """Returns the shape and type of the variable behind a symbolic handle."""
+    [held] = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorSpec(tf.TensorShape(held.shape), tf.as_dtype(held.dtype))
+
+
 def _functions_named(attributes: dict[str, tf.compat.v1.AttrValue]) -> Iterator[str]:
     for value in attributes.values():
         for function in (value.func, *value.list.func):

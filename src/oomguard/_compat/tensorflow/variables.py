@@ -68,3 +68,20 @@ def restore_value(variable: tf.Variable, value: tf.Tensor) -> tf.Operation | Non
 def local_variable(value: tf.Tensor) -> tf.Variable:
     """Returns a variable of any shape on the current device, which no strategy mirrors."""
     return ResourceVariable(value, shape=tf.TensorShape(None), trainable=False)
+
+
+def temporary_variable(value: tf.Tensor) -> tf.Variable:
+    """Returns a variable with `value`'s shape on the current device, which no strategy mirrors."""
+    return ResourceVariable(value, trainable=False)
+
+
+def move_variable(variable: tf.Variable, device: str) -> None:
+    """Gives `variable` storage on another device. It remains the same object, in checkpoints too.
+
+    Functions that were traced before still refer to the old storage. That is emptied, which frees
+    it, and makes them fail instead of training on stale values.
+    """
+    with tf.device(device):
+        moved = temporary_variable(shared_value(variable))
+    restore_value(variable, tf.zeros([0], variable.dtype))
+    variable._handle = moved.handle

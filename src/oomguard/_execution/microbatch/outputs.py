@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.data import host_tensor
+from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._execution.batch import concatenate
 from oomguard._types import AnyTensor, Nest
 

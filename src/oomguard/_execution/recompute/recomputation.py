@@ -1,6 +1,7 @@
 """The schedules of one traced step, and the functions that run them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from oomguard._execution.recompute.staged import StagedFunction
@@ -36,9 +37,19 @@ class Recomputation:
         graph, memory = self.graph, self._memory
         return Scheduler(lambda: graph.dataflow(memory.sized(shapes)), self.ready(shapes))
 
-    def ready(self, shapes: Sequence[Shape]) -> list[Schedule]:
+    def exporting(
+        self, shapes: Sequence[Shape], outputs: Collection[int], *, may_repeat: bool
+    ) -> Scheduler:
+        """As `scheduler`, for schedules that return the `outputs` at these places on the host."""
+        graph, memory = self.graph, self._memory
+        return Scheduler(
+            lambda: replace(graph.dataflow(memory.sized(shapes), outputs), may_repeat=may_repeat),
+            self.ready(shapes, exporting=True),
+        )
+
+    def ready(self, shapes: Sequence[Shape], *, exporting: bool = False) -> list[Schedule]:
         """Returns the schedules that have run on arguments no smaller, the latest first."""
-        earlier = reversed(self._sized_for.items())
+        earlier = [it for it in reversed(self._sized_for.items()) if it[0].exports == exporting]
         return [schedule for schedule, larger in earlier if all(map(_covers, larger, shapes))]
 
     def function_for(self, schedule: Schedule, shapes: Sequence[Shape]) -> StagedFunction:

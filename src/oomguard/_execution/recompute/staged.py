@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.data import host_tensor
 from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._footprint.program import Node, Tensor
 from oomguard._footprint.step_graph import StepGraph
@@ -74,25 +73,13 @@ class _StageFunction:
 
     def run(self, held: _Held) -> None:
         for tensor in self._fetched:
-            held[tensor] = _to_device(held[tensor])
+            held[tensor] = to_device(held[tensor])
         results = call_flat(self._function, [held[tensor] for tensor in self._inputs])
         held.update(zip(self._outputs, results or (), strict=True))
         for tensor in self._dropped:
             del held[tensor]
         for tensor in self._offloaded:
-            held[tensor] = _to_host(held[tensor])
-
-
-def _to_host(tensor: tf.Tensor) -> tf.Tensor:
-    bits = np.asarray(tensor).view(f"u{tensor.dtype.size}")  # NumPy does not know bfloat16.
-    with tf.device("CPU"):
-        return tf.bitcast(host_tensor([bits]), tensor.dtype)
-
-
-def _to_device(tensor: tf.Tensor) -> tf.Tensor:
-    moved = tf.identity(tensor)
-    # A CPU would read the tensor where it lies, and the cap on its memory would not count it.
-    return tf.raw_ops.DeepCopy(x=moved) if "CPU" in moved.device else moved
+            held[tensor] = to_host_memory(held[tensor])
 
 
 def _original(tensor: Tensor, parameters: dict[Tensor, tf.Tensor]) -> tf.Tensor:

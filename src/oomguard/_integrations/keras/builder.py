@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from oomguard._devices.configure import ensure_configured
 from oomguard._devices.memory import measure
+from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.stop import facts_of, stop_run
 from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.estimate import estimate
@@ -119,10 +120,12 @@ class Building:
         traits = StepTraits(
             batch_size=size,
             can_run_unguarded=True,
+            why_not_offload=why_not_offload_from(device.device),
             why_not_downscale=self._scaling.why_not_downscale(batch),
             host_budget=measure("CPU:0").available if "GPU" in device.device else None,
         )
         costs = _BuilderCosts(self._variables_near, self._activations)
+        costs.host_budget = spare_host_memory()
         memory = MemoryModel(costs, size, self._policy.headroom)
         return Situation((), memory, device.available, traits, self._policy)
 
@@ -186,21 +189,35 @@ class _BuilderCosts(Costs):
         self._at, self._activations = variables, activations
 
     def variables(self, plan: Plan) -> int:
-        return self._at(plan.scale).total - self._at(plan.scale).gradients
+        variables = self._at(plan.scale)
+        return variables.total - variables.gradients - plan.offload.slot_bytes
+
+    def slot_sizes(self, plan: Plan) -> list[int]:
+        return [self._at(plan.scale).optimizer_slots]
+
+    def host(self, plan: Plan) -> int:
+        return plan.offload.slot_bytes
 
     def step(self, plan: Plan) -> StepPeak | None:
         if self._activations is None:
             return None
-        gradients_and_sums = self._at(plan.scale).gradients * (2 if plan.guarded else 1)
+        gradients_and_sums = self._gradients(plan) * (2 if plan.guarded else 1)
         activations = self._activations * plan.scale**2 * FINAL_SIZE_UNCERTAINTY
         return StepPeak(gradients_and_sums + round(activations))
 
     def update(self, plan: Plan) -> int:
         temporaries = _UPDATE_TEMPORARIES * self._largest(plan) if plan.guarded else 0
-        return self._at(plan.scale).gradients + temporaries
+        slots = self._at(plan.scale).optimizer_slots
+        # The slots of one layer at a time come back for its update.
+        fetched = self._largest(plan) * slots // max(self._at(plan.scale).gradients, 1)
+        return self._gradients(plan) + temporaries + (fetched if plan.offload else 0)
 
     def freed_early(self, plan: Plan) -> int:
         return self._at(plan.scale).gradients - self._largest(plan)
+
+    def _gradients(self, plan: Plan) -> int:
+        """Once the model exists, its gradients can follow its slots to the host."""
+        return self._largest(plan) if plan.offload else self._at(plan.scale).gradients
 
     def _largest(self, plan: Plan) -> int:
         return max((layer.gradients for layer in self._at(plan.scale).layers), default=0)

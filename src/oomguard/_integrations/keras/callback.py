@@ -10,7 +10,12 @@ from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.configure import advise_if_unconfigured
 from oomguard._execution.monitor import Monitor
 from oomguard._images.scaling import TRAINED_SCALES, Scaling
-from oomguard._integrations.keras.steps import PHASES, GuardedFunction, why_unguardable
+from oomguard._integrations.keras.steps import (
+    PHASES,
+    GuardedFunction,
+    build_slots_that_cannot_fit,
+    why_unguardable,
+)
 from oomguard._policy import Policy, policy_or_default
 from oomguard._report import Report, Reporter
 from oomguard._types import Function, Model
@@ -55,6 +60,8 @@ class OOMGuard(CallbackForAnyKeras):
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._begin("train")
+        if self.policy.offload:
+            build_slots_that_cannot_fit(self.model)
         # From the start, so that an interrupted run has its report where it has its history.
         if history := getattr(self.model, "history", None):
             history.report = self.report
@@ -148,6 +155,8 @@ class OOMGuard(CallbackForAnyKeras):
         try:
             return guarded(source)
         finally:
+            if guarded.renews_function():
+                self._functions["train"] = self.model.train_function, guarded
             if self._scaling.scale and self._outermost == "train":
                 TRAINED_SCALES[self.model] = self._scaling.scale
 

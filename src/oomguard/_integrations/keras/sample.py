@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.data import host_tensor
+from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._types import Nest
 
 _ROWS = 2

@@ -9,7 +9,7 @@ from oomguard._compat.keras import models, optimizers
 from oomguard._compat.keras.version import keras_of
 from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import real_strategy
-from oomguard._devices.memory import training_device
+from oomguard._devices.memory import measure, training_device
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._diagnosis.facts import Facts
 from oomguard._errors import OutOfMemoryError
@@ -17,9 +17,16 @@ from oomguard._execution.batch import concatenate
 from oomguard._execution.guard import GuardedStep
 from oomguard._execution.microbatch.outputs import to_host
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.offload.slots import (
+    slots_created_on_host,
+    spare_host_memory,
+    why_not_offload_from,
+)
 from oomguard._execution.replicas import DistributedStep, why_unguardable_under
+from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Phase, Step
 from oomguard._execution.stop import facts_of
+from oomguard._footprint.peak import update_may_matter
 from oomguard._footprint.variables import size_model
 from oomguard._images.scaling import Scaling
 from oomguard._messages import caveat, logger
@@ -35,6 +42,22 @@ def why_unguardable(model: Model, mode: str) -> str | None:
         return f"the model has a `make_{mode}_function` of its own"
     strategy = real_strategy(model.distribute_strategy)
     return why_unguardable_under(strategy) if strategy else None
+
+
+def build_slots_that_cannot_fit(model: Model) -> None:
+    """Builds them on the host, before a callback that restores a backup does so on the device."""
+    if not model.built or optimizers.is_built(model.optimizer):
+        return
+    device, weights = _device_of(model), model.trainable_variables
+    is_plain = not (models.overrides(model, "train_step") or model.run_eagerly)
+    if not is_plain or real_strategy(model.distribute_strategy) or why_not_offload_from(device):
+        return
+    free, gradients = measure(device).available, size_of(list(map(optimizers.raw, weights)))
+    if update_may_matter(gradients, free):
+        slots = _model_facts(model, "train").get("optimizer_slots") or 0
+        if free < slots <= spare_host_memory() - gradients:
+            with slots_created_on_host(device):
+                optimizers.build(model.optimizer, weights)
 
 
 class GuardedFunction:
@@ -80,6 +103,14 @@ class GuardedFunction:
             models.lend_graph_to_tensorboard(self._model, self._step.graph)
         self._is_first_call = False
         return _joined(outputs) if self._mode == "predict" else outputs[-1]
+
+    def renews_function(self) -> bool:
+        """Gives the model a new `train_function` if slots have moved, as its traces are stale."""
+        if not (isinstance(self._step, GuardedStep) and self._step.slots_have_moved):
+            return False
+        self._step.slots_have_moved = False
+        self._model.make_train_function(force=True)
+        return True
 
     def _run(self, batch: Nest) -> Nest:
         if self._mode == "predict":

@@ -47,9 +47,11 @@ class Dataflow:
     Attributes:
         operations: In an order that works. Those that are not repeatable will keep it.
         sizes: The bytes of each tensor.
-        results: The tensors that the step returns.
+        results: The tensors that the step returns on the device.
         movable: The tensors that can wait in host memory.
         copy_cost: How long one byte takes to go to the host and back.
+        exported: The tensors that it returns on the host, each sent as soon as it can be.
+        may_repeat: Whether a tensor may be dropped and computed again.
     """
 
     operations: Sequence[Operation]
@@ -57,6 +59,8 @@ class Dataflow:
     results: Collection[int]
     movable: Collection[int] = ()
     copy_cost: float = 0.0
+    exported: Collection[int] = ()
+    may_repeat: bool = True
 
     @cached_property
     def producers(self) -> dict[int, Operation]:
@@ -99,11 +103,24 @@ class Dataflow:
         """The operations, with each that reduces a large tensor to a small one as early as can be.
 
         The backward pass asks many activations for nothing but their shape. Left in place, those
-        questions would keep the activations alive.
+        questions would keep the activations alive. The last touches to an exported gradient, such
+        as adding a regularizer's, would keep it on the device, so they come early too.
         """
         places: dict[Operation, int] = {}
         for place, op in enumerate(self.operations):
             reduces = self.small.issuperset(op.outputs) and not self.small.issuperset(op.inputs)
-            is_early = reduces and op.repeatable
+            is_early = (reduces or op in self._last_touches) and op.repeatable
             places[op] = max(places[self.producers[t]] for t in op.inputs) if is_early else place
         return sorted(self.operations, key=places.__getitem__)
+
+    @cached_property
+    def _last_touches(self) -> set[Operation]:
+        """The operations that lead only to exported tensors, and make no tensor larger."""
+        touches, needed_elsewhere = set(), set(self.results)
+        for op in reversed(self.operations if self.exported else ()):
+            largest = max((self.sizes[tensor] for tensor in op.inputs), default=0)
+            if needed_elsewhere.isdisjoint(op.outputs) and 0 < self.bytes_of(op.outputs) <= largest:
+                touches.add(op)
+            else:
+                needed_elsewhere.update(op.inputs)
+        return touches

@@ -172,9 +172,11 @@ class _Player:
         flow = self._flow
         if tensor not in self._on_device or tensor in flow.small or tensor in flow.results:
             return None
+        if tensor in flow.exported:  # It leaves after its last use.
+            return None
         size, offers = flow.sizes[tensor], []
         relief = size * (len(self._pending) - self._uses[tensor][-1])
-        if recipe := self._recipe(tensor):
+        if recipe := flow.may_repeat and self._recipe(tensor):
             cost, sources = recipe
             # Without this, one long chain would come back whole, and have to be evicted again.
             burst = sum(chain.size for chain in self._chains_around(tensor, sources))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -34,6 +36,7 @@ class Schedule:
         pool: What must be free for the allocator to place them, with the gaps that it leaves.
         host_bytes: The most bytes of checkpoints in host memory.
         slowdown: The expected time, as a multiple of the plain step's.
+        exports: Whether it returns gradients on the host.
     """
 
     peak: int
@@ -41,3 +44,9 @@ class Schedule:
     host_bytes: int
     slowdown: float
     stages: tuple[Stage, ...] = field(default=(), repr=False, hash=False)
+    exports: bool = False
+
+    @property
+    def evicts(self) -> bool:
+        """Whether any activation is recomputed or kept on the host."""
+        return self.slowdown > 1 + _ROUNDING or self.host_bytes > 0

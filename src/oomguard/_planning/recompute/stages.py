@@ -50,11 +50,12 @@ def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Sched
         start += len(stage.operations)
         held += flow.bytes_of(stage.fetched) + flow.bytes_of(stage.outputs)
         held -= flow.bytes_of(stage.dropped) + flow.bytes_of(stage.offloaded)
-        on_host += flow.bytes_of(stage.offloaded) - flow.bytes_of(stage.fetched)
+        checkpoints = [tensor for tensor in stage.offloaded if tensor not in flow.exported]
+        on_host += flow.bytes_of(checkpoints) - flow.bytes_of(stage.fetched)
         peak, host_peak = max(peak, draft.peak), max(host_peak, on_host)
     cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in turns)
     pool = max(peak, pool_needed(flow, stages))
-    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages))
+    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages), bool(flow.exported))
 
 
 def _stage_length(
@@ -81,6 +82,7 @@ def _stage_length(
 def _fates(flow: Dataflow, turns: Sequence[Turn]) -> list[dict[int, _Fate]]:
     """Reads the turns backwards, so that an evicted tensor goes right after its last use."""
     next_needed = dict.fromkeys(flow.results, _Fate.KEPT)
+    next_needed.update(dict.fromkeys(flow.exported, _Fate.OFFLOADED))
     fates = []
     for op, fetched in reversed(turns):
         fate = {tensor: next_needed.pop(tensor, _Fate.DROPPED) for tensor in op.outputs}

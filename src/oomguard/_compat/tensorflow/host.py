@@ -1,0 +1,63 @@
+"""Tensors in host memory, which take nothing from a GPU or from a capped CPU allocator."""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._types import Array
+
+# What TensorFlow's kernels expect of a buffer.
+_ALIGNMENT = 64
+
+_BUFFERS_BY_ADDRESS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
+    """Joins `parts` into a tensor whose memory is NumPy's."""
+    first = parts[0]
+    if first.dtype.name == "bfloat16":  # NumPy cannot export this type.
+        with tf.device("CPU"):
+            return tf.bitcast(host_tensor([part.view(np.int16) for part in parts]), tf.bfloat16)
+    if not (first.ndim and first.size and first.dtype.kind in "iuf"):
+        with tf.device("CPU"):
+            return tf.constant(np.concatenate(parts) if first.ndim else first)
+    dtype = np.dtype(dtype or first.dtype.name)
+    shape = (sum(map(len, parts)), *first.shape[1:])
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    joined = np.concatenate(parts, out=memory[start : start + size].view(dtype).reshape(shape))
+    _BUFFERS_BY_ADDRESS[joined.ctypes.data] = joined
+    # Any other way in copies the buffer into the allocator's pool.
+    return tf.experimental.dlpack.from_dlpack(joined.__dlpack__())
+
+
+def to_host_memory(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns `tensor`'s value on the host, so that the device's copy can go."""
+    if "CPU" not in tensor.backing_device:
+        with tf.device("CPU"):
+            return tf.identity(tensor)
+    return tensor if is_outside_pool(tensor) else host_tensor([_view(tensor)])
+
+
+def to_device(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a copy on the current device, which lives no longer than the result does."""
+    with tf.device("CPU"):
+        # TensorFlow keeps each copy that it makes with the object that it was asked to copy.
+        alias = tf.identity(tensor)
+    moved = tf.identity(alias)
+    # A CPU would read the tensor where it lies, and the cap on its memory would not count it.
+    return tf.raw_ops.DeepCopy(x=moved) if "CPU" in moved.device else moved
+
+
+def is_outside_pool(tensor: tf.Tensor) -> bool:
+    """Whether a tensor on the CPU has memory that `host_tensor` gave it."""
+    return _view(tensor).ctypes.data in _BUFFERS_BY_ADDRESS
+
+
+def _view(tensor: tf.Tensor) -> Array:
+    """The public `numpy()` would make a copy."""
+    return np.asarray(tensor._numpy())

@@ -1,0 +1,1 @@
+"""Keeping optimizer slots and gradients in host memory."""

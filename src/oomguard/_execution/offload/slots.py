@@ -1,0 +1,91 @@
+"""Moving an optimizer's slots between the device and the host.
+
+Beside a GPU, the host is the CPU device. Under a capped CPU allocator, it is any memory outside
+the allocator's pool.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._compat.keras import optimizers
+from oomguard._compat.tensorflow.host import is_outside_pool, to_host_memory
+from oomguard._compat.tensorflow.variables import move_variable, restore_value, shared_value
+from oomguard._devices.host import host_memory
+from oomguard._devices.memory import measure
+from oomguard._execution.rollback import size_of
+from oomguard._graph.update_stages import LARGE
+from oomguard._types import Function, Optimizer
+
+_HOST = "CPU:0"
+# The kernel ends a process that runs out of host memory, so a plan leaves it plenty.
+_SHARE_OF_HOST = 3 / 4
+
+
+def why_not_offload_from(device: str) -> str | None:
+    memory = measure(device)
+    # Unless it is capped, the CPU's allocator takes from the host's memory itself.
+    has_a_host = "GPU" in memory.device or memory.limit is not None
+    return None if has_a_host else "the model is in host memory already"
+
+
+def spare_host_memory() -> int:
+    """Returns what a plan may take of the host's memory, within the limits of its cgroups."""
+    return int(host_memory().available * _SHARE_OF_HOST)
+
+
+def slots_of(owners: Iterable[Optimizer]) -> list[tf.Variable]:
+    """Returns the variables of these optimizers that are worth moving."""
+    state = {id(it): it for optimizer in owners for it in optimizers.state_of(optimizer)}
+    return [variable for variable in state.values() if size_of([variable]) >= LARGE]
+
+
+def is_on_host(value: tf.Variable | tf.Tensor, device: str) -> bool:
+    if value.dtype == tf.resource or size_of([value]) < LARGE:
+        return False
+    if "CPU" not in device:
+        return "CPU" in getattr(value, "backing_device", value.device)
+    return is_outside_pool(shared_value(value) if isinstance(value, tf.Variable) else value)
+
+
+def place(slots: Sequence[tf.Variable], host_bytes: int, device: str) -> None:
+    """Puts the largest `slots`, `host_bytes` in all, on the host, and the rest on `device`."""
+    for slot in sorted(slots, key=lambda slot: -size_of([slot])):
+        host_bytes -= size_of([slot])
+        if host_bytes >= 0 and not is_on_host(slot, device):
+            send_to_host(slot)
+        elif host_bytes < 0 and is_on_host(slot, device):
+            bring_to_device(slot, device)
+
+
+def send_to_host(slot: tf.Variable) -> None:
+    if "CPU" in slot.device:
+        restore_value(slot, to_host_memory(shared_value(slot)))
+    else:
+        move_variable(slot, _HOST)
+
+
+def bring_to_device(slot: tf.Variable, device: str) -> None:
+    if "CPU" in device:
+        restore_value(slot, tf.raw_ops.DeepCopy(x=shared_value(slot)))
+    else:
+        move_variable(slot, device)
+
+
+@contextmanager
+def slots_created_on_host(device: str) -> Iterator[None]:
+    """Creates the block's large variables on the host, and its small ones on `device`."""
+
+    def create(next_creator: Function, **options: Any) -> tf.Variable:
+        with tf.device(_HOST):  # Again, as Keras asks for the device of the slot's weight.
+            variable = next_creator(**options)
+        if size_of([variable]) < LARGE:
+            bring_to_device(variable, device)
+        elif "CPU" in device:
+            send_to_host(variable)
+        return variable
+
+    with tf.device(_HOST), tf.variable_creator_scope(create):
+        yield

@@ -1,0 +1,136 @@
+"""What the optimizer's slots and its update cost, wherever a plan puts them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from oomguard._compat.keras import optimizers
+from oomguard._execution.batch import Batch
+from oomguard._execution.executor import Executor
+from oomguard._execution.offload.gradients import large_gradients
+from oomguard._execution.offload.slots import is_on_host
+from oomguard._execution.offload.streaming import stages_of
+from oomguard._execution.rollback import size_of
+from oomguard._execution.trace import TRACING
+from oomguard._execution.update import trace_update
+from oomguard._footprint.dry_run import hollow_variables
+from oomguard._footprint.peak import FunctionSizer, update_may_matter
+from oomguard._footprint.update_stages import UpdateMemory, update_memory
+from oomguard._planning.plan import Offload
+from oomguard._types import ConcreteFunction, Shape
+
+
+class _Traced(NamedTuple):
+    """The update, its slots, and the size of those that stand in for slots not yet built."""
+
+    update: ConcreteFunction
+    slots: list[tf.Variable]
+    unbuilt: int
+
+
+class UpdateCosts:
+    """Sizes the update that follows `batch`, with `budget` bytes free. It allocates no slot."""
+
+    def __init__(self, executor: Executor, batch: Batch, budget: int) -> None:
+        self._executor, self._batch, self._budget = executor, batch, budget
+        executor.forget_moved_slots()
+        self._step, self._trace = executor.step, executor.traces.deferred
+        self._unbuilt = [it for it in self._trace.calls if not optimizers.is_built(it.optimizer)]
+        specs = self._trace.gradient_specs
+        self.dense_gradients = size_of([it for it in specs if isinstance(it, tf.TensorSpec)])
+
+    def slots(self, offload: Offload) -> int:
+        """The bytes of slots that the device gains. Negative if more leave it than arrive."""
+        return self._unbuilt_bytes + self._on_host - offload.slot_bytes
+
+    def peak(self, offload: Offload) -> int | None:
+        if not offload:
+            return self._plain_peak
+        pairs = zip(self._trace.gradient_specs, self._trace.weights, strict=True)
+        tables = [weight for spec, weight in pairs if isinstance(spec, tf.IndexedSlicesSpec)]
+        sparse = sum(size_of([table]) // table.shape[0] for table in tables) * self._sparse_rows
+        gradients = self.dense_gradients + sparse - self._exported(offload)
+        return int(gradients + self._streamed.device)
+
+    def host(self, offload: Offload) -> int:
+        """The bytes that the host gains. A slot's new value arrives before the old one is freed."""
+        if not offload:
+            return 0
+        gained = max(offload.slot_bytes - self._on_host, 0) + max(self.slot_sizes, default=0)
+        return gained + self._exported(offload) + self._streamed.host
+
+    @property
+    def slot_sizes(self) -> list[int]:
+        return [size_of([slot]) for slot in self._traced.slots]
+
+    def _exported(self, offload: Offload) -> int:
+        return sum(large_gradients(self._trace).values()) if offload.gradients else 0
+
+    @cached_property
+    def _on_host(self) -> int:
+        return size_of([it for it in self._executor.slots() if is_on_host(it, self._step.device)])
+
+    @cached_property
+    def _unbuilt_bytes(self) -> int:
+        if self._is_worth_tracing:
+            return self._traced.unbuilt
+        with self._with_slots() as unbuilt:
+            # A strategy has made each variable once for each of its replicas.
+            return unbuilt // (self._step.local_replicas or 1)
+
+    @cached_property
+    def _traced(self) -> _Traced:
+        with self._with_slots() as unbuilt:
+            update = trace_update(self._trace) if self._unbuilt else self._executor.update
+            return _Traced(update, self._executor.slots(), unbuilt)
+
+    @cached_property
+    def _streamed(self) -> UpdateMemory:
+        return update_memory(stages_of(self._traced.update, self._traced.slots), self._sparse_rows)
+
+    @contextmanager
+    def _with_slots(self) -> Iterator[int]:
+        """Builds the missing slots with no storage, for the block alone, and yields their size."""
+        if self._step.eager or not self._unbuilt:
+            yield 0
+            return
+        with TRACING, hollow_variables(*(call.optimizer for call in self._unbuilt)) as run:
+            for call in self._unbuilt:
+                run.build_slots(call.optimizer, call.variables)
+            yield size_of(run.variables)
+
+    @property
+    def _is_worth_tracing(self) -> bool:
+        # Tracing a reduction in one worker alone would put its collectives out of step.
+        step = self._step
+        is_alone = not (step.local_replicas or self._executor.traces.has_peers)
+        may_matter = update_may_matter(size_of(self._trace.weights), self._budget)
+        return bool(self._trace.calls) and is_alone and may_matter and not step.eager
+
+    @cached_property
+    def _plain_peak(self) -> int | None:
+        step, executor = self._step, self._executor
+        if self._is_worth_tracing:
+            sizer = FunctionSizer(step.jit_compile) if self._unbuilt else executor.sizer
+            return sizer.memory_of(self._traced.update).peak(self._gradient_shapes())
+        if step.local_replicas:
+            return 2 * self.dense_gradients  # The replica's own, and the reduced ones.
+        is_unknown = self._trace.calls and (step.eager or executor.traces.has_peers)
+        return None if is_unknown else self.dense_gradients
+
+    @cached_property
+    def _sparse_rows(self) -> int:
+        """A sparse gradient has a row for each lookup, and the batch's integers bound those."""
+        integers = [part for part in self._batch.components if part.dtype.is_integer]
+        return max((part.shape.num_elements() for part in integers), default=self._batch.size)
+
+    def _gradient_shapes(self) -> list[Shape]:
+        rows = self._sparse_rows
+        shapes: list[Shape] = []
+        for spec, weight in zip(self._trace.gradient_specs, self._trace.weights, strict=True):
+            is_sparse = isinstance(spec, tf.IndexedSlicesSpec)
+            shapes += [(rows, *weight.shape[1:]), (rows,)] if is_sparse else [tuple(weight.shape)]
+        return shapes

@@ -1,0 +1,80 @@
+"""How much to offload: enough slots for the batch to run well, and the gradients if need be."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from oomguard._planning.plan import Offload, Plan
+from oomguard._planning.situation import Situation
+from oomguard._sizes import format_size
+
+Remedy = Callable[[Situation], Plan | None]
+
+
+def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
+    """Returns the first plan of `remedies` with the slots on the host, less those that fit.
+
+    Freeing just enough for micro-batches of one sample would slow the step more than the copies do.
+    """
+    freed = _with_most_offloaded(now)
+    if freed is None or freed is now:
+        return None
+    plan = next(filter(None, (remedy(freed) for remedy in remedies)), None)
+    if plan is None or now.failed:  # After a failure, the estimates are not trusted that far.
+        return plan
+    levels = [level for level in now.slot_levels if 0 < level < freed.step.offloaded]
+    plans = [replace(plan, offload=Offload(level)) for level in levels]
+    least = bisect_left(plans, True, key=lambda it: now.memory.peak(it) <= now.budget)
+    return [*plans, plan][least]
+
+
+def with_gradients_offloaded(now: Situation) -> Plan | None:
+    """Returns a plan whose stages send each gradient to the host, beside all the slots."""
+    freed = _with_most_offloaded(now)
+    if freed is None:
+        return None
+    freed = replace(freed, step=replace(freed.step, failed_pool=None))
+    for base in _gradient_bases(freed):
+        update_fits = now.memory.peak(base, with_step=False) <= now.budget
+        if now.host_has_room(base) and update_fits and (plan := freed.recomputing(base)):
+            return plan
+    return None
+
+
+def leanest_offloads(now: Situation) -> Iterator[Plan]:
+    """Yields the plans with offload that need the least of the device, and that the host holds."""
+    if freed := _with_most_offloaded(now):
+        tightest = map(now.memory.tightest, filter(now.host_has_room, _gradient_bases(freed)))
+        yield from (freed.smallest, freed.whole, *filter(None, tightest))
+
+
+def why_offload_was_no_help(now: Situation) -> str | None:
+    """Returns a sentence for the final error, if offload was not used in full."""
+    if now.step.why_not_offload:
+        return f"Offload to host memory is off, because {now.step.why_not_offload}."
+    if not now.policy.offload:
+        return "Allow slots and gradients to be kept in host memory, with Policy(offload=True)."
+    everything = replace(now.whole, offload=Offload(now.slot_levels[-1], gradients=True))
+    needed = now.memory.host(everything)
+    if needed is None or now.host_has_room(everything):
+        return None
+    return (
+        f"Offloading the slots and gradients needs {format_size(needed)} of host memory, and "
+        f"only {format_size(now.memory.costs.host_budget)} can be spared there."
+    )
+
+
+def _with_most_offloaded(now: Situation) -> Situation | None:
+    """Returns the situation with as many slots on the host as it can hold."""
+    if not now.can_offload:
+        return None
+
+    def is_too_much(level: int) -> bool:
+        return not now.host_has_room(replace(now.whole, offload=Offload(level)))
+
+    count = bisect_right(now.slot_levels, False, key=is_too_much)
+    return now.with_offloaded(now.slot_levels[max(count - 1, 0)])
+
+
+def _gradient_bases(now: Situation) -> Iterator[Plan]:
+    yield replace(now.whole, offload=Offload(now.step.offloaded, gradients=True))

@@ -1,0 +1,118 @@
+"""The update in stages, against the optimizer's own, with no cap."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from oomguard._compat.keras import optimizers as tools
+from oomguard._compat.tensorflow.host import to_host_memory
+from oomguard._execution.offload.slots import is_on_host, send_to_host, slots_of
+from oomguard._execution.offload.streaming import StreamedUpdate
+from oomguard._execution.rollback import size_of
+from tests.support.jobs import KERAS3, flat, keras
+
+O = keras.optimizers  # noqa: E741
+DEVICE, SHAPES = "CPU:0", [(64, 32), (32,), (48, 64), (64, 64), (16, 128)]
+NAMES = ["Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion", "Nadam"]
+NAMES += ["Lamb", "Muon"] if KERAS3 else []
+
+
+class Signed(O.Adam):
+    def update_step(self, gradient, *rest):
+        super().update_step(tf.sign(gradient), *rest)
+
+
+def loss_scaled():
+    return keras.mixed_precision.LossScaleOptimizer(O.Adam(global_clipnorm=1.0))
+
+
+OPTIMIZERS = {name: getattr(O, name) for name in NAMES} | {
+    "SGD": lambda: O.SGD(momentum=0.9, nesterov=True),
+    "RMSprop": lambda: O.RMSprop(momentum=0.5, centered=True),
+    "subclass": Signed,
+    "schedule": lambda: O.Adam(O.schedules.CosineDecay(0.1, 3), clipnorm=1.0, amsgrad=True),
+    "global-clip": lambda: O.AdamW(global_clipnorm=1.0),
+    "ema": lambda: O.Adam(use_ema=True, ema_overwrite_frequency=2),
+    "loss-scale": loss_scaled,
+}
+if KERAS3:
+    OPTIMIZERS["accumulation"] = lambda: O.Adam(gradient_accumulation_steps=2, global_clipnorm=1.0)
+else:
+    OPTIMIZERS["legacy"] = lambda: O.legacy.Adam(global_clipnorm=1.0)
+# These store values from one pass over the variables for the next.
+TWO_PASSES = {"accumulation", "ema"}
+
+
+def gradients_of(step, sparse):
+    random = np.random.default_rng(step)
+    dense = [tf.constant(random.normal(size=shape), tf.float32) for shape in SHAPES]
+    if sparse:
+        dense[0] = tf.IndexedSlices(dense[0][:40], tf.constant(random.integers(64, size=40)))
+    return dense
+
+
+def traced(make, sparse=False):
+    """Returns the update of new weights, the optimizer, and a function that reads all state."""
+    layer, optimizer = keras.layers.Layer(), make()
+    ones = keras.initializers.Constant(0.5)
+    weights = [layer.add_weight(shape=shape, initializer=ones) for shape in SHAPES]
+    tools.build(optimizer, weights)
+
+    def update(gradients):
+        if sparse:
+            first, shape = gradients[0], tf.constant(SHAPES[0], tf.int64)
+            gradients = [tf.IndexedSlices(first.values, first.indices, shape), *gradients[1:]]
+        optimizer.apply_gradients(zip(gradients, weights, strict=True))
+
+    specs = [tf.TensorSpec(shape) for shape in SHAPES]
+    if sparse:
+        specs[0] = tf.IndexedSlicesSpec([None, 32], tf.float32, tf.int64, None, [None])
+    function = tf.function(update, autograph=False).get_concrete_function(specs)
+    return function, optimizer, lambda: flat([*weights, *tools.state_of(optimizer)])
+
+
+def stream(make, steps, *, sparse=False, xla=False):
+    """Runs both updates, checks that they agree, and returns the streamed one and its slots."""
+    plain, _, expected = traced(make, sparse)
+    update, optimizer, state = traced(make, sparse)
+    slots = slots_of([optimizer])
+    streamed = StreamedUpdate(update, slots, DEVICE, xla)
+    for slot in slots:
+        send_to_host(slot)
+    for gradients in steps:
+        plain(gradients)
+        streamed(gradients)
+        np.testing.assert_allclose(state(), expected(), rtol=1e-4, atol=1e-6)
+    assert all(is_on_host(slot, DEVICE) for slot in slots)
+    return streamed, slots
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_makes_its_own_update(name):
+    streamed, slots = stream(OPTIMIZERS[name], [gradients_of(step, False) for step in range(4)])
+
+    if name not in TWO_PASSES:
+        assert streamed.bytes_to_device == streamed.bytes_to_host == size_of(slots)
+
+
+@pytest.mark.parametrize(("sparse", "xla"), [(True, False), (False, True), (True, True)])
+def test_sparse_gradients_and_xla(sparse, xla):
+    steps = [gradients_of(step, sparse) for step in range(2)]
+    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla)
+
+
+def test_an_overflow_skips_the_update_and_moves_no_slot():
+    overflowed = [gradient * np.inf for gradient in gradients_of(1, False)]
+    streamed, _ = stream(loss_scaled, [gradients_of(0, False), overflowed])
+
+    assert streamed.bytes_to_device == 0
+
+
+def test_global_clipping_reads_gradients_on_the_host_twice_and_stores_no_copy():
+    update, optimizer, _ = traced(OPTIMIZERS["global-clip"])
+    streamed = StreamedUpdate(update, slots_of([optimizer]), DEVICE, jit_compile=False)
+    gradients = list(map(to_host_memory, gradients_of(0, False)))
+    streamed(gradients)
+
+    assert streamed.bytes_to_device == pytest.approx(2 * size_of(gradients), rel=0.01)
+    assert streamed.bytes_to_host == 0

@@ -1,0 +1,89 @@
+"""Offload across a real device boundary."""
+
+import gc
+
+import pytest
+
+import oomguard
+from tests.support.machine import error_of
+
+pytestmark = pytest.mark.slow
+
+
+def resume_a_run(folder):
+    oomguard.configure(memory_limit="32MiB")  # 1.6 times the weights
+    import tensorflow as tf
+
+    from oomguard._execution.offload.slots import slots_of
+    from tests.execution.offload.test_training import deep, rows
+    from tests.support import jobs
+
+    class Interrupt(jobs.keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                raise KeyboardInterrupt
+
+    def backup():
+        return jobs.keras.callbacks.BackupAndRestore(str(folder))
+
+    job = jobs.Job(deep(), rows(batches=2))
+    with tf.device("CPU"):
+        reference, initial = job.plain(), job.initial_weights()
+    with pytest.raises(KeyboardInterrupt):
+        job.guarded(callbacks=[backup(), Interrupt()])
+    jobs.keras.backend.clear_session()
+    gc.collect()
+    run = job.guarded(callbacks=[backup()])
+    devices = {slot.device[-5:] for slot in slots_of([run.model.optimizer])}
+    del run.model
+    gc.collect()
+    return (
+        jobs.distance(run.weights, reference.weights, initial),
+        devices,
+        run.report,
+        error_of(job.plain),
+    )
+
+
+def test_a_resumed_run_keeps_its_slots_on_the_cpu(one_gpu, tmp_path):
+    distance, devices, report, plain_error = one_gpu.run(resume_a_run, tmp_path / "backup")
+
+    assert "OOM" in plain_error or "Dst tensor" in plain_error
+    assert distance < 1e-3 and report.failed_allocations == 0
+    assert devices == {"CPU:0"} and report.plan.offload.gradients
+
+
+def move_slots_that_exist():
+    oomguard.configure(memory_limit="96MiB")
+    import tensorflow as tf
+
+    from oomguard._execution.offload.slots import slots_of
+    from tests.execution.offload.test_training import deep, rows
+    from tests.support import jobs
+    from tests.support.memory import MIB
+
+    job = jobs.Job(deep(depth=8), rows(batches=2), {"epochs": 1})
+    with tf.device("CPU"):
+        reference, initial = job.plain(epochs=4), job.initial_weights()
+    model, places = job.model(), []
+
+    def fit(method):
+        method(model, **job.arguments())
+        places.append({slot.device[-5:] for slot in slots_of([model.optimizer])})
+
+    fit(type(model).fit)
+    with tf.device("GPU"):
+        ballast = [tf.zeros([MIB // 4]) for _ in range(64)]
+    fit(oomguard.fit)
+    ballast.clear()
+    fit(type(model).fit)
+    fit(oomguard.fit)
+    return jobs.distance(jobs.flat(model.weights), reference.weights, initial), places
+
+
+def test_slots_move_off_the_gpu_and_back_and_plain_keras_trains_in_between(one_gpu):
+    distance, places = one_gpu.run(move_slots_that_exist)
+
+    assert distance < 1e-3
+    assert places[0] == places[3] == {"GPU:0"}
+    assert "CPU:0" in places[1] and places[2] == places[1]
