@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.support import isolation, memory
 
-pytest.register_assert_rewrite("tests.support.jobs")
+pytest.register_assert_rewrite("tests.support.jobs", "tests.support.networks")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -3,15 +3,26 @@
 from functools import partial
 
 import numpy as np
+import tensorflow as tf
 
-from tests.support.jobs import compiled, distance, flat, keras, layers
+from tests.support.jobs import compiled, distance, flat, keras, layers, on_batch
+from tests.support.memory import MIB
 
 # A hidden layer takes 1 MiB for a batch. Convolutions would add 30 MiB of scratch space on a CPU.
 BATCH, LENGTH, WIDTH = 16, 512, 32
 
 
-def normalised(x, width=WIDTH):
-    return layers.ReLU()(layers.BatchNormalization()(layers.Dense(width, use_bias=False)(x)))
+def activated(x):
+    # With ReLU, a rounding error that crosses zero grows within a few steps to pass for a bug.
+    return layers.Activation("tanh")(layers.BatchNormalization()(x))
+
+
+def normalised(x):
+    return activated(layers.Dense(WIDTH, use_bias=False)(x))
+
+
+def shallow(x):
+    return normalised(normalised(normalised(x)))
 
 
 def residual(x):
@@ -25,7 +36,7 @@ def u_shaped(x):
     skips = []
     for _ in range(2):
         skips.append(normalised(x))
-        x = layers.MaxPooling1D()(skips[-1])
+        x = layers.AveragePooling1D(2)(skips[-1])
     x = normalised(x)
     for skip in reversed(skips):
         doubled = layers.Reshape((skip.shape[1], WIDTH))(layers.Dense(2 * WIDTH)(x))
@@ -36,7 +47,7 @@ def u_shaped(x):
 def densely_connected(x):
     x = layers.Dense(WIDTH // 4)(x)
     for _ in range(5):
-        grown = layers.Dense(WIDTH // 4)(layers.ReLU()(layers.BatchNormalization()(x)))
+        grown = layers.Dense(WIDTH // 4)(activated(x))
         x = layers.Concatenate()([x, grown])
     return x
 
@@ -63,6 +74,15 @@ def network(body, *arguments, kind=keras.Model, length=LENGTH, **options):
     return compiled(kind(inputs, outputs), *arguments, **options)
 
 
+def stateful(**options):
+    """Takes batches of 64 series of length 32."""
+    x = inputs = keras.Input((32, 4), batch_size=64)
+    for _ in range(5):
+        x = layers.SimpleRNN(2 * WIDTH, stateful=True, return_sequences=True)(x)
+    outputs = layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x))
+    return compiled(keras.Model(inputs, outputs), keras.optimizers.SGD(0.01), **options)
+
+
 def series(batch_size=BATCH, length=LENGTH, samples=None):
     """`fit`'s arguments for two batches and a short one."""
     samples = samples or 2 * batch_size + batch_size // 4
@@ -84,3 +104,22 @@ def statistics_distance(model, reference):
 
 def _is_statistic(variable):
     return "moving_" in variable.name
+
+
+def plain_run_and_peak(job):
+    """Returns the uncapped run, and the MiB that its steps take beyond what is held before."""
+    held = []
+
+    def start_measuring():
+        held.append(tf.config.experimental.get_memory_info("CPU:0")["current"])
+        tf.config.experimental.reset_memory_stats("CPU:0")
+
+    run = job.plain(callbacks=[on_batch(0, start_measuring)])
+    return run, (tf.config.experimental.get_memory_info("CPU:0")["peak"] - held[0]) / MIB
+
+
+def assert_recomputed_exactly(job, run, reference, tolerance=1e-3):
+    job.assert_same(run, reference, tolerance)
+    assert statistics_distance(run.model, reference.model) < tolerance
+    assert "recompute" in run.actions()
+    assert run.report.exact

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -77,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         footprint = estimate_file(
             arguments.model, arguments.input_shape, arguments.batch_size, arguments.inference
         )
-    fields, lines = asdict(footprint), [str(footprint)]
+    fields, lines = footprint._fields(), [str(footprint)]
     if budget is not None:
         fields["max_batch_size"] = largest = footprint.max_batch_size(budget)
         lines.append(f"Largest batch in {format_size(budget)}: {largest or 'none fits'}")

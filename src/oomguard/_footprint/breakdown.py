@@ -1,5 +1,6 @@
 """From a step's program and a model's variables to a `Footprint`."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -11,7 +12,9 @@ from oomguard._footprint.program import Program, Shape
 from oomguard._footprint.result import Footprint, LayerFootprint
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._footprint.step_graph import StepGraph
 from oomguard._footprint.variables import Variables
+from oomguard._planning.recompute.scheduler import Scheduler
 
 DEFAULT_BATCH = 32
 """Keras' default batch size."""
@@ -67,6 +70,16 @@ class BatchedStep:
     def peak(self, batch_size: int) -> int:
         return allocator_peak(self.buffers(batch_size), self.program)
 
+    def recomputing_peak(self, batch_size: int) -> int | None:
+        """Returns the least that recomputation takes, if the step allows it at this size."""
+        graph = StepGraph(self.program)
+        if not graph.can_be_cut or self._fixed_batch not in (None, batch_size):
+            return None
+        sized = self._size(batch_size)
+        fed = self.program.inputs[: len(self._shapes)]
+        batch = sum(sized.facts[tensor].elements * tensor.element_bytes for tensor in fed)
+        return batch + Scheduler(lambda: graph.dataflow(sized)).tightest(sys.maxsize).pool
+
     def _has_batch(self, buffer: Buffer, batch: int) -> bool:
         shape = buffer.tensor.traced_shape
         if buffer.workspace:
@@ -85,8 +98,14 @@ def footprint_of(
     notes: Sequence[str] = (),
     *,
     inference: bool = False,
+    exact_size: int | None = None,
 ) -> Footprint:
-    """`layer_of` names the layer that an operation belongs to, given the operation's name."""
+    """Adds up the step's memory at `batch_size`, and divides it among its layers.
+
+    Args:
+        layer_of: Names the layer that an operation belongs to, given the operation's name.
+        exact_size: The smallest micro-batch that keeps the result, if the step can recompute.
+    """
     resident = variables.parameters + variables.optimizer_slots
     buffers = step.buffers(batch_size)
     unsized = [*notes, *step.inference.unsized]
@@ -114,6 +133,14 @@ def footprint_of(
     layers += [LayerFootprint(name, 0, 0, 0, size) for name, size in activations.items()]
     peak = resident + allocator_peak(buffers, step.program)
     at_peak = _parts_at_peak(buffers, set(growing), step.program, variables)
+
+    def exact_peak() -> int | None:
+        if not exact_size:
+            return None
+        sums = variables.gradients if exact_size < batch_size else 0
+        least = step.recomputing_peak(exact_size)
+        return min(peak, resident + sums + least) if least else None
+
     return Footprint(
         batch_size=batch_size,
         parameters=variables.parameters,
@@ -125,6 +152,7 @@ def footprint_of(
         xla=step.program.compiled,
         unsized=unsized,
         peak_at=lambda size: resident + step.peak(size),
+        find_exact_peak=exact_peak,
         inference=inference,
         at_peak=at_peak | {"padding": peak - sum(at_peak.values())},
     )

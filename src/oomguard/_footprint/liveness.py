@@ -52,8 +52,9 @@ class Timeline:
         return max(usage(self.buffers, self.sized.program))
 
     def bytes_of(self, tensor: Tensor) -> int:
-        """Returns what `tensor` takes if it shares nothing. For a list, that is its items."""
-        if tensor.is_container:
+        """Returns what `tensor` takes if it shares with no other. For a list, that is its items."""
+        is_read = tensor.producer and tensor.producer.op in kernels.VARIABLE_READS
+        if tensor.is_container or (is_read and not self.sized.program.compiled):
             return sum(buffer.size for buffer in self._held[tensor] if buffer.tensor is tensor)
         return self._bytes(tensor)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import tensorflow as tf
 
-from oomguard._compat.keras import sizing
+from oomguard._compat.keras import models, sizing
 from oomguard._compat.keras.models import optimizers_of, uses_autograph
 from oomguard._compat.keras.optimizers import raw
 from oomguard._compat.keras.version import keras_of
@@ -14,7 +14,7 @@ from oomguard._footprint import variables
 from oomguard._footprint.batches import BatchSpecs
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.dry_run import DryRun, dry_run
-from oomguard._footprint.program import read_function, shape_of
+from oomguard._footprint.program import Program, read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._patching import intercepted
 from oomguard._types import ConcreteFunction, Function, Layer, Model, Nest
@@ -71,6 +71,8 @@ def _estimate(
         program = read_function(function.graph, compiled=sizing.compiles_with_xla(model))
         obstacle = None if inference else _why_no_step(model)
         notes = [f"the loss and the update ({obstacle})"] if obstacle else []
+        is_whole = traced_batch or not _splits_exactly(model, program)
+        exact_size = None if inference else size if is_whole else 1
 
     def layer_of(operation: str) -> str:
         marks = _LAYER_MARK.findall(operation)
@@ -79,7 +81,9 @@ def _estimate(
     fed = tf.nest.flatten(specs, expand_composites=True)
     shapes = [shape_of(spec) for spec in fed if spec is not None]
     step = BatchedStep(program, shapes, traced_batch, weight_shapes)
-    footprint = footprint_of(step, counted, size, layer_of, notes, inference=inference)
+    footprint = footprint_of(
+        step, counted, size, layer_of, notes, inference=inference, exact_size=exact_size
+    )
     footprint.unsized = [re.sub(rf"{_LAYER_MARK.pattern}\w*/", "", it) for it in footprint.unsized]
     return footprint
 
@@ -90,6 +94,16 @@ def _why_no_step(model: Model) -> str | None:
     if any(isinstance(raw(it), tf.distribute.DistributedValues) for it in model.trainable_weights):
         return "the model is distributed; these are one replica's batch and memory"
     return None
+
+
+def _splits_exactly(model: Model, program: Program) -> bool:
+    """Whether micro-batches are sure to keep the result, and Dropout's draws with it."""
+    has_own_code = any(models.overrides(model, name) for name in ("train_step", "compute_loss"))
+    return (
+        models.keeps_samples_apart(model)
+        and not (has_own_code or models.batch_normalizations(model) or models.batch_padders(model))
+        and not any("Random" in node.op for node in program.nodes)
+    )
 
 
 def _trace(model: Model, specs: tuple[Nest, ...], inference: bool) -> ConcreteFunction:

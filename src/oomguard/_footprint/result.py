@@ -4,6 +4,8 @@ import json
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import InitVar, asdict, dataclass, field
+from functools import cached_property
+from typing import Any
 
 from oomguard._diagnosis.result import printable
 from oomguard._sizes import Size, format_size, parse_size
@@ -62,11 +64,23 @@ class Footprint:
     xla: bool
     unsized: list[str]
     peak_at: InitVar[Callable[[int], int]]
+    find_exact_peak: InitVar[Callable[[], int | None]]
     inference: bool = False
     at_peak: dict[str, int] = field(default_factory=dict)
 
-    def __post_init__(self, peak_at: Callable[[int], int]) -> None:
-        self._peak_at = peak_at
+    def __post_init__(
+        self, peak_at: Callable[[int], int], find_exact_peak: Callable[[], int | None]
+    ) -> None:
+        self._peak_at, self._find_exact_peak = peak_at, find_exact_peak
+
+    @cached_property
+    def exact_peak(self) -> int | None:
+        """The least memory in which `oomguard.fit` gives the exact result; None if unknown.
+
+        It counts on micro-batches and on recomputation, with checkpoints in host memory. The search
+        takes some seconds for a large model, so it is made on first use.
+        """
+        return self._find_exact_peak()
 
     def max_batch_size(self, budget: Size) -> int:
         """Returns the largest batch whose peak is within `budget`, or 0 if none is.
@@ -83,7 +97,10 @@ class Footprint:
 
     def to_json(self) -> str:
         """Returns the attributes as a JSON object."""
-        return json.dumps(asdict(self), indent=2)
+        return json.dumps(self._fields(), indent=2)
+
+    def _fields(self) -> dict[str, Any]:
+        return asdict(self) | {"exact_peak": self.exact_peak}
 
     def __repr__(self) -> str:
         parts = [(name.replace("_", " "), size) for name, size in self.at_peak.items() if size]
@@ -99,6 +116,8 @@ class Footprint:
         what = "Inference" if self.inference else "One step"
         lines = [f"{what} at batch size {self.batch_size}{', with XLA' if self.xla else ''}"]
         lines += [row(*part) for part in parts]
+        if self.exact_peak:
+            lines.append(f"With oomguard, it trains exactly in {format_size(self.exact_peak)}")
         if layers:
             lines += ["Largest layers", *(row(*layer) for layer in layers)]
         if self.unsized:

@@ -71,7 +71,7 @@ class StepGraph:
                     repeatable=repeatable,
                     in_place=node.op in kernels.IN_PLACE,
                     compiled=self.program.compiled and all(map(self._is_array, (*inputs, *own))),
-                    name=f"{node.name} ({node.op})",
+                    name=_label(node),
                 )
             )
         leaving = {self._numbers.get(self.program.outputs[place]) for place in exported}
@@ -88,6 +88,12 @@ class StepGraph:
     def _is_array(self, number: int) -> bool:
         """Lists and handles cannot pass between two XLA functions."""
         return self.tensors[number].dtype not in (tf.variant, tf.resource, tf.string)
+
+
+def _label(node: Node) -> str:
+    """A sum of gradients is outside any layer's scope, so it is named by one of its terms."""
+    term = node.inputs[0].producer if node.op == "AddN" else None
+    return f"{node.name}, which adds up {term.name}" if term else f"{node.name} ({node.op})"
 
 
 def _is_free(node: Node, sized: Sized) -> bool:

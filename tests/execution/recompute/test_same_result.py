@@ -1,31 +1,130 @@
-"""Under a cap at which plain Keras fails, recomputation ends at the uncapped run's weights."""
+"""Under a cap at which plain Keras fails, recomputation ends at the uncapped run's weights.
 
+`sweep.py` has more kinds of step.
+"""
+
+import json
+import re
 from functools import partial
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
+import oomguard
 from tests.support import networks
-from tests.support.jobs import Job, codes
-from tests.support.networks import network, series, statistics_distance
+from tests.support.jobs import KERAS3, Job, codes, distance, flat, keras, on_batch
+from tests.support.networks import (
+    BATCH,
+    assert_recomputed_exactly,
+    network,
+    plain_run_and_peak,
+    series,
+)
 
 pytestmark = pytest.mark.slow
 
+ON_DEVICE = oomguard.Policy(offload=False)
+
 ARCHITECTURES = {
-    "residual": (Job(partial(network, networks.residual), series), 9),
-    "transformer": (Job(partial(network, networks.transformer), partial(series, 1)), 7),
+    "residual": Job(partial(network, networks.residual), series),
+    "u-shaped": Job(partial(network, networks.u_shaped), series),
+    "densely-connected": Job(partial(network, networks.densely_connected), series),
+    "transformer": Job(partial(network, networks.transformer), partial(series, 1)),
 }
+TOWER = Job(partial(network, networks.tower, length=8192), partial(series, 2, 8192))
+SMALL = Job(partial(network, networks.shallow), series)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_batch_runs_whole_and_exactly(pool, name):
-    job, mib = ARCHITECTURES[name]
-    reference = job.plain()
-    with pool.leaving(mib, for_data=1):
+def test_the_batch_runs_whole(pool, name):
+    job = ARCHITECTURES[name]
+    reference, peak = plain_run_and_peak(job)
+    with pool.leaving(peak * 0.7, for_data=1):
         job.assert_plain_fails()
-    with pool.leaving(mib, for_data=1):
-        run = job.guarded()
+    with pool.leaving(peak * 0.7, for_data=1):
+        run = job.guarded(ON_DEVICE)
 
-    job.assert_same(run, reference)
-    assert statistics_distance(run.model, reference.model) < 1e-3
+    assert_recomputed_exactly(job, run, reference)
     assert codes(run.report.events) == ["planned-recompute"]
-    assert run.report.exact and run.report.failed_allocations == 0
+    assert run.report.micro_batch_size == job.data()["batch_size"]
+    assert run.report.failed_allocations == run.report.plan.recompute.host_bytes == 0
+
+
+def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimated(pool):
+    reference, peak = plain_run_and_peak(TOWER)
+    data = TOWER.data()
+    footprint = oomguard.estimate(TOWER.model(), data["x"], data["y"], data["batch_size"])
+    mib = footprint.exact_peak / 0.85 / 2**20
+    with pool.leaving(mib, for_data=1):
+        TOWER.assert_plain_fails(batch_size=1)
+    with pool.leaving(mib, for_data=1):
+        run = TOWER.guarded()
+
+    assert mib < peak / 3
+    assert_recomputed_exactly(TOWER, run, reference)
+    assert (run.report.micro_batch_size, run.report.failed_allocations) == (1, 0)
+    schedule = json.loads(run.report.to_json())["plan"]["recompute"]
+    assert schedule["host_bytes"] > 0 and "stages" not in schedule
+
+
+def test_a_failed_stage_is_undone_and_the_next_plan_is_tighter(pool):
+    job = ARCHITECTURES["residual"]
+    reference, peak = plain_run_and_peak(job)
+    ballast = pool.ballast(leaving=peak * 0.9, for_data=1)
+
+    def squeeze():
+        ballast.clear()
+        ballast.extend(pool.ballast(leaving=peak * 0.5, for_data=1))
+
+    try:
+        run = job.guarded(callbacks=[on_batch(1, squeeze)])
+    finally:
+        ballast.clear()
+
+    assert codes(run.report.events)[:2] == ["planned-recompute", "recompute-after-oom"]
+    assert (run.report.failed_allocations, run.report.micro_batch_size) == (1, BATCH)
+    if KERAS3:
+        assert_recomputed_exactly(job, run, reference)
+    else:  # Keras 2's Dropout keeps its place in the kernel, where nothing can restore it.
+        assert codes(run.report.caveats) == ["random-draws"]
+
+
+def test_a_custom_loop_under_xla_needs_no_caveat(pool):
+    def train(decorate):
+        model = SMALL.model()
+
+        @decorate(model.optimizer)
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = keras.losses.SparseCategoricalCrossentropy()(y, model(x, training=True))
+            weights = model.trainable_weights
+            model.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return loss
+
+        data = series(samples=BATCH)
+        losses = [float(step(data["x"], data["y"])) for _ in range(2)]
+        return losses, flat(model.weights), step
+
+    expected_losses, expected, _ = train(lambda _: tf.function)
+    with pool.leaving(7.5):
+        losses, weights, step = train(partial(oomguard.step, jit_compile=True))
+
+    assert codes(step.report.events) == ["planned-recompute"]
+    assert step.report.exact and step.report.failed_allocations == 0
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-4)
+    assert distance(weights, expected, flat(SMALL.model().weights)) < 1e-3
+
+
+def test_require_exact_stops_before_any_update_and_says_what_would_fit(pool):
+    model = SMALL.model()
+    before = flat(model.weights)
+    with pool.leaving(2.5, for_data=1), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.fit(model, **series(), verbose=0, policy=oomguard.Policy(require_exact=True))
+
+    advice = " ".join(caught.value.diagnosis.remedies)
+    assert "require_exact=False" in advice and "BatchNorm" in advice
+    assert re.search(r"batch size to about \d+,", advice)
+    assert re.search(r"largest operation: `.*batch_normalization.*` alone needs [\d.]+ MiB", advice)
+    assert caught.value.report.exact
+    np.testing.assert_array_equal(flat(model.weights), before)

@@ -112,3 +112,13 @@ def test_other_errors_pass_through_micro_batches_untouched(pool):
     policy = oomguard.Policy(headroom=0.5)
     with pool.leaving(60), pytest.raises(tf.errors.InvalidArgumentError, match="mine"):
         oomguard.train(jobs.estimator(loss), jobs.input_fn, steps=1, policy=policy)
+
+
+def test_require_exact_stops_ahead_of_an_update_with_a_caveat(pool):
+    estimator = jobs.estimator(update=without_gradients)
+    policy = oomguard.Policy(headroom=0.5, require_exact=True)
+    with pool.leaving(TIGHT_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.train(estimator, jobs.input_fn, steps=4, policy=policy)
+
+    assert "require_exact=False" in " ".join(caught.value.diagnosis.remedies)
+    assert estimator.get_variable_value("global_step") == 0

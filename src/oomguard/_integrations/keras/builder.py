@@ -157,12 +157,16 @@ class Building:
 
     @cached_property
     def _activations(self) -> int | None:
-        """What the smallest micro-batch takes at full size, if smaller images are an option."""
+        """What the smallest micro-batch takes at full size, if smaller images may be needed."""
         if self._policy.min_scale == 1:
             return None
         x, y, *_ = *self._sample.batch, None
         try:
-            return estimate(self._build, x, y, self._policy.min_batch_size).activations
+            footprint = estimate(self._build, x, y, self._policy.min_batch_size)
+            free = measure().available / FINAL_SIZE_UNCERTAINTY
+            may_help = self._policy.recompute and self._policy.offload and footprint.peak > free
+            is_saved = may_help and (footprint.exact_peak or math.inf) <= free
+            return None if is_saved else footprint.activations
         except Exception as error:
             self._reporter.no_estimate(error)
             return None

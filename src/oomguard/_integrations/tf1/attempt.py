@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.stop import stop_run
 from oomguard._integrations.tf1.accumulation import Bounds, GraphAccumulation, Run
 from oomguard._integrations.tf1.batch import Feeds, GraphBatch, Window
 from oomguard._integrations.tf1.gradients import GradientSums
@@ -21,6 +22,8 @@ from oomguard._integrations.tf1.progress import (
 )
 from oomguard._messages import Caveat, caveat
 from oomguard._patching import intercepted
+from oomguard._planning.plan import Stop
+from oomguard._planning.planner import allow_inexact
 from oomguard._planning.sizes import even_bounds
 from oomguard._report import Reporter
 from oomguard._types import ConfigProto, Estimator, Function, Nest
@@ -132,6 +135,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         self.stage = "step"
         if progress.runs == 0:
             feeds |= self._next_batch(run, feeds, skipping=progress.batch)
+            self._stop_if_refused(*self._caveats)
         elif self._waiting:
             feeds |= self._waiting.pop(0)
         elif self._window:
@@ -217,7 +221,13 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         return any(op.type == "DeserializeIterator" for op in self.graph.get_operations())
 
     def _say(self, *caveats: Caveat) -> None:
+        self._stop_if_refused(*caveats)
         self._progress.stamp(self._reporter).caveats(*caveats)
+
+    def _stop_if_refused(self, *caveats: Caveat) -> None:
+        if caveats and self.layout.require_exact:
+            stop = Stop(micro_batch_size=0, advice=(allow_inexact(caveats[0]),))
+            stop_run(self._progress.stamp(self._reporter), None, stop, device=self._device)
 
 
 class Onlooker(Attempt):

@@ -16,6 +16,7 @@ class Layout:
         accumulate: If false, each micro-batch makes an update of its own.
         obstacle: Why the micro-batches cannot accumulate, when the policy would have them.
         fixed_size: The size of every micro-batch, for a `model_fn` that cannot leave it open.
+        require_exact: Whether a caveat stops the run.
     """
 
     count: int = 1
@@ -25,6 +26,7 @@ class Layout:
     fixed_size: int | None = None
     resizing: Resizing | None = None
     cpu_fallback: bool = False
+    require_exact: bool = False
 
     def as_plan(self, micro_batch_size: int) -> Plan:
         accumulate = self.count == 1 or (self.accumulate and not self.obstacle)

@@ -55,7 +55,11 @@ class GuardedRun:
         self._config, self._policy, self._reporter = config, policy, reporter
         self._monitor, self._progress = Monitor(reporter.report), Progress()
         self._announcer, self._scaling = Announcer(reporter), Scaling(policy.min_scale)
-        self._layout = Layout(accumulate=policy.accumulate, min_batch_size=policy.min_batch_size)
+        self._layout = Layout(
+            accumulate=policy.accumulate,
+            min_batch_size=policy.min_batch_size,
+            require_exact=policy.require_exact,
+        )
         self._traits = StepTraits(batch_size=0)
         self._failed: list[Plan] = []
         self._costs: GraphCosts | None = None

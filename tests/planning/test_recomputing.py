@@ -1,0 +1,92 @@
+"""Where recomputation stands among the remedies. A sample takes about 25,000 bytes without it."""
+
+from dataclasses import replace
+
+import pytest
+
+from oomguard import Policy
+from oomguard._planning.memory import Costs, MemoryModel, StepPeak
+from oomguard._planning.plan import Split, StepTraits, Stop
+from oomguard._planning.planner import next_plan
+from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._planning.situation import Situation
+from tests.planning.test_schedules import training_step
+
+CHAIN, SAMPLE = training_step(24), 26_000
+BATCH_NORM = {"why_split_is_inexact": lambda: "it has BatchNorm"}
+
+
+class Chain(Costs):
+    def step(self, plan):
+        if plan.recompute:
+            return StepPeak(plan.recompute.peak, plan.recompute.pool)
+        return StepPeak(SAMPLE * plan.micro_batch_size)
+
+    def scheduler(self, plan):
+        sizes = {tensor: size * plan.micro_batch_size for tensor, size in CHAIN.sizes.items()}
+        return Scheduler(lambda: replace(CHAIN, sizes=sizes))
+
+
+def situation(samples_that_fit, policy=None, **traits):
+    step = StepTraits(batch_size=32, can_recompute=True, **traits)
+    memory = MemoryModel(Chain(), 32, 0.1)
+    return Situation((), memory, int(SAMPLE * samples_that_fit), step, policy or Policy())
+
+
+@pytest.mark.parametrize(
+    ("now", "size", "recomputes"),
+    [
+        (situation(40, why_split_is_inexact=lambda: 1 / 0), 32, False),
+        (situation(20), 16, False),
+        (situation(0.6), 1, True),
+        (situation(20, **BATCH_NORM), 32, True),
+        (situation(20, why_not_split="it is stateful"), 32, True),
+        (situation(20, Policy(recompute=False), **BATCH_NORM), 16, False),
+        (situation(20, Policy(plan_ahead=False), **BATCH_NORM), 32, False),
+        (situation(4.5, **BATCH_NORM), 8, True),
+        (situation(4.5, Policy(recompute=False), **BATCH_NORM), 4, False),
+        (situation(0.6, Policy(min_scale=0.1), why_not_downscale=None), 1, True),
+    ],
+)
+def test_the_first_plan(now, size, recomputes):
+    plan = next_plan(now)
+
+    assert (plan.micro_batch_size, bool(plan.recompute), plan.scale) == (size, recomputes, 1)
+
+
+def attempts(now):
+    while not isinstance(plan := next_plan(now), Stop):
+        yield plan
+        now = replace(now, failed=[*now.failed, plan])
+    yield plan
+
+
+def test_each_failure_makes_the_schedule_tighter_before_the_batch_is_split():
+    *plans, _ = attempts(situation(40, **BATCH_NORM))
+    pools = [
+        plan.recompute.pool for plan in plans if plan.recompute and plan.micro_batch_size == 32
+    ]
+    sizes = [plan.micro_batch_size for plan in plans]
+
+    assert len(pools) > 2 and pools == sorted(set(pools), reverse=True)
+    assert sizes[: len(pools) + 1] == [32] * (len(pools) + 1) and sizes[-1] < 32
+
+
+@pytest.mark.parametrize(
+    ("settings", "traits"),
+    [
+        ({}, BATCH_NORM),
+        ({"min_scale": 0.1}, BATCH_NORM | {"why_not_downscale": None}),
+        ({"accumulate": False}, {}),
+        ({}, {"split": Split.RESTART}),
+    ],
+)
+def test_require_exact_stops_instead_and_what_it_advises_would_run_whole(settings, traits):
+    now = situation(4.5, Policy(require_exact=True, **settings), **traits)
+    *plans, stop = attempts(now)
+
+    assert {(plan.micro_batch_size, plan.scale) for plan in plans} == {(32, 1)}
+    assert any("require_exact=False" in line for line in stop.advice)
+    assert stop.budget_needed < 32 * SAMPLE / 2
+    enough = next_plan(replace(now, budget=stop.budget_needed))
+    assert enough.micro_batch_size == 32 and enough.recompute

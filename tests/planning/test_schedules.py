@@ -1,0 +1,92 @@
+"""The scheduler, on generated steps, checked by carrying its stages out on paper."""
+
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oomguard._planning.recompute.dataflow import Dataflow, Operation
+from oomguard._planning.recompute.scheduler import Scheduler
+
+
+def training_step(layers, seed=None, compiled=False):
+    """A forward pass and its mirror image. A seed adds skips, other sizes and state."""
+    draw, operations, sizes = random.Random(seed), [], {}
+
+    def add(*inputs, size):
+        number = len(operations)
+        sizes[number] = size
+        repeatable = seed is None or draw.random() < 0.9
+        inputs = tuple(dict.fromkeys(inputs))
+        operations.append(
+            Operation(number, inputs, (number,), size, repeatable=repeatable, compiled=compiled)
+        )
+        return number
+
+    forward = [add(size=1000)]
+    for _ in range(layers):
+        skips = [draw.choice(forward)] if seed is not None and draw.random() < 0.3 else []
+        size = 1000 if seed is None else draw.choice([10, 500, 1000, 4000])
+        forward.append(add(forward[-1], *skips, size=size))
+    gradient, results = forward[-1], set()
+    for activation in reversed(forward[:-1]):
+        results.add(add(gradient, activation, size=1))
+        gradient = add(gradient, activation, size=sizes[activation])
+    return Dataflow(operations, sizes, results, movable=set(sizes), copy_cost=2.0)
+
+
+def carry_out(flow, schedule):
+    """Returns the operations as they run, and the most held between stages and on the host."""
+    on_device, on_host, ran, held, offloaded = set(), set(), [], 0, 0
+    for stage in schedule.stages:
+        assert on_host >= set(stage.fetched)
+        on_device, on_host = on_device | set(stage.fetched), on_host - set(stage.fetched)
+        assert on_device >= set(stage.inputs)
+        assert len(set(stage.operations)) == len(stage.operations)
+        known = set(stage.inputs)
+        for op in (flow.operations[number] for number in stage.operations):
+            assert known >= set(op.inputs)
+            known |= set(op.outputs)
+            ran.append(op)
+        assert known >= set(stage.outputs)
+        on_device |= set(stage.outputs)
+        held = max(held, flow.bytes_of(on_device))
+        on_device -= {*stage.dropped, *stage.offloaded}
+        on_host |= set(stage.offloaded)
+        offloaded = max(offloaded, flow.bytes_of(on_host))
+    assert (on_device, on_host) == (flow.results, set())
+    return ran, held, offloaded
+
+
+steps = st.builds(training_step, st.integers(1, 30), st.integers(0, 10**6), st.booleans())
+
+
+@given(steps, st.floats(0.1, 1), st.sampled_from([0, 3000, 10**9]))
+def test_a_schedule_computes_the_step_within_its_limits_and_changes_state_once(flow, share, host):
+    scheduler, limit = Scheduler(lambda: flow), int(flow.bytes_of(flow.sizes) * share)
+    cheapest, tightest = scheduler.cheapest(limit, host), scheduler.tightest(host)
+    assert cheapest is None or cheapest.pool <= limit
+    for schedule in filter(None, (cheapest, tightest)):
+        ran, held, offloaded = carry_out(flow, schedule)
+        once = [op for op in flow.operations if not op.repeatable]
+        assert [op for op in ran if not op.repeatable] == once
+        assert max(held, flow.floor) <= schedule.peak <= schedule.pool
+        assert offloaded == schedule.host_bytes <= host
+
+
+def test_less_memory_costs_more_time_and_the_host_comes_last():
+    flow = training_step(100)
+    scheduler = Scheduler(lambda: flow)
+    ample, half, quarter = (scheduler.cheapest(it, 10**9) for it in (120_000, 50_000, 25_000))
+
+    assert 1 == ample.slowdown < half.slowdown < quarter.slowdown < 1.5
+    assert half.host_bytes == 0
+    assert scheduler.tightest(10**9).pool < scheduler.tightest().pool < 25_000
+
+
+def test_a_schedule_that_is_ready_is_used_again_unless_it_wastes_the_memory():
+    flow = training_step(100)
+    ready = Scheduler(lambda: flow).cheapest(50_000)
+
+    assert Scheduler(None, [ready]).cheapest(51_000) is ready
+    assert Scheduler(lambda: flow, [ready]).cheapest(100_000).slowdown < ready.slowdown
