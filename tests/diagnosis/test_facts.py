@@ -65,7 +65,7 @@ def test_a_capped_cpu_stands_for_a_device_of_that_size():
 def test_one_sample_is_not_told_to_lower_the_batch(known):
     diagnosis = diagnose(logs.oom([64, 4096, 4096], "attention/Softmax"), known)
     assert diagnosis.cause == "batch-too-large"
-    assert "already one sample" in diagnosis.remedies[0]
+    assert "already one sample" in " ".join(diagnosis.remedies)
     assert "batch size" not in " ".join(diagnosis.remedies)
 
 

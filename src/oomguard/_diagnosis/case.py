@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from oomguard._diagnosis.clues import Clues
 from oomguard._diagnosis.facts import LiveFacts
+from oomguard._diagnosis.frames import Activity
 from oomguard._diagnosis.from_facts import USABLE
 from oomguard._diagnosis.roles import Role, layer_of
 from oomguard._sizes import GIB, MIB
@@ -39,6 +40,20 @@ class Case:
         """Whether oomguard has had its chance at the steps that it can guard."""
         in_the_log = self.clues.log.has("oomguard: ", "oomguard.OutOfMemoryError")
         return self.facts.is_guarded or self.is_supervised or in_the_log
+
+    @property
+    def is_graph_mode(self) -> bool:
+        """Whether a TF1 session ran it. Those get micro-batches, and none of the later remedies."""
+        clues = self.clues
+        in_frames = clues.frames.text.has("client/session.py", "client\\session.py", "Caused by op")
+        in_error = clues.log.has("(see above for traceback)", "[[Node:")
+        return in_frames or in_error or bool(re.search(r"Initializer/|/Assign$", clues.operation))
+
+    @property
+    def is_inference(self) -> bool:
+        return self.clues.activity is Activity.INFERENCE or self.clues.log.has(
+            "_predict_function", "_test_function"
+        )
 
     @property
     def has_restarts(self) -> bool:

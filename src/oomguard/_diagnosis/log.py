@@ -166,6 +166,7 @@ def _whole_lines(chunks: Iterable[str]) -> Iterator[bytes]:
     """Moves the cuts between `chunks`, so that none falls in a line's prefix or a colour code."""
     rest = b"\n"
     for chunk in chunks:
+        chunk = chunk.replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
         # A notebook file spells out the escape character.
         text = (rest + chunk.encode(errors="ignore")).replace(rb"\u001b", b"\x1b")
         cuts = (text.rfind(b"\n", -_REACH), text.rfind(b"\x1b", -_REACH), len(text))

@@ -24,6 +24,7 @@ _ADVICE = {
     wordings.TOO_MANY_FILES: "Raise `ulimit -n`, or read fewer files at once.",
     wordings.MESSAGE_SIZE: "Send or embed less in one message: keep large arrays out of the graph.",
     wordings.TIME_LIMIT: "Ask the scheduler for more time, or save checkpoints and resume.",
+    wordings.STOPPED: "The scheduler stopped the job. Save checkpoints, and resume from them.",
     wordings.BROKEN_INSTALLATION: "Install the driver, CUDA and cuDNN that this TensorFlow needs.",
     wordings.POISONED_CONTEXT: (
         "A kernel crashed: restart the process, and find the operation with CUDA_LAUNCH_BLOCKING=1."
@@ -39,6 +40,8 @@ _ERROR = re.compile(
 )
 # These exceptions report that another process died, and not why.
 _SECOND_HAND = r"BrokenP|Terminated|CalledProcess|ConnectionReset|EOFError|Unavailable|DeadKernel"
+# An error in words that no table knows is not evidence against memory, if it speaks of it.
+_MAY_BE_MEMORY = r"(?i)^(?!.*static TLS).*(?:memory|allocat|\bOOM\b)"
 
 
 def diagnose_look_alike(log: Log, symptom: Symptom) -> Diagnosis:
@@ -53,6 +56,10 @@ def diagnose_look_alike(log: Log, symptom: Symptom) -> Diagnosis:
             "Read the lines above it for the reason. If there is none, try a smaller batch and "
             "TF_FORCE_GPU_ALLOW_GROWTH=true, then check the cuDNN version."
         )
+    elif error := _last_error(log):
+        open_causes = ["unknown-oom"]
+        reason = f'Its last error is "{error}". Those words are not known to mean an OOM.'
+        remedy = "See whether it also fails with a smaller batch, or with less data."
     else:
         open_causes = ["unknown-oom"]
         reason = "It has no failed allocation, and no other error."
@@ -86,11 +93,15 @@ def _another_cause(log: Log, symptom: Symptom) -> tuple[str, str] | None:
             "TensorFlow says ResourceExhausted for disks and files too, and here it names a path.",
             "Check the free disk space and `ulimit -n`.",
         )
-    errors = [error for error in _ERROR.findall(log.ending) if not re.search(_SECOND_HAND, error)]
-    if errors and not symptom.phrase:
-        quoted = textwrap.shorten(errors[-1].encode("ascii", "ignore").decode(), 160)
-        return f'Its last error is "{quoted}".', "Fix that error. It is not about memory."
+    error = _last_error(log)
+    if error and not symptom.phrase and not re.search(_MAY_BE_MEMORY, error):
+        return f'Its last error is "{error}".', "Fix that error. It is not about memory."
     return None
+
+
+def _last_error(log: Log) -> str | None:
+    errors = [error for error in _ERROR.findall(log.ending) if not re.search(_SECOND_HAND, error)]
+    return textwrap.shorten(errors[-1].encode("ascii", "ignore").decode(), 160) if errors else None
 
 
 def _harmless_warnings(log: Log) -> Iterator[str]:

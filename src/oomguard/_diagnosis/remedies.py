@@ -51,7 +51,8 @@ def remedies_for(cause: Cause, other_causes: list[Cause], case: Case) -> list[st
 
 def _a_restart_would_help(cause: Cause, case: Case) -> bool:
     """Only `fit` is backed up, and only after a whole epoch."""
-    after_an_epoch = case.clues.progress.epoch > 2 or case.facts.finished_an_epoch
+    in_the_log = case.clues.progress.epoch > 2 and case.clues.progress.is_keras
+    after_an_epoch = (in_the_log or case.facts.finished_an_epoch) and not case.is_graph_mode
     return cause in ("leak", "host-memory") and after_an_epoch and not case.has_restarts
 
 
@@ -139,7 +140,7 @@ def _unknown(case: Case) -> Iterator[str]:
         and 1000 * clues.in_use < clues.limit < clues.demand
     ):
         yield "The pool was all but empty: check that the shape which was asked for is intended."
-    elif not (clues.limit or case.is_supervised):
+    elif not (clues.limit or case.is_supervised or clues.stack.text):
         yield "Give `oomguard explain` the whole log: its start and the dump hold the numbers."
     if not case.is_guarded:
         yield "Run the script with `oomguard run`, which measures the GPU and the model."

@@ -41,8 +41,11 @@ def _shrink_the_layer(case: Case) -> str:
         how = "a smaller vocabulary, hashing, or fewer dimensions"
         return f"Shrink {layer or 'the embedding'}{size}: {how}."
     size = f", which takes {rows:,} inputs" if rows >= _MANY_INPUTS else ""
-    after_flatten = ", or, after a Flatten, a smaller input or global pooling"
-    how = "fewer units or inputs" if case.has_images is False else f"fewer units{after_flatten}"
+    # A flattened image has a multiple of its channels, and a vocabulary any number of words.
+    may_be_flat = rows >= _MANY_INPUTS / 5 and rows % 4 == 0 and case.has_images is not False
+    how = "fewer units or inputs"
+    if may_be_flat or (case.has_images and not rows):
+        how = "fewer units, or, after a Flatten, a smaller input or global pooling"
     return f"Shrink {layer or ('that layer' if size else 'the largest layers')}{size}: {how}."
 
 
@@ -54,6 +57,8 @@ def batch_too_large(case: Case) -> Iterator[str]:
         yield 'Run the data source\'s own operations on fewer samples, or under `tf.device("CPU")`.'
         yield "Splitting a batch after it is made will not help."
     elif size == 1 or (not size and clues.shape and clues.shape[0] == 1):
+        if not (case.is_guarded or case.is_graph_mode or case.is_inference):
+            yield "Use `oomguard run` or `oomguard.fit`, which recompute activations to fit."
         yield f"The batch is already one sample, so make each one cheaper: {_cheaper_samples(case)}"
     elif size:
         yield f"Run fewer than {size} samples at a time."
@@ -64,8 +69,13 @@ def batch_too_large(case: Case) -> Iterator[str]:
             f"Divide the batch size by {factor} or more" if factor > 2 else "Halve the batch size"
         )
         yield f"{first} until it fits; evaluate and predict in batches too."
-        if not case.is_guarded:
-            yield "Or keep the batch: `oomguard.fit` and `oomguard run` run it as micro-batches."
+        if case.is_graph_mode:
+            if not case.facts.is_guarded:
+                yield "`@oomguard.retry` finds a size, and `oomguard.train` splits an Estimator's."
+        elif not case.is_guarded:
+            how = "in parts" if case.is_inference else "as micro-batches, or recompute activations"
+            call = "oomguard.predict" if case.is_inference else "oomguard.fit"
+            yield f"Or keep the batch: `oomguard run` and `{call}` run it {how}."
         elif not case.facts.is_guarded:
             yield "Or keep the batch: in your own loop, `@oomguard.step` runs it as micro-batches."
 

@@ -41,7 +41,11 @@ class Symptom:
 _PROGRESS = r"loss[:=]|accuracy|s/step|step\d"
 _CUT_OFF = re.compile(r"(ResourceExhaustedError)(:?$|:? +(Graph execution error|Traceback))")
 _OTHER_RESOURCES = (
-    wordings.FULL_DISK + wordings.TOO_MANY_FILES + wordings.MESSAGE_SIZE + wordings.TIME_LIMIT
+    *wordings.FULL_DISK,
+    *wordings.TOO_MANY_FILES,
+    *wordings.MESSAGE_SIZE,
+    *wordings.TIME_LIMIT,
+    *wordings.STOPPED,
 )
 
 

@@ -27,6 +27,8 @@ POOL = (
     Wording("Ran out of GPU memory when allocating", FATAL),
     "Ran out of memory in memory space",
     "Error allocating device buffer",
+    "would exceed memory (size=",
+    "Failed to allocate RNN",
     "That was not possible. There are",
     "cuMemAllocAsync failed to allocate",
     COPY,
@@ -75,6 +77,15 @@ HOST = (
     "TERM_MEMLIMIT",
     "killed due to the node running low on memory",
     "The node was low on resource: memory",
+    Wording(": Out Of Memory", after=r"tasks?[\d,-]+"),  # Slurm
+    "ran out-of-memory and exited",
+    "for exceeding memory limits",
+    "use an instance type with more memory",
+    "Memory quota vastly exceeded",
+    Wording("Memory limit of", r"\d+\w{0,3}exceeded"),
+    "Could not allocate ndarray",
+    "(-4:Insufficient memory)",  # OpenCV
+    "Memory allocation still failed",  # OpenBLAS
 )
 # CUDA had too little memory to start.
 CONTEXT = (
@@ -128,6 +139,9 @@ ANY_ALLOCATION = (
     Wording("out of memory", FATAL, after=r"(?<!ran)(?<!_MEMORY:)(?<!Not)"),
     Wording("OutOfMemory", after="(?:Error|_)"),
     "cudaErrorMemoryAllocation",
+    "cudaSuccess (2 vs. 0)",  # its number, in a failed check
+    "E_OUTOFMEMORY",
+    "failed with 0x8007000e",
     "insufficient memory",
     "not enough memory",
     "bad allocation",
@@ -179,6 +193,7 @@ MESSAGE_SIZE = (
     "exceeds maximum protobuf size",
 )
 TIME_LIMIT = ("DUE TO TIME LIMIT", "TERM_RUNLIMIT", "killed: walltime")
+STOPPED = ("DUE TO PREEMPTION", "DUE TO NODE FAILURE", "DUE TO JOB REQUEUE", "TERM_OWNER")
 # A kernel crashed. Nothing more can run in the process.
 POISONED_CONTEXT = (
     "CUDA_ERROR_ILLEGAL_ADDRESS",
