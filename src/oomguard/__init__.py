@@ -10,9 +10,9 @@ if _TYPE_CHECKING:
     from oomguard._devices.status import status as status
     from oomguard._diagnosis.result import Diagnosis as Diagnosis
     from oomguard._errors import OutOfMemoryError as OutOfMemoryError
-    from oomguard._footprint.estimate import estimate as estimate
     from oomguard._footprint.result import Footprint as Footprint
     from oomguard._integrations.custom_loop import step as step
+    from oomguard._integrations.estimate import estimate as estimate
     from oomguard._integrations.explain import explain as explain
     from oomguard._integrations.keras.callback import OOMGuard as OOMGuard
     from oomguard._integrations.keras.methods import evaluate as evaluate
@@ -40,7 +40,7 @@ _HOMES = {
     "Report": "_report",
     "Status": "_devices.status",
     "configure": "_devices.configure",
-    "estimate": "_footprint.estimate",
+    "estimate": "_integrations.estimate",
     "evaluate": "_integrations.keras.methods",
     "explain": "_integrations.explain",
     "fit": "_integrations.keras.methods",

@@ -37,6 +37,12 @@ EVENTS = {
         "a batch of {failed} ran out of memory; starting again with {size}",
     ),
     "grow": ("grow", INFO, "a batch of {size} now fits in fewer parts; {how}"),
+    "outer-product": (
+        "advice",
+        WARNING,
+        "`{name}` pairs each sample's prediction with every sample's label. That is probably a "
+        "bug in their shapes, such as (N, 1, 2) against (N, 2); it is computed as written",
+    ),
     "kept-whole": ("advice", WARNING, "batches are no longer split: {reason}"),
     "resume": ("resume", WARNING, "resuming from step {step}; steps to repeat: {repeated}"),
     "fit-resumed": ("resume", WARNING, "fit {fit} goes on after epoch {epoch}, from {folder}"),
@@ -94,22 +100,17 @@ CAVEATS = {
     "batch-norm": "BatchNorm (`{name}`) sees each micro-batch's statistics, not the batch's",
     "batch-statistics": "`{name}` takes statistics of a micro-batch, not of the batch",
     "random-draws": "random layers such as Dropout draw other numbers, from the same distribution",
+    "needs-whole-batch": (
+        "`{name}` sees one micro-batch at a time: it may depend on the whole batch, and that does "
+        "not fit"
+    ),
+    "not-analysed": "micro-batches are combined as if no sample affected another, because {reason}",
     "mixes-samples": "the model mixes samples: a micro-batch gave other results than its halves",
     "unchecked": "it could not be checked whether the model mixes samples, because {reason}",
-    "own-step": "your own `{name}` may depend on the whole batch",
-    "own-loss": "the loss `{name}` may depend on the rest of the batch",
-    "unseen-loss": "the loss `{name}` could not be rescaled for micro-batches, because {reason}",
-    "added-loss": "the loss that `{name}` adds is assumed to be a mean over samples",
     "assumed-reduction": "the loss is assumed to be a {reduction} over samples, because {reason}",
-    "averaged-metric": "the metric `{name}` is averaged over micro-batches",
-    "own-metric": "the metric `{name}` sees one micro-batch at a time",
     "moving-state": "`{name}` is updated {how}",
     "deferred-updates": "the step's updates wait for the last micro-batch, so none sees another",
     "update-per-micro-batch": "each micro-batch makes an update of its own, because {reason}",
-    "sparse-rows": "a table is read per sample and per batch, so its gradient has extra rows",
-    "text-padding": (
-        "`{name}` pads to the longest text of each micro-batch; give it an `output_sequence_length`"
-    ),
     "built-smaller": "`model_fn` needs a fixed size, and is built for batches of {size}{params}",
     "other-batches": "the input gave other batches when it was started again",
     "smaller-batch": "the batch size is {size}, not {asked}",

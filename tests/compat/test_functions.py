@@ -37,12 +37,13 @@ def test_writes_are_found_through_calls_and_loops():
     assert len(functions.operations_using(function, [read])) == 2
 
 
-def test_a_pruned_function_has_no_side_effects():
-    counter = tf.Variable(0.0)
-    function = traced(lambda x: (x * 2, counter.assign_add(x)))
-    double = functions.pruned(function, [function.graph.get_tensor_by_name("mul:0")])
+def test_flat_outputs_are_packed_as_a_call_returns_them():
+    function = tf.function(lambda: {"none": None, "rows": tf.ragged.constant([[1], []])})
+    traced = function.get_concrete_function()
+    flat = tf.nest.flatten(function()["rows"], expand_composites=True)
+    packed = functions.packed_outputs(traced, flat)
 
-    assert (functions.call_flat(double, [tf.constant(4.0)])[0], counter.numpy()) == (8, 0)
+    assert (packed["none"], packed["rows"].to_list()) == (None, [[1], []])
 
 
 def test_large_operations_wait_for_the_last_write():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import oomguard
 from oomguard._footprint.peak import StepMemory
 from oomguard._planning.calibration import Calibration
 from tests.support.jobs import TIGHT_MIB, Job, classifier, codes, hidden, layers
@@ -91,7 +92,8 @@ def test_a_batch_is_split_even_if_its_smallest_micro_batch_takes_over_half_of_th
         return hidden(layers.Dense(2048, "tanh")(states))
 
     with pool.leaving(80, for_data=2):
-        report = job_of(recurrent, [400], jit_compile=True).guarded().report
+        job = job_of(recurrent, [400], jit_compile=True)
+        report = job.guarded(oomguard.Policy(recompute=False, offload=False)).report
 
     assert [event.action for event in report.events] == ["plan"]
 

@@ -62,7 +62,7 @@ def test_recovers_from_a_real_failure(reduce, pool):
 
     assert_same(run, reference)
     assert run[2].report.failed_allocations >= 1
-    assert not run[2].report.exact
+    assert run[2].report.exact
 
 
 def test_plans_ahead(pool):

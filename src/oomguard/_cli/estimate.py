@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         modules = [_imported(name) for name in arguments.modules]
     from oomguard._compat.keras.sizing import custom_objects_of
-    from oomguard._footprint.estimate import estimate_file
+    from oomguard._integrations.estimate import estimate_file
 
     with custom_objects_of(modules):
         footprint = estimate_file(

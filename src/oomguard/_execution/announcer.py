@@ -85,4 +85,4 @@ class Announcer:
 def how_it_runs(batch_size: int, plan: Plan) -> str:
     count = micro_batch_count(batch_size, plan.micro_batch_size)
     parts = f"as {count} micro-batches of {plan.micro_batch_size}" if count > 1 else "whole"
-    return f"running it {parts}"
+    return f"running it {parts}{', in two passes' if plan.two_pass else ''}"

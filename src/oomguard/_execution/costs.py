@@ -4,6 +4,7 @@ from functools import cached_property
 
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
+from oomguard._execution.microbatch.approximation import FACTORS
 from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
@@ -12,6 +13,7 @@ from oomguard._planning.memory import Costs, StepPeak
 from oomguard._planning.plan import Plan
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._policy import Policy
+from oomguard._types import ConcreteFunction, Shape
 
 # XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
 _XLA_UNCERTAINTY = 1.25
@@ -69,15 +71,12 @@ class StepCosts(Costs):
             beside = self.beside_schedule(plan)
             return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
         is_split, xla = size < batch.size, executor.step.jit_compile
+        function, shapes = executor.traces.whole.function, batch.shapes_at(size)
+        held = size_of(executor.traces.whole.written)
         if is_split and plan.accumulate:
-            # XLA hands over all its gradients at once; otherwise each is added as it appears.
-            function = trace.function if xla else executor.accumulation.adder(trace)
-            held = self._update.dense_gradients + size_of(trace.written)
-        else:
-            function, held = executor.traces.whole.function, size_of(executor.traces.whole.written)
+            (function, shapes), held = self._micro_batch(plan), self._held_by_split(plan)
         # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
-        memory = executor.sizer.memory_of(function, cautious=is_split)
-        live, pool = memory.peak_and_pool(executor.argument_shapes(plan, batch))
+        live, pool = executor.sizer.memory_of(function, cautious=is_split).peak_and_pool(shapes)
 
         if "CPU" in executor.step.device:  # The batch is in use on the device already.
             held -= batch.bytes * size // max(batch.size, 1)
@@ -92,11 +91,30 @@ class StepCosts(Costs):
             live, pool = live - round(activations * (1 - (plan.scale / self._scale) ** 2)), 0
         return StepPeak(live, pool, _XLA_UNCERTAINTY if xla and is_split and not correction else 1)
 
+    def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
+        """A function that needs what a micro-batch does, and the shapes of its arguments."""
+        executor, trace, batch = self._executor, self._trace, self._batch
+        if plan.partitioned and not executor.traces.signature.has_any_size:
+            return executor.trace_for(plan, batch).function, executor.argument_shapes(plan, batch)
+        shapes = batch.shapes_at(plan.micro_batch_size)
+        # XLA hands over all its gradients at once; otherwise each is added as it appears.
+        if executor.step.jit_compile or not trace.calls:
+            return trace.function, shapes
+        return executor.splitter.approximation.adder(trace), [*shapes, tuple(FACTORS.shape)]
+
+    def _held_by_split(self, plan: Plan) -> int:
+        """What stays on the device from one micro-batch to the next."""
+        if not plan.partitioned:
+            return self._update.dense_gradients + size_of(self._trace.written)
+        passes = self._executor.splitter.passes
+        joined = passes.partition(self._batch).held_bytes
+        return self._update.dense_gradients + size_of(passes.trace.written) + joined
+
     def scheduler(self, plan: Plan) -> Scheduler | None:
         executor, batch = self._executor, self._batch
-        # A schedule belongs to one trace, and a step with static sizes has one for each size.
+        # A schedule belongs to one trace, and passes and static sizes have one for each size.
         is_uneven = batch.size % plan.micro_batch_size or not plan.accumulate
-        if is_uneven and not executor.traces.signature.has_any_size:
+        if is_uneven and (plan.partitioned or not executor.traces.signature.has_any_size):
             return None
         recomputation = executor.recomputation(executor.trace_for(plan, batch))
         if not recomputation.graph.can_be_cut:
@@ -109,9 +127,12 @@ class StepCosts(Costs):
 
     def beside_schedule(self, plan: Plan) -> int:
         batch, size = self._batch, plan.micro_batch_size
-        held = size_of(self._executor.trace_for(plan, batch).written)
-        if size < batch.size and plan.accumulate:
-            held += self._update.dense_gradients
+        is_summing = size < batch.size and plan.accumulate
+        held = (
+            self._held_by_split(plan)
+            if is_summing
+            else size_of(self._executor.traces.whole.written)
+        )
         if "CPU" not in self._executor.step.device:
             held += batch.bytes * size // max(batch.size, 1)
         return held

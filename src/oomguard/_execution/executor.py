@@ -12,9 +12,9 @@ import tensorflow as tf
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.batch import Batch
-from oomguard._execution.loss_factors import FACTORS_SPEC, loss_factors
-from oomguard._execution.microbatch.accumulation import Accumulation
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
+from oomguard._execution.microbatch.sized_pass import SizedPass
+from oomguard._execution.microbatch.splitter import Splitter
 from oomguard._execution.offload.slots import place, slots_created_on_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.recompute.recomputation import Recomputation
@@ -25,11 +25,9 @@ from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
 from oomguard._execution.update import cut_short_on_oom, trace_update
 from oomguard._footprint.peak import FunctionSizer
-from oomguard._messages import Caveat
 from oomguard._planning.calibration import Calibration
 from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.recompute.schedule import Schedule
-from oomguard._planning.sizes import even_bounds, micro_batch_count
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
 
 
@@ -37,9 +35,6 @@ class Executor:
     """Runs one step on batches of one signature, and keeps what is known of its memory.
 
     An attempt that fails either changes nothing or raises `UpdateCutShortError`.
-
-    Attributes:
-        split_caveats: What the exactness check found, once a batch has been split.
     """
 
     def __init__(self, traces: Traces) -> None:
@@ -47,10 +42,9 @@ class Executor:
         self.sizer, self.calibration = FunctionSizer(self.step.jit_compile), Calibration()
         self._fixed: dict[Hashable, Transaction] = {}
         self._has_fixed_shapes = False
-        self._recomputations: dict[TracedStep, Recomputation] = {}
+        self._recomputations: dict[TracedStep | SizedPass, Recomputation] = {}
         self._schedules_run: set[Schedule | None] = set()
         self._slot_handles: list[tf.Tensor] = []
-        self.split_caveats: list[Caveat] = []
 
     def run(self, plan: Plan, batch: Batch) -> Nest:
         """Makes one update from `batch`, and returns the step's outputs."""
@@ -58,6 +52,8 @@ class Executor:
         if not plan.guarded:
             with cut_short_on_oom():
                 return self._run_as_written(batch)
+        if plan.partitioned and not traces.whole.calls:  # Any updates are among its stages.
+            return self.splitter(plan, batch).outputs
         # Peers match their collectives by name, so all must call the update in the same way.
         peers_may_split = self.step.has_peers and not traces.waits_for_peers
         if plan.micro_batch_size < batch.size or (
@@ -66,7 +62,7 @@ class Executor:
             return self.apply(self.compute(plan, batch), plan)
         if plan.recompute or plan.offload:
             with Snapshot(traces.whole.written).restored_on_error():
-                result = traces.whole(batch.tensors, loss_factors())
+                result = traces.whole(batch.tensors)
             return self.apply(result, plan) if traces.whole.calls else result.outputs
         if fixed := self._fixed.pop(batch.shapes, None):
             outputs = fixed(batch)
@@ -90,10 +86,10 @@ class Executor:
 
     def keeping_draws(self, plan: Plan, batch: Batch) -> Plan:
         """Gives a whole batch the schedule of the larger ones, if another would draw afresh."""
-        if len(self._schedules_run) == 1 and self._has_seeded_kernel:
+        is_whole = plan.guarded and plan.micro_batch_size == batch.size
+        if is_whole and len(self._schedules_run) == 1 and self._has_seeded_kernel:
             recomputation = self.recomputation(self.traces.whole)
-            ready = recomputation.ready(self.argument_shapes(plan, batch))
-            if ready and plan.guarded and plan.micro_batch_size == batch.size:
+            if ready := recomputation.ready(self.argument_shapes(plan, batch)):
                 return replace(plan, recompute=ready[0])
         return plan
 
@@ -106,8 +102,10 @@ class Executor:
     def _has_seeded_kernel(self) -> bool:
         return any(it.has_seeded_kernel for it in self._recomputations.values())
 
-    def trace_for(self, plan: Plan, batch: Batch) -> TracedStep:
+    def trace_for(self, plan: Plan, batch: Batch) -> TracedStep | SizedPass:
         """Returns the trace that runs the plan's first micro-batch."""
+        if plan.partitioned:
+            return self.splitter.passes.sized(batch, plan.micro_batch_size)
         if plan.micro_batch_size >= batch.size or not plan.accumulate:
             return self.traces.whole
         if self.traces.signature.has_any_size:
@@ -115,10 +113,11 @@ class Executor:
         return self.traces.for_micro_batch(batch.slice(0, plan.micro_batch_size))
 
     def argument_shapes(self, plan: Plan, batch: Batch) -> list[Shape]:
-        factors = loss_factors(totals=[0] * len(self.traces.deferred.rescaling.divisors))
-        return [*batch.shapes_at(plan.micro_batch_size), tuple(factors.shape)]
+        if plan.partitioned:
+            return self.splitter.passes.sized(batch, plan.micro_batch_size).shapes
+        return batch.shapes_at(plan.micro_batch_size)
 
-    def recomputation(self, trace: TracedStep) -> Recomputation:
+    def recomputation(self, trace: TracedStep | SizedPass) -> Recomputation:
         if trace not in self._recomputations:
             memory = self.sizer.memory_of(trace.function)
             self._recomputations[trace] = Recomputation(trace.function, memory)
@@ -130,7 +129,7 @@ class Executor:
             trace = self.traces.whole
             before = Snapshot(trace.written)
             with before.restored_on_error():
-                result = trace(part.tensors, loss_factors())
+                result = trace(part.tensors)
             if is_healthy(trace, result):
                 return self.apply(result, plan) if trace.calls else result.outputs
             before.restore()
@@ -140,19 +139,10 @@ class Executor:
 
     def compute(self, plan: Plan, batch: Batch) -> StepResult:
         """Does all of a step but its update."""
-        before = Snapshot(self.traces.deferred.written)
-        count = micro_batch_count(batch.size, plan.micro_batch_size)
-        with before.restored_on_error():
-            if count == 1:
-                return self.traces.deferred(batch.tensors, loss_factors())
-            result, is_finite = self.accumulation(batch, count)
-            if not is_finite:
-                # The trials need the gradients' memory, and the state from before the batch.
-                del result
-                before.restore()
-                refuse_if_split_is_to_blame(self.traces, batch, even_bounds(batch.size, count))
-                result, _ = self.accumulation(batch, count)
-            return result
+        if plan.micro_batch_size < batch.size:
+            return self.splitter(plan, batch)
+        with Snapshot(self.traces.deferred.written).restored_on_error():
+            return self.traces.deferred(batch.tensors)
 
     def apply(self, result: StepResult, plan: Plan) -> Nest:
         """Makes the update that `compute` left out, and returns the step's outputs."""
@@ -166,7 +156,7 @@ class Executor:
     def dry_run_unguarded(self, batch: Batch) -> None:
         """Takes the memory that the unguarded step takes before its update, and changes nothing."""
         with Snapshot(self.traces.deferred.written).restored():
-            self._without_gradients(batch.tensors, loss_factors())
+            self._without_gradients(batch.tensors)
 
     def build_slots(self, *, on_host: bool = False) -> bool:
         """Allocates the optimizers' slots. Returns whether the step must now be traced again."""
@@ -174,15 +164,15 @@ class Executor:
         with slots_created_on_host(self.step.device) if on_host else nullcontext():
             for call in trace.calls:
                 optimizers.build(call.optimizer, call.variables)
-        if trace.rescaling.holds_constant_scale:
+        if trace.holds_constant_scale:
             # The loss scale has only now become a variable, so the step must be traced again.
             for owner, name in (
                 (self.traces, "deferred"),
                 (self.traces, "whole"),
-                (self, "accumulation"),
+                (self, "splitter"),
             ):
                 vars(owner).pop(name, None)
-        return trace.rescaling.holds_constant_scale
+        return trace.holds_constant_scale
 
     def slots(self) -> list[tf.Variable]:
         """Returns those that offload may move. A strategy's are copied to every replica."""
@@ -230,8 +220,8 @@ class Executor:
                 transaction.release()
 
     @cached_property
-    def accumulation(self) -> Accumulation:
-        return Accumulation(self.traces)
+    def splitter(self) -> Splitter:
+        return Splitter(self.traces)
 
     @cached_property
     def update(self) -> ConcreteFunction:
@@ -253,7 +243,7 @@ class Executor:
 
     def _run_as_written(self, batch: Batch) -> Nest:
         if not self.step.eager:
-            return self.traces.as_written(batch.tensors, loss_factors()).outputs
+            return self.traces.as_written(batch.tensors).outputs
         with self.step.surroundings():
             return self.step.function(batch.data)
 
@@ -261,11 +251,11 @@ class Executor:
     def _without_gradients(self) -> ConcreteFunction:
         trace = self.traces.deferred
 
-        def drop_gradients(tensors: list[AnyTensor], factors: tf.Tensor) -> list[tf.Tensor]:
-            parts = tf.nest.flatten(trace(tensors, factors).gradients, expand_composites=True)
+        def drop_gradients(tensors: list[AnyTensor]) -> list[tf.Tensor]:
+            parts = tf.nest.flatten(trace(tensors).gradients, expand_composites=True)
             return [tf.reduce_sum(part) for part in parts if part is not None]
 
-        return trace.compile(drop_gradients, trace.signature.specs, FACTORS_SPEC, xla=True)
+        return trace.compile(drop_gradients, trace.signature.specs, xla=True)
 
 
 def executor_for(step: Step, batch: Batch, known: list[Executor]) -> Executor:

@@ -14,7 +14,6 @@ from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor, executor_for
 from oomguard._execution.history import History
-from oomguard._execution.microbatch.exactness import check_exactness, find_summed_outputs
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
@@ -38,10 +37,6 @@ _RUNS_WORTH_A_TRACE = 10
 
 # Without accumulation: the size and the outputs of each micro-batch that has made its update.
 _Done = list[tuple[int, Nest]]
-
-
-class _InexactSplitError(Exception):
-    """The exactness check has found a caveat that the planner did not know of."""
 
 
 @dataclass
@@ -116,8 +111,6 @@ class GuardedStep:
                 plan = adopted.plan
                 with adopted.executor.recomputing(plan, batch):
                     outputs = self._run(adopted, batch, done)
-            except _InexactSplitError:
-                self._forget_plans(key)
             except NonFiniteSplitError as error:
                 self._stop_splitting(str(error), batch)
             except UpdateCutShortError as error:
@@ -132,7 +125,7 @@ class GuardedStep:
                 if plan is None or not is_recoverable(error):
                     self.stop(error)
                 failed.append(plan)
-                self._history.note_failure(plan, batch, self._budget())
+                self._history.note_failure(self.executor_for(batch), plan, batch, self._budget())
                 self._forget_plans(key)
             else:
                 self._learn(key, adopted, batch)
@@ -185,6 +178,9 @@ class GuardedStep:
             executor.dry_run_unguarded(batch)
         if executor.traces.waits_for_peers:
             self.reporter.event_once("unguarded", reason=executor.traces.why_not_split)
+        partition = executor.splitter.partition(batch) if plan.partitioned else None
+        if partition and partition.outer_product:
+            self.reporter.event_once("outer-product", name=partition.outer_product.name)
         self._announcer.adopted(plan, now, batch.shapes)
         # Validation has sizes of its own, and a short last batch says nothing about the memory.
         if batch.bytes >= self._largest_batch and not self.step.is_validation:
@@ -219,7 +215,7 @@ class GuardedStep:
             self._accept(caveat("random-draws"))
         if plan.accumulate and not done:
             if size < batch.size:
-                self._check_exactness(executor, batch, size)
+                self._accept(*executor.splitter.caveats(batch, partitioned=plan.partitioned))
             elif adopted.runs == _RUNS_WORTH_A_TRACE:
                 executor.fix_shapes(plan, batch)
             return self._run_as_one_update(executor, plan, batch)
@@ -227,22 +223,12 @@ class GuardedStep:
         is_nested = executor.traces.deferred.updates_by_itself
         reason = "the step's update cannot be deferred" if is_nested else "accumulate=False"
         self._accept(caveat("update-per-micro-batch", reason=reason))
-        summed = find_summed_outputs(executor.accumulation, batch, size)
+        summed = executor.splitter.approximation.totals(batch, size).outputs
         while (start := sum(samples for samples, _ in done)) < batch.size:
             part = batch.slice(start, min(start + size, batch.size))
             done.append((part.size, self.executor_for(part).run_part(plan, part, batch)))
         sizes, outputs = zip(*done, strict=True)
         return join_outputs(outputs, sizes, executor.traces.deferred.running_outputs, summed=summed)
-
-    def _check_exactness(self, executor: Executor, batch: Batch, size: int) -> None:
-        caveats = check_exactness(executor.accumulation, batch, size)
-        if caveats != executor.split_caveats:
-            was_known = self._history.why_split_is_inexact(executor)
-            executor.split_caveats = caveats
-            now = self._situation(batch)
-            if not was_known and (now.avoids_splitting or now.why_split_is_refused):
-                raise _InexactSplitError
-        self._accept(*caveats)
 
     def _accept(self, *caveats: Caveat) -> None:
         """Reports what makes the coming update inexact, or stops ahead of it if it must not be."""

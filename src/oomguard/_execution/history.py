@@ -7,8 +7,9 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.costs import StepCosts
 from oomguard._execution.executor import Executor
 from oomguard._execution.offload.slots import is_on_host, why_not_offload_from
+from oomguard._execution.rollback import size_of
 from oomguard._images.scaling import Scaling
-from oomguard._messages import Caveat, caveat
+from oomguard._messages import Caveat
 from oomguard._planning.calibration import Failure, failed_pool, failed_size, has_eased
 from oomguard._planning.memory import Costs, MemoryModel
 from oomguard._planning.plan import Plan, StepTraits
@@ -16,8 +17,8 @@ from oomguard._planning.situation import Situation
 from oomguard._policy import Policy
 from oomguard._report import Reporter
 
-# Other random numbers, or a check that could not be made, are not worth a slower step.
-_TOLERATED = ("random-draws", "unchecked")
+# A stage's tensors are counted without scratch space or the allocator's waste.
+_STAGE_UNCERTAINTY = 1.25
 
 
 class History:
@@ -31,6 +32,7 @@ class History:
     def __init__(self, policy: Policy, scaling: Scaling, reporter: Reporter) -> None:
         self._policy, self._scaling, self._reporter = policy, scaling, reporter
         self._failures: list[Failure] = []
+        self._failed_stages: list[tuple[int, int]] = []  # The estimate, and the budget then.
         self.why_not_split: str | None = None
         self.offloaded = 0
 
@@ -49,7 +51,8 @@ class History:
         traits = StepTraits(
             batch_size=batch.size,
             why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
-            why_split_is_inexact=lambda: self.why_split_is_inexact(executor),
+            why_split_is_inexact=lambda: self._why_split_is_inexact(executor, batch, budget),
+            exact_passes=lambda: self._exact_passes(executor, batch, budget),
             # Peers count the runs of a step that they take part in, so it gets only one.
             can_recompute=step.phase == "train" and not (step.eager or traces.waits_for_peers),
             why_not_offload=_why_not_offload(executor),
@@ -71,17 +74,27 @@ class History:
         costs = StepCosts(executor, batch, scale, budget, can_rebuild, self._policy)
         return MemoryModel(costs, batch.size, self._policy.headroom, self._reporter.no_estimate)
 
-    def why_split_is_inexact(self, executor: Executor) -> Caveat | None:
-        """Returns the first caveat that micro-batches are known to bring, and that matters."""
-        trace = executor.traces.deferred
-        known = [*executor.step.caveats, *trace.rescaling.caveats, *executor.split_caveats]
-        if trace.updates_by_itself:
-            known.append(caveat("update-per-micro-batch", reason="its update cannot be deferred"))
-        tolerated = () if self._policy.require_exact else _TOLERATED
-        return next((it for it in known if it.code not in tolerated), None)
+    def _exact_passes(self, executor: Executor, batch: Batch, budget: int) -> int:
+        """A partition is of use if what it runs on the whole batch fits beside the gradients."""
+        partition, trace = executor.splitter.partition(batch), executor.traces.deferred
+        if partition is None or any(partition.stage_bytes >= it for it, _ in self._failed_stages):
+            return 0
+        free = budget * (1 - self._policy.headroom) - size_of(trace.weights)
+        # Where little is joined, the other way to split would not fit either.
+        fits = partition.stage_bytes * _STAGE_UNCERTAINTY <= max(free, budget / 8)
+        return partition.model_passes if fits else 0
 
-    def note_failure(self, plan: Plan, batch: Batch, budget: int) -> None:
-        if plan.guarded:
+    def _why_split_is_inexact(self, executor: Executor, batch: Batch, budget: int) -> Caveat | None:
+        """Other random numbers from the same distribution are not worth a slower step."""
+        partitioned = bool(self._exact_passes(executor, batch, budget))
+        caveats = executor.splitter.caveats(batch, partitioned=partitioned)
+        grave = (it for it in caveats if self._policy.require_exact or it.code != "random-draws")
+        return next(grave, None)
+
+    def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> None:
+        if plan.partitioned and (passes := executor.splitter.passes).failed_in_stage:
+            self._failed_stages.append((passes.partition(batch).stage_bytes, budget))
+        elif plan.guarded:
             pool = plan.recompute.pool if plan.recompute else None
             self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget, pool))
 
@@ -92,6 +105,7 @@ class History:
     def forget_failures(self, budget: float) -> None:
         """Forgets those that happened with much less than `budget` free."""
         self._failures = [old for old in self._failures if not has_eased(old.budget, budget)]
+        self._failed_stages = [it for it in self._failed_stages if not has_eased(it[1], budget)]
 
     def _why_not_downscale(self, executor: Executor, batch: Batch) -> str | None:
         if executor.traces.has_peers:

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Literal
 
 from oomguard._diagnosis.facts import Facts
-from oomguard._messages import Caveat
 from oomguard._types import Metric, Nest, Optimizer
 
 Phase = Literal["train", "evaluate", "predict"]
@@ -20,20 +18,15 @@ class Step:
     Attributes:
         function: Takes a batch, may call `optimizers`, and returns tensors in any structure.
         name: What messages call the code that computes its loss.
-        keras: The package whose losses and metrics it uses.
         is_validation: It is part of a training run.
         eager: Run it as Python instead of tracing it.
         autograph: Convert its Python control flow when tracing.
-        is_built_in: It is Keras' own, so it ends with the update and sums any unreduced loss.
-        keeps_samples_apart: No sample can affect another's result, so a split needs no trial.
-        caveats: Why a split may change the result, as far as the integration can tell.
+        is_built_in: It is Keras' own, so it ends with the update.
         why_not_split: Why its batches must stay whole, if they must.
         device: Where it runs.
         local_replicas: Under a `tf.distribute` strategy, how many replicas this process runs.
         has_peers: Other processes or replicas join its update, and wait for it.
-        metrics: Lists the metrics that it updates. Keras creates some during the first call.
-        loss_meters: Lists those that weigh each unreduced loss by the size of its batch.
-        output_meters: Lists those that weigh a batch by its static size, or by 1 without one.
+        output_meters: Lists the metrics that weigh a batch by its static size, or by 1 without one.
         surroundings: Entered whenever `function` runs.
         model_facts: Returns what is known of the model's size, for the final error.
     """
@@ -41,21 +34,16 @@ class Step:
     function: Callable[[Nest], Nest]
     name: str
     phase: Phase
-    keras: ModuleType
     optimizers: Sequence[Optimizer] = ()
     jit_compile: bool = False
     is_validation: bool = False
     eager: bool = False
     autograph: bool = True
     is_built_in: bool = False
-    keeps_samples_apart: bool = False
-    caveats: Sequence[Caveat] = ()
     why_not_split: str | None = None
     device: str
     local_replicas: int = 0
     has_peers: bool = False
-    metrics: Callable[[], Sequence[Metric]] = list
-    loss_meters: Callable[[], Sequence[Metric]] = list
     output_meters: Callable[[], Sequence[Metric]] = list
     surroundings: Callable[[], AbstractContextManager[object]] = field(default=nullcontext)
     model_facts: Callable[[], Facts] = dict

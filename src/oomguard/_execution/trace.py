@@ -1,7 +1,7 @@
 """The user's step with its updates deferred: a function from samples to their gradients."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +10,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
+from oomguard._compat.keras.meters import weighing_like_keras
 from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
-from oomguard._execution.loss_factors import FACTORS_SPEC, Rescaling, loss_factors
 from oomguard._execution.rollback import Snapshot, is_tally
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
@@ -41,19 +41,18 @@ class StepResult(NamedTuple):
 class _Observed:
     """What the latest call or trace of the step did."""
 
-    rescaling: Rescaling
     calls: list[ApplyCall] = field(default_factory=list)
     gradients: list[list[Gradient]] = field(default_factory=list)
     operations_before: list[int] = field(default_factory=list)
-    sparse_rows: list[tf.Tensor] = field(default_factory=list)
     output_count: int = 0
+    holds_constant_scale: bool = False
 
 
 class TracedStep:
     """Traces the step once for all batch sizes or, if it is eager, watches one call.
 
     Attributes:
-        function: The concrete function of (tensors, loss factors); None for an eager step.
+        function: The concrete function of the batch's tensors; None for an eager step.
         written: The variables that a call may change.
         substitute: What runs in place of `function` for now. It cannot be traced.
     """
@@ -74,14 +73,14 @@ class TracedStep:
         if example:
             snapshot = Snapshot()
             with snapshot.restored(), snapshot.growing(step.optimizers):
-                self._call(example.tensors, loss_factors())
+                self._call(example.tensors)
             self.written = snapshot.variables
         else:
-            self.function = self.compile(self._call, signature.specs, FACTORS_SPEC, xla=True)
+            self.function = self.compile(self._call, signature.specs, xla=True)
             self.written = functions.written_variables(self.function)
 
-    def __call__(self, tensors: list[AnyTensor], factors: tf.Tensor) -> StepResult:
-        return StepResult(*(self.substitute or self.function or self._call)(tensors, factors))
+    def __call__(self, tensors: list[AnyTensor]) -> StepResult:
+        return StepResult(*(self.substitute or self.function or self._call)(tensors))
 
     @contextmanager
     def run_by(self, substitute: Function) -> Iterator[None]:
@@ -102,14 +101,15 @@ class TracedStep:
             registry.forget_all_reduce_gradients(keeping=known)
         return traced
 
-    def _call(self, tensors: list[AnyTensor], factors: tf.Tensor) -> StepResult:
+    def _call(self, tensors: list[AnyTensor]) -> StepResult:
         step, graph = self.step, tf.compat.v1.get_default_graph()
-        seen = _Observed(Rescaling(step, factors, tensors, self._usual_size))
+        seen = _Observed()
 
         def hold(call: ApplyCall, gradients: list[Gradient]) -> None:
             if tf.compat.v1.get_default_graph() is not graph:
                 raise NestedUpdateError
             seen.calls.append(call)
+            seen.holds_constant_scale |= optimizers.has_constant_scale(call.optimizer)
             seen.gradients.append(gradients)
             seen.operations_before.append(len(graph.get_operations()))
 
@@ -119,22 +119,21 @@ class TracedStep:
         function = step.function
         if step.autograph and not step.eager:
             function = functions.with_autograph(function)
-        with variables_created_eagerly(), step.surroundings(), seen.rescaling.applied(), holding:
+        meters = weighing_like_keras(step.output_meters, tensors, self._usual_size)
+        with variables_created_eagerly(), step.surroundings(), meters, holding:
             outputs = function(self.signature.nest(tensors))
 
         gradients = [_bare(g) for listed in seen.gradients for g in listed if g is not None]
         # Only their kinds are needed later, and an eager step's must not stay in memory.
         seen.gradients = [[_spec(g) for g in listed] for listed in seen.gradients]
         seen.output_count = len(tf.nest.flatten(outputs))
-        seen.sparse_rows = [
-            tf.size(g.indices) for g in gradients if isinstance(g, tf.IndexedSlices)
-        ]
         self._seen = seen  # Only now: an eager call that fails has seen half a step.
         return StepResult(gradients, outputs)
 
     @property
-    def rescaling(self) -> Rescaling:
-        return self._seen.rescaling
+    def holds_constant_scale(self) -> bool:
+        """Whether a loss scale was still its initial value, and not yet a variable."""
+        return self._seen.holds_constant_scale
 
     @property
     def calls(self) -> list[ApplyCall]:
@@ -142,12 +141,7 @@ class TracedStep:
 
     @property
     def gradient_specs(self) -> list[tf.TypeSpec]:
-        return [spec for _, spec in self.gradient_owners]
-
-    @property
-    def gradient_owners(self) -> list[tuple[ApplyCall, tf.TypeSpec]]:
-        pairs = zip(self.calls, self._seen.gradients, strict=True)
-        return [(call, spec) for call, specs in pairs for spec in specs if spec is not None]
+        return [spec for specs in self._seen.gradients for spec in specs if spec is not None]
 
     @property
     def weights(self) -> list[tf.Variable]:
@@ -189,42 +183,12 @@ class TracedStep:
         return True
 
     @cached_property
-    def divisors(self) -> Callable[[Batch], list[tf.Tensor]]:
-        """Computes what a micro-batch adds to each loss's divisor."""
-        return self._only(lambda: self.rescaling.divisors)
-
-    @cached_property
-    def sparse_rows(self) -> Callable[[Batch], list[tf.Tensor]]:
-        """Computes how many rows a micro-batch gives each sparse gradient."""
-        return self._only(lambda: self._seen.sparse_rows)
-
-    def _only(self, wanted: Callable[[], list[tf.Tensor]]) -> Callable[[Batch], list[tf.Tensor]]:
-        """Cuts the step down to the `wanted` tensors, which seldom need the model."""
-        factors = loss_factors()
-        if self.function is None:
-            return lambda part: self(part.tensors, factors) and wanted()
-        with TRACING:
-            function = functions.pruned(self.function, wanted())
-        return lambda part: functions.call_flat(function, [*part.components, factors])
-
-    @cached_property
     def running_outputs(self) -> list[bool]:
         """For each output, whether it is a metric's running result, which covers earlier calls."""
         tallies = [variable for variable in self.written if is_tally(variable)]
         if self.function is None:
             return [bool(tallies)] * self._seen.output_count
-        return self._outputs_after(functions.operations_using(self.function, tallies))
-
-    @cached_property
-    def outputs_of_batch(self) -> list[bool]:
-        """For each output, whether the batch can affect it."""
-        if self.function is None:
-            return [True] * self._seen.output_count
-        arguments = tf.nest.flatten(self.signature.specs, expand_composites=True)
-        return self._outputs_after([t.op for t in self.function.graph.inputs[: len(arguments)]])
-
-    def _outputs_after(self, sources: list[tf.Operation]) -> list[bool]:
-        reached = reach(sources, consumers)
+        reached = reach(functions.operations_using(self.function, tallies), consumers)
         outputs = tf.nest.flatten(self.function.graph.structured_outputs[1])
         return [isinstance(output, tf.Tensor) and output.op in reached for output in outputs]
 
@@ -232,7 +196,7 @@ class TracedStep:
     def has_collectives(self) -> bool:
         return any(kind.startswith(COLLECTIVES) for kind in self.operation_types)
 
-    @property
+    @cached_property
     def has_random_kernels(self) -> bool:
         """Whether it has random ops that keep their state in the kernel, and not in a variable."""
         return any(map(RANDOM.fullmatch, self.operation_types))

@@ -5,7 +5,6 @@ import tensorflow as tf
 from oomguard._compat.tensorflow import functions
 from oomguard._compat.tensorflow.variables import local_variable, restore_value, shared_value
 from oomguard._execution.batch import Batch
-from oomguard._execution.loss_factors import loss_factors
 from oomguard._execution.trace import TracedStep
 from oomguard._execution.update import cut_short_on_oom
 from oomguard._types import AnyTensor, ConcreteFunction, Nest
@@ -56,7 +55,7 @@ class Transaction:
         with tf.control_dependencies([restore_value(s, shared_value(v)) for v, s in pairs]):
             computing = self._enter(_COMPUTING)
         with tf.control_dependencies([computing]):
-            result = self._step(tensors, loss_factors())
+            result = self._step(tensors)
         # Once a call is inlined, waiting for it means waiting for its writes, not its results.
         call = _last_call()
         finished = [call, *map(tf.identity, call.outputs)]

@@ -98,13 +98,14 @@ def footprint_of(
     notes: Sequence[str] = (),
     *,
     inference: bool = False,
-    exact_size: int | None = None,
+    joined_bytes: Callable[[], int | None] | None = None,
 ) -> Footprint:
     """Adds up the step's memory at `batch_size`, and divides it among its layers.
 
     Args:
         layer_of: Names the layer that an operation belongs to, given the operation's name.
-        exact_size: The smallest micro-batch that keeps the result, if the step can recompute.
+        joined_bytes: For a step that can recompute, returns what micro-batches that keep the result
+            must hold for the whole batch, if there are such.
     """
     resident = variables.parameters + variables.optimizer_slots
     buffers = step.buffers(batch_size)
@@ -135,11 +136,14 @@ def footprint_of(
     at_peak = _parts_at_peak(buffers, set(growing), step.program, variables)
 
     def exact_peak() -> int | None:
-        if not exact_size:
+        if not joined_bytes:
             return None
-        sums = variables.gradients if exact_size < batch_size else 0
-        least = step.recomputing_peak(exact_size)
-        return min(peak, resident + sums + least) if least else None
+        whole = step.recomputing_peak(batch_size)
+        peaks = [whole] if whole else []
+        joined = joined_bytes() if batch_size > 1 else None
+        if joined is not None and (one := step.recomputing_peak(1)):
+            peaks.append(variables.gradients + joined + one)
+        return min(peak, resident + min(peaks)) if peaks else None
 
     return Footprint(
         batch_size=batch_size,

@@ -74,6 +74,7 @@ CHEAP_TO_REPEAT = CHEAP_ELEMENTWISE | _names("BiasAdd BroadcastTo Fill Select Ti
 # XLA can fuse the computation of an input into these, and so never store that input.
 FUSING = ELEMENTWISE | CHEAP_TO_REPEAT | REDUCTIONS | UPDATES | _names("BiasAddGrad")
 
+NEW_LISTS = _names("EmptyTensorList TensorListReserve")
 LOOPS = _names("StatelessWhile While")
 BRANCHES = _names("Case If StatelessCase StatelessIf")
 CALLS = _names("PartitionedCall StatefulPartitionedCall")

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 import tensorflow as tf
 
-from oomguard._compat.keras import models, sizing
+from oomguard._compat.keras import sizing
 from oomguard._compat.keras.models import optimizers_of, uses_autograph
 from oomguard._compat.keras.optimizers import raw
 from oomguard._compat.keras.version import keras_of
@@ -17,21 +18,28 @@ from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.program import Program, read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._patching import intercepted
-from oomguard._types import ConcreteFunction, Function, Layer, Model, Nest
+from oomguard._types import ConcreteFunction, Function, Layer, Model, Nest, Shape
 
 Source = Callable[[DryRun], Model]
+JoinedBytes = Callable[[Program, list[Shape], int], int | None]
+"""From a step, its inputs' shapes and a batch size, to what an exact split holds for the batch."""
 
 _LAYER_MARK = re.compile(r"oomguard_layer(\d+)")
 
 
 def estimate_model(
-    source: Source, owner: object, batch: BatchSpecs, size: int | None, inference: bool
+    source: Source,
+    owner: object,
+    batch: BatchSpecs,
+    size: int | None,
+    inference: bool,
+    joined_bytes: JoinedBytes,
 ) -> Footprint:
     """Sizes the model that `source` returns in a dry run, and leaves `owner` as it was."""
     with suppress(_TracingError):
-        return _estimate(source, owner, batch, size, inference, fix_batch=False)
+        return _estimate(source, owner, batch, size, inference, joined_bytes, fix_batch=False)
     try:  # Some steps need to know their batch size when they are traced.
-        return _estimate(source, owner, batch, size, inference, fix_batch=True)
+        return _estimate(source, owner, batch, size, inference, joined_bytes, fix_batch=True)
     except _TracingError as failure:
         error = failure.args[0]
     raise error
@@ -47,6 +55,7 @@ def _estimate(
     batch: BatchSpecs,
     size: int | None,
     inference: bool,
+    joined_bytes: JoinedBytes,
     fix_batch: bool,
 ) -> Footprint:
     with dry_run(owner) as run:
@@ -71,8 +80,6 @@ def _estimate(
         program = read_function(function.graph, compiled=sizing.compiles_with_xla(model))
         obstacle = None if inference else _why_no_step(model)
         notes = [f"the loss and the update ({obstacle})"] if obstacle else []
-        is_whole = traced_batch or not _splits_exactly(model, program)
-        exact_size = None if inference else size if is_whole else 1
 
     def layer_of(operation: str) -> str:
         marks = _LAYER_MARK.findall(operation)
@@ -81,8 +88,19 @@ def _estimate(
     fed = tf.nest.flatten(specs, expand_composites=True)
     shapes = [shape_of(spec) for spec in fed if spec is not None]
     step = BatchedStep(program, shapes, traced_batch, weight_shapes)
+
+    def joined() -> int | None:
+        sized = [(size, *shape[1:]) if shape else () for shape in shapes]
+        return None if traced_batch else joined_bytes(program, cast(list[Shape], sized), size)
+
     footprint = footprint_of(
-        step, counted, size, layer_of, notes, inference=inference, exact_size=exact_size
+        step,
+        counted,
+        size,
+        layer_of,
+        notes,
+        inference=inference,
+        joined_bytes=None if inference else joined,
     )
     footprint.unsized = [re.sub(rf"{_LAYER_MARK.pattern}\w*/", "", it) for it in footprint.unsized]
     return footprint
@@ -94,16 +112,6 @@ def _why_no_step(model: Model) -> str | None:
     if any(isinstance(raw(it), tf.distribute.DistributedValues) for it in model.trainable_weights):
         return "the model is distributed; these are one replica's batch and memory"
     return None
-
-
-def _splits_exactly(model: Model, program: Program) -> bool:
-    """Whether micro-batches are sure to keep the result, and Dropout's draws with it."""
-    has_own_code = any(models.overrides(model, name) for name in ("train_step", "compute_loss"))
-    return (
-        models.keeps_samples_apart(model)
-        and not (has_own_code or models.batch_normalizations(model) or models.batch_padders(model))
-        and not any("Random" in node.op for node in program.nodes)
-    )
 
 
 def _trace(model: Model, specs: tuple[Nest, ...], inference: bool) -> ConcreteFunction:

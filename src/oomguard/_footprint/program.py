@@ -176,7 +176,7 @@ class _Reader:
             ]
             self.nodes.append(node)
             node.pure = not operation.op_def.is_stateful and op != "Placeholder"
-            if node.pure:
+            if node.pure and op not in kernels.NEW_LISTS:  # Each will hold something else.
                 self._computed[key] = node
         return node.outputs, [node]
 

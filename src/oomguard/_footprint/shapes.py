@@ -71,7 +71,7 @@ class ShapeInference:
                     fact = fact._replace(shape=_merged(fact.shape, tensor.traced_shape))
                     if not fact.known and self._is_first_unknown(node, given, tensor):
                         self.unsized[f"{node.name} ({node.op})"] = None
-                    fact = _with_a_row_per_sample(fact, self._samples)
+                    fact = self._guess(node, fact)
                 facts[tensor] = fact
         return sized
 
@@ -91,6 +91,9 @@ class ShapeInference:
         if node.op in kernels.ELEMENTWISE and len({fact.shape for fact in given} - {()}) == 1:
             return [Fact(next(fact.shape for fact in given if fact.shape != ()))]
         return self._ask_tensorflow(node, given)
+
+    def _guess(self, node: Node, fact: Fact) -> Fact:
+        return _with_a_row_per_sample(fact, self._samples)
 
     def _is_first_unknown(self, node: Node, given: list[Fact], result: Tensor) -> bool:
         # Batch normalization's last result is a few private bytes, of no declared shape.

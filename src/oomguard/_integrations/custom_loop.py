@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers as optimizer_tools
 from oomguard._compat.keras.data import as_tensor
-from oomguard._compat.keras.version import keras_of
 from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import per_replica, real_strategy
 from oomguard._devices.memory import training_device
@@ -19,7 +18,6 @@ from oomguard._execution.replicas import DistributedStep
 from oomguard._execution.signature import constants_of
 from oomguard._execution.step import Step
 from oomguard._images.scaling import Scaling
-from oomguard._messages import caveat
 from oomguard._policy import Policy, policy_or_default
 from oomguard._report import Report
 from oomguard._types import Function, Optimizer
@@ -30,9 +28,8 @@ def step(
 ) -> Callable[[Function], "GuardedLoopStep"]:
     """Guards a function that computes gradients from a batch and applies them with `optimizers`.
 
-    It takes the place of `@tf.function`. Every tensor or array argument is cut along its first
-    axis. Of the values returned, a metric's result is the last micro-batch's, a tensor with a row
-    for each sample is concatenated, a total is added up, and any other number is averaged.
+    It takes the place of `@tf.function`. The first axis of the tensor or array arguments is the
+    batch. If that has to be split, the step still returns what it would for the whole batch.
 
     With no optimizer, it guards a forward pass, and runs an input that is too large in tiles.
 
@@ -105,11 +102,9 @@ class GuardedLoopStep:
             name=python.__name__,
             phase="train" if self._optimizers else "predict",
             device=training_device(),
-            keras=keras_of(next(iter(self._optimizers), None)),
             optimizers=self._optimizers,
             jit_compile=self._jit_compile,
             eager=tf.config.functions_run_eagerly(),
-            caveats=[caveat("own-step", name=python.__name__)] if self._optimizers else [],
             has_peers=any(map(optimizer_tools.reduces_across_processes, self._optimizers)),
         )
         scaling = Scaling(refusal="`@oomguard.step` cannot tell which arguments are images")

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.sizing import is_keras_object
-from oomguard._compat.keras.version import keras
 from oomguard._compat.tensorflow.callables import Forward
 from oomguard._devices.memory import training_device
 from oomguard._diagnosis.classify import is_out_of_memory
@@ -41,7 +40,6 @@ def predict_with(
         function=forward,
         name=forward.name,
         phase="predict",
-        keras=keras,
         device=training_device(),
         eager=tf.config.functions_run_eagerly(),
         why_not_split=f"`{forward.name}` takes batches of one size" if forward.fixed_size else None,

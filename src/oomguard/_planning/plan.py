@@ -35,6 +35,9 @@ class Plan:
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
         recompute: How the step runs in stages, to recompute activations or to offload gradients.
         offload: What is kept in host memory.
+        partitioned: Whether the step is cut where samples meet, so that what joins them runs once.
+            Otherwise each micro-batch runs the whole step, which may change the result.
+        two_pass: Whether that takes a forward pass of its own, ahead of the one with gradients.
     """
 
     micro_batch_size: int
@@ -44,6 +47,8 @@ class Plan:
     cpu_fallback: bool = False
     recompute: Schedule | None = None
     offload: Offload = Offload()
+    partitioned: bool = False
+    two_pass: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +88,8 @@ class StepTraits:
         why_not_split: Why its batches must stay whole, if they must.
         why_split_is_inexact: Returns why micro-batches would change the result, if they would.
             That may take a while, so a batch that fits whole does not ask.
+        exact_passes: Returns how often a partitioned step runs the model on each micro-batch, or 0
+            if it has no partition that fits. It too is asked only about a split.
         can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
         why_not_offload: Why its slots and gradients must stay on the device, if they must.
         offloaded: The bytes of slots that this run keeps on the host already.
@@ -101,6 +108,7 @@ class StepTraits:
     split: Split = Split.EVEN
     why_not_split: str | None = None
     why_split_is_inexact: Callable[[], str | None] = lambda: None
+    exact_passes: Callable[[], int] = lambda: 0
     can_recompute: bool = False
     why_not_offload: str | None = "this entry point makes its own updates"
     offloaded: int = 0

@@ -34,11 +34,14 @@ class Situation:
 
     def plan(self, size: int) -> Plan:
         """Returns the guarded plan for micro-batches of `size`, at the present scale and device."""
-        step = self.step
-        accumulate = step.can_accumulate and (self.policy.accumulate or step.must_accumulate)
+        step, is_split = self.step, size < self.step.batch_size
+        wants_one_update = self.policy.accumulate or step.must_accumulate
+        passes = self._exact_passes if is_split and wants_one_update else 0
         return Plan(
             size,
-            accumulate=accumulate or size == step.batch_size,
+            accumulate=bool(passes) or (step.can_accumulate and wants_one_update) or not is_split,
+            partitioned=bool(passes),
+            two_pass=passes > 1,
             scale=step.scale,
             cpu_fallback=step.cpu_fallback,
             offload=Offload(step.offloaded),
@@ -66,6 +69,8 @@ class Situation:
             if plan.guarded
             and (plan.scale, plan.cpu_fallback) == here
             and plan.offload.slot_bytes >= self.step.offloaded
+            # A partition that has been given up says nothing about the other way to split.
+            if not plan.partitioned or self._exact_passes
         ]
 
     @cached_property
@@ -90,6 +95,10 @@ class Situation:
     @property
     def can_recompute(self) -> bool:
         return self.policy.recompute and self.step.can_recompute
+
+    @cached_property
+    def _exact_passes(self) -> int:
+        return self.step.exact_passes()
 
     @cached_property
     def why_split_is_inexact(self) -> str | None:

@@ -8,7 +8,7 @@ import oomguard
 from oomguard._execution.microbatch.finite import split_is_to_blame
 from tests.support.jobs import codes, compiled, flat, hidden, keras, layers
 
-ROWS, LENGTH = 4, 4096  # One row fits in the memory that the tests leave, and two do not.
+ROWS, LENGTH = 4, 4096  # At most two rows fit in the memory that the tests leave.
 
 
 def labelled_mean(labels, logits):
@@ -17,24 +17,28 @@ def labelled_mean(labels, logits):
     return tf.reduce_sum(losses * is_labelled) / tf.reduce_sum(is_labelled)
 
 
-def tagger_and_data():
+def tagger_and_data(**options):
     inputs = keras.Input((None, 4))
     model = keras.Model(inputs, layers.Dense(3)(hidden(inputs)))
     x = np.random.default_rng(0).normal(size=(ROWS, LENGTH, 4)).astype("float32")
-    return compiled(model, loss=labelled_mean, metrics=None), x, np.ones((ROWS, LENGTH), "int32")
+    return (
+        compiled(model, loss=labelled_mean, metrics=None, **options),
+        x,
+        np.ones((ROWS, LENGTH), "int32"),
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("accumulate", [True, False])
-def test_a_row_with_no_labels_stops_the_run_before_it_spoils_the_weights(pool, accumulate):
-    model, x, y = tagger_and_data()
-    y[0] = -100
-    before, policy = flat(model.weights), oomguard.Policy(accumulate=accumulate)
+@pytest.mark.parametrize("eager", [True, False], ids=["eager", "no-accumulation"])
+def test_rows_with_no_labels_stop_an_inexact_split_before_it_spoils_the_weights(pool, eager):
+    model, x, y = tagger_and_data(run_eagerly=eager)
+    y[:2] = -100
+    before, policy = flat(model.weights), oomguard.Policy(accumulate=eager, recompute=False)
     with pool.leaving(19, for_data=2), pytest.raises(oomguard.OutOfMemoryError) as caught:
         oomguard.fit(model, x, y, ROWS, shuffle=False, verbose=0, policy=policy)
 
     assert "kept-whole" in codes(caught.value.report.events)
-    assert "`labelled_mean`" in str(caught.value)
+    assert "NaN or infinite on a micro-batch" in str(caught.value)
     np.testing.assert_array_equal(flat(model.weights), before)
 
 

@@ -225,7 +225,6 @@ EXACT = [
     case("ragged-sparse-string", built_features, features),
     case("unbuilt-subclass", lambda: compiled(Unbuilt())),
     case("steps-per-execution", lambda: classifier(steps_per_execution=2)),
-    case("eager", lambda: classifier(optimizers.Adam(0.01), run_eagerly=True)),
     case("loss-scale", loss_scaled),
     case(
         "keras-accumulation",

@@ -121,9 +121,14 @@ def test_predictions_that_are_not_one_row_a_sample_are_joined(pool):
     np.testing.assert_array_equal(predictions, expected)
 
 
-def test_predictions_that_cannot_be_joined_are_refused(pool):
-    with pool.leaving(5), pytest.raises(ValueError, match="batch axis first"):
-        oomguard.predict(ending_with(tf.transpose), arrays()["x"], BATCH, 0)
+def test_predictions_whose_batch_axis_is_not_the_first_are_joined(pool):
+    model, x = ending_with(tf.transpose), arrays()["x"][:BATCH]
+    expected, guard = model.predict(x, BATCH, 0), oomguard.OOMGuard()
+    with pool.leaving(5):
+        predictions = oomguard.predict(model, x, BATCH, 0, callbacks=[guard])
+
+    assert guard.report.micro_batch_size < BATCH
+    np.testing.assert_allclose(predictions, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])

@@ -14,10 +14,7 @@ from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
 from oomguard._compat.tensorflow.replicas import per_replica
 from oomguard._patching import patched
-from oomguard._types import Layer, Model, Nest
-
-# Keras' own layers that run code of the user's, which may mix samples.
-_WRAPPERS_OF_USER_CODE = ("Lambda", "TFOpLambda", "SlicingOpLambda", "AddLoss", "TFSMLayer")
+from oomguard._types import Model, Nest
 
 
 def layers_of(model: Model) -> list[Any]:
@@ -48,53 +45,6 @@ def overrides(model: Model, method: str) -> bool:
     return not is_from_keras(getattr(model, method))
 
 
-def keeps_samples_apart(model: Model) -> bool:
-    """Whether the model is made only of Keras' own layers, none working across the batch axis."""
-    for layer in layers_of(model):
-        if not is_from_keras(type(layer)) or type(layer).__name__ in _WRAPPERS_OF_USER_CODE:
-            return False
-        # Keras 3 keeps `keras.ops` calls between layers as operations of their own.
-        if is_keras3(layer) and isinstance(layer, keras_of(layer).Function):
-            operations = getattr(layer, "operations", None)
-            if operations is None or len(operations) > len(layer.layers):
-                return False
-        functions = (getattr(layer, name, None) for name in ("activation", "activity_regularizer"))
-        if not all(is_from_keras(function) for function in functions if function):
-            return False
-        if _may_use_batch_axis(layer):
-            return False
-    return True
-
-
-def _may_use_batch_axis(layer: Layer) -> bool:
-    axes = [axis for axis in tf.nest.flatten(getattr(layer, "axis", None)) if axis is not None]
-    if all(axis > 0 for axis in axes):
-        return False
-    # A negative axis counts from the end, so which one it is depends on the input's rank.
-    try:
-        rank = min(len(tensor.shape) for tensor in tf.nest.flatten(layer.input))
-    except (AttributeError, ValueError):
-        return True
-    return any(axis in (0, -rank) for axis in axes)
-
-
-def batch_normalizations(model: Model) -> list[str]:
-    """Returns the names of the layers that normalise by the statistics of a training batch."""
-    kind = keras_of(model).layers.BatchNormalization
-    return [layer.name for layer in layers_of(model) if isinstance(layer, kind) and layer.trainable]
-
-
-def batch_padders(model: Model) -> list[str]:
-    """Returns the names of the layers that pad text to the longest in its batch."""
-    return [
-        layer.name
-        for layer in layers_of(model)
-        if isinstance(layer, keras_of(model).layers.TextVectorization)
-        and (options := layer.get_config())["output_mode"] == "int"
-        and not (options["output_sequence_length"] or options["ragged"])
-    ]
-
-
 def has_image_layers(model: Model) -> bool:
     """Whether a layer treats two axes as space. Rank alone does not make an input an image."""
     kinds = {kind.__name__ for layer in layers_of(model) for kind in type(layer).__mro__}
@@ -105,15 +55,6 @@ def stateful_layers(model: Model) -> list[str]:
     """Returns the names of the layers that carry a state for each row of the batch."""
     recurrent = keras_of(model).layers.RNN
     return [lay.name for lay in layers_of(model) if isinstance(lay, recurrent) and lay.stateful]
-
-
-def loss_meters(model: Model) -> list[Any]:
-    """Returns the meters that weigh each value of an unreduced loss by the size of its batch.
-
-    Those are Keras 2's. Keras 3 takes the values' mean first.
-    """
-    losses = None if is_keras3(model) else model.compiled_loss
-    return [losses._total_loss_mean, *losses.metrics] if losses else []
 
 
 def output_meters(model: Model) -> list[Any]:

@@ -70,22 +70,6 @@ def deferred_updates(
 
 
 @contextmanager
-def shrunk_loss_scales(
-    optimizers: Sequence[Optimizer], shrink: Callable[[Optimizer, tf.Tensor], tf.Tensor]
-) -> Iterator[None]:
-    """Replaces each loss that a `LossScaleOptimizer` scales with `shrink(optimizer, scaled)`."""
-
-    def hook(optimizer: Optimizer) -> Function:
-        return lambda original, loss: shrink(optimizer, original(loss))
-
-    with ExitStack() as stack:
-        for optimizer in filter(scales_loss, optimizers):
-            name = "scale_loss" if is_keras3(optimizer) else "get_scaled_loss"
-            stack.enter_context(intercepted(optimizer, name, hook(optimizer)))
-        yield
-
-
-@contextmanager
 def before_fused_updates(
     optimizers: Sequence[Optimizer], notify: Callable[[tf.Variable], None]
 ) -> Iterator[None]:
@@ -126,6 +110,11 @@ def strategy_of(optimizer: Optimizer) -> tf.distribute.Strategy | None:
 
 def scales_loss(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "inner_optimizer")
+
+
+def has_constant_scale(optimizer: Optimizer) -> bool:
+    """Until it is built, Keras 3's `LossScaleOptimizer` scales by its initial value."""
+    return scales_loss(optimizer) and is_keras3(optimizer) and not optimizer.built
 
 
 def is_built(optimizer: Optimizer) -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, wrap_function
+from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
 
 from oomguard._patching import intercepted
@@ -36,6 +36,11 @@ def unwrapped(function: Any) -> tuple[Function, bool]:
 def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
     """Calls `function` without checking its arguments, which costs as much as a small step."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+def packed_outputs(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
+    """Returns what a call of `function` would, given the values of its graph's flat outputs."""
+    return function.function_type.pack_output(tensors)
 
 
 @contextmanager
@@ -69,13 +74,6 @@ def operations_using(
     handles = {id(variable.handle) for variable in variables}
     captures = function.graph.captures
     return [op for outer, inner in captures if id(outer) in handles for op in inner.consumers()]
-
-
-def pruned(function: ConcreteFunction, outputs: Sequence[tf.Tensor]) -> ConcreteFunction:
-    """Returns a function of the same flat inputs that computes `outputs` and nothing else."""
-    graph = function.graph
-    whole = wrap_function.WrappedFunction(graph, variable_holder=None)
-    return whole.prune(feeds=graph.inputs, fetches=list(outputs))
 
 
 @contextmanager

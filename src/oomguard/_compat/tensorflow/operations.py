@@ -1,6 +1,6 @@
 """Copying one operation from a traced graph into the graph that is being traced."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.python.ops import handle_data_util
@@ -10,16 +10,20 @@ _LEFT_BEHIND = ("_class", "_acd_function_control_output")
 
 
 def copy_operation(
-    operation: tf.Operation, inputs: Sequence[tf.Tensor], after: Sequence[tf.Operation]
+    operation: tf.Operation,
+    inputs: Sequence[tf.Tensor],
+    after: Sequence[tf.Operation],
+    changed: Mapping[str, tf.compat.v1.AttrValue] | None = None,
 ) -> tf.Operation:
-    """Adds `operation` to the default graph, with other inputs and control inputs."""
+    """Adds `operation` to the default graph, with other inputs and `changed` attributes."""
     graph = tf.compat.v1.get_default_graph()
     attributes = {k: v for k, v in operation.node_def.attr.items() if k not in _LEFT_BEHIND}
-    for name in _functions_named(attributes):
+    for name in _functions_named({k: v for k, v in attributes.items() if k not in (changed or ())}):
         owner = operation.graph
         while (function := owner._get_function(name)) is None:
             owner = owner.outer_graph
         graph._add_function_recursive(function)
+    attributes.update(changed or {})
     dtypes = [tensor.dtype for tensor in operation.outputs]
     copy = graph._create_op_internal(
         operation.type, list(inputs), dtypes, name=operation.name, attrs=attributes

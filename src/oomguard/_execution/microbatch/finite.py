@@ -1,4 +1,4 @@
-"""Refusing an update that is NaN or infinite only because its batch was split.
+"""Refusing an update that is NaN or infinite only because its batch was split inexactly.
 
 A loss that divides by a count over the batch, such as that of its labelled tokens, is 0/0 on a
 micro-batch where the count is zero. A sample that is bad in itself spoils any micro-batch that it
@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from oomguard._compat.keras.optimizers import scales_loss
 from oomguard._diagnosis.classify import is_recoverable
 from oomguard._execution.batch import Batch
-from oomguard._execution.loss_factors import loss_factors
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._execution.traces import Traces
@@ -36,7 +36,7 @@ def all_finite(values: Nest) -> tf.Tensor:
 
 def is_healthy(trace: TracedStep, result: StepResult) -> bool:
     """Whether a call of `trace` that has just returned `result` leads to finite weights."""
-    if trace.rescaling.prescaled:  # Loss scaling makes gradients overflow on purpose.
+    if any(map(scales_loss, trace.step.optimizers)):  # Its gradients overflow on purpose.
         return bool(all_finite(result.outputs))
     trained = [variable.read_value() for variable in trace.written if variable.trainable]
     return bool(all_finite([result.gradients, trained]))
@@ -50,7 +50,7 @@ def refuse_if_split_is_to_blame(traces: Traces, batch: Batch, bounds: Sequence[R
         trace = traces.for_micro_batch(trial)
         try:
             with Snapshot(trace.written).restored():
-                return is_healthy(trace, trace(trial.tensors, loss_factors()))
+                return is_healthy(trace, trace(trial.tensors))
         except Exception as error:
             # Two samples may not fit where one does. Then only the data can clear the split.
             if len(runs) == 1 or not is_recoverable(error):
@@ -58,11 +58,10 @@ def refuse_if_split_is_to_blame(traces: Traces, batch: Batch, bounds: Sequence[R
             return bool(all_finite(trial.tensors))
 
     if split_is_to_blame(bounds, is_finite):
-        names = traces.deferred.rescaling.own_losses
-        loss = f"`{names[0]}`" if names else f"in `{traces.step.name}`"
         raise NonFiniteSplitError(
-            f"the loss {loss} is NaN or infinite on a micro-batch, though not on the same samples "
-            "among others. If it divides by a count that can be zero, use tf.math.divide_no_nan"
+            f"the loss in `{traces.step.name}` is NaN or infinite on a micro-batch, though not on "
+            "the same samples among others. If it divides by a count that can be zero, use "
+            "tf.math.divide_no_nan"
         )
 
 

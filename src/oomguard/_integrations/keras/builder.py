@@ -16,10 +16,10 @@ from oomguard._devices.memory import measure
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.stop import facts_of, stop_run
 from oomguard._footprint.dry_run import dry_run
-from oomguard._footprint.estimate import estimate
 from oomguard._footprint.variables import Variables, build_hollow, call_builder, size_builder
 from oomguard._images.scale import Scale
 from oomguard._images.scaling import TRAINED_SCALES, Rebuild, Scaling
+from oomguard._integrations.estimate import estimate
 from oomguard._integrations.keras.callback import OOMGuard
 from oomguard._integrations.keras.sample import peek
 from oomguard._messages import logger

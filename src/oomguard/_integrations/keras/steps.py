@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.keras import models, optimizers
-from oomguard._compat.keras.version import keras_of
 from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import real_strategy
 from oomguard._devices.memory import measure, training_device
@@ -29,7 +28,7 @@ from oomguard._execution.stop import facts_of
 from oomguard._footprint.peak import update_may_matter
 from oomguard._footprint.variables import size_model
 from oomguard._images.scaling import Scaling
-from oomguard._messages import caveat, logger
+from oomguard._messages import logger
 from oomguard._policy import Policy
 from oomguard._types import Model, Nest
 
@@ -133,32 +132,21 @@ def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) ->
     overridden = [f"{mode}_step"] + (["compute_loss"] if mode != "predict" else [])
     overridden = [name for name in overridden if models.overrides(model, name)]
 
-    normalizations = models.batch_normalizations(model) if mode == "train" else []
-    caveats = [
-        *(caveat("own-step", name=name) for name in overridden),
-        *(caveat("batch-norm", name=name) for name in normalizations[:1]),
-        *(caveat("text-padding", name=name) for name in models.batch_padders(model)),
-    ]
     stateful = models.stateful_layers(model)
     found = models.optimizers_of(model) if mode == "train" else []
     return Step(
         function=function,
         name=overridden[-1] if overridden else "compile",
         phase=PHASES[mode],
-        keras=keras_of(model),
         optimizers=found,
         jit_compile=bool(model.jit_compile or wants_xla),
         is_validation=is_validation,
         eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
         autograph=function is not method or models.uses_autograph(model),
         is_built_in=not overridden,
-        keeps_samples_apart=models.keeps_samples_apart(model),
-        caveats=caveats,
         why_not_split=f"`{stateful[0]}` keeps a state for each row" if stateful else None,
         device=_device_of(model),
         has_peers=any(map(optimizers.reduces_across_processes, found)),
-        metrics=lambda: model.metrics,
-        loss_meters=lambda: models.loss_meters(model),
         output_meters=lambda: models.output_meters(model),
         surroundings=lambda: models.any_input_size(model) if scaling.scale else nullcontext(),
         model_facts=lambda: _model_facts(model, mode),

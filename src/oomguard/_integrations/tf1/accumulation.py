@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._execution.microbatch.sketch import sample_of, sketches_agree
 from oomguard._graph.walk import ancestors
 from oomguard._integrations.tf1.batch import Feeds, Window
 from oomguard._integrations.tf1.gradients import GradientSums, Total
+from oomguard._integrations.tf1.sketch import sample_of, sketches_agree
 
 Run = Callable[[Any, Feeds], Any]
 Bounds = Sequence[tuple[int, int]]

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import tensorflow as tf
 
-from oomguard._footprint.estimate import estimate
 from oomguard._footprint.result import Footprint
+from oomguard._integrations.estimate import estimate
 from oomguard._integrations.tf1.checks import GraphVariables
 from oomguard._planning.memory import FINAL_SIZE_UNCERTAINTY, Costs, StepPeak
 from oomguard._planning.plan import Plan

@@ -1,0 +1,7 @@
+"""Finding where a step's samples meet, from its traced graph alone. Nothing here runs the step.
+
+`rules` says along which axes each operation can run on a part of its operands. `flow` follows the
+batch axis through those rules, and `partition` cuts the step into passes, which run on each
+micro-batch, and stages, which run once. What no rule covers runs once, on the whole batch. That is
+always right, so a gap in the rules costs memory and never exactness.
+"""

@@ -1,0 +1,203 @@
+"""Following the batch axis through a graph, from operands to results and back again.
+
+It flows back because a gradient starts as one number, which is spread over the batch long before
+it meets anything that came from the samples.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import tensorflow as tf
+
+from oomguard._coupling.layout import Body, Layout, Rows, Size, Split, Total
+from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS, STATE_READERS
+from oomguard._coupling.rules import RULES
+from oomguard._coupling.shapes import Shapes
+from oomguard._coupling.ways import Call, UnknownError
+from oomguard._footprint import kernels
+from oomguard._footprint.program import Node, Tensor
+
+_IDLE = frozenset({"Const", "Identity", "NoOp"})
+
+
+class Flow:
+    """Finds a split for each node that the batch axis reaches, and that a rule allows.
+
+    Each split is right by itself. Where two neighbours disagree on a tensor's layout, samples meet.
+
+    Attributes:
+        layouts: What each tensor's producer gives or, failing that, what a consumer asked for.
+    """
+
+    def __init__(self, shapes: Shapes, *, is_body: bool = False) -> None:
+        self.shapes, self.program, self._is_body = shapes, shapes.most.program, is_body
+        self.layouts: dict[Tensor, Layout] = {}
+        self.splits: dict[Node, Split] = {}
+        self._tried: dict[Node, list[Layout]] = {}
+
+    def spread(self, known: Iterable[tuple[Tensor, Layout]]) -> None:
+        self._suggest(known)
+        nodes, count = self.program.nodes, None
+        while count != len(self.splits):
+            count = len(self.splits)
+            for node in (*nodes, *reversed(nodes)):
+                if node not in self.splits and (split := self._split(node)):
+                    self.splits[node] = split
+                    self._suggest(zip(node.inputs, split.operands, strict=True))
+                    self.layouts.update(zip(node.outputs, split.results, strict=True))
+
+    def _suggest(self, layouts: Iterable[tuple[Tensor, Layout]]) -> None:
+        for tensor, layout in layouts:
+            if layout and not (isinstance(layout, Rows) and layout.indexes):
+                self.layouts.setdefault(tensor, layout)
+
+    def _split(self, node: Node) -> Split | None:
+        known = [self.layouts.get(tensor) for tensor in node.inputs + node.outputs]
+        if not any(known) or self._tried.get(node) == known:
+            return None
+        self._tried[node] = known
+        if node.op == "OptionalNone":
+            return Split((), tuple(known))
+        if known[0] is Total.ALL and is_check(node):
+            return Split(tuple(known[: len(node.inputs)]), (Total.ALL,))
+        if node.bodies:
+            return self._through_bodies(node, known)
+        if Total.SUM in known[: len(node.inputs)] and (split := self._of_sums(node)):
+            return split
+        with suppress(UnknownError):
+            call = Call(node, self.shapes)
+            ways = list(RULES[node.op](call)) if node.op in RULES else []
+            given = [(slot, rows) for slot, rows in enumerate(known) if isinstance(rows, Rows)]
+            for slot, rows in given:
+                for way in ways:
+                    with suppress(UnknownError):
+                        if split := call.split(way, slot, rows):
+                            return split
+        return None
+
+    def _of_sums(self, node: Node) -> Split | None:
+        """Adds up a shared weight's gradients in each micro-batch, so that one total is kept."""
+        slots = range(len(node.inputs))[LINEAR.get(node.op, slice(0))]
+        terms = [node.inputs[slot] for slot in slots]
+        if self._is_body:  # A loop's running total gets its layout from here.
+            is_linear = any(self.layouts.get(term) is Total.SUM for term in terms)
+        else:  # A float16 sum is cast only when complete, so that it overflows as the batch's does.
+            is_linear = node.op != "Cast" and all(
+                self.layouts.get(term) is Total.SUM and len(term.consumers) == 1 for term in terms
+            )
+        if not (terms and is_linear and node.outputs[0].dtype.is_floating):
+            return None
+        if any(term.is_container or isinstance(self.layouts.get(term), Rows) for term in terms):
+            return None
+        operands = [Total.SUM if slot in slots else None for slot in range(len(node.inputs))]
+        return Split(_without_zeros(node.inputs, operands), (Total.SUM,))
+
+    def _through_bodies(self, node: Node, known: list[Layout]) -> Split | None:
+        """A loop or a branch runs on each micro-batch if no samples meet anywhere inside it."""
+        if not is_repeatable(node):
+            return None
+        count, flows = len(node.inputs), [Flow(it, is_body=True) for it in self.shapes.bodies(node)]
+        # Which tensors of each body stand for which slots. A loop's results are its operands.
+        first, is_loop = int(node.op in kernels.BRANCHES), node.op in kernels.LOOPS
+        ports = [list(enumerate(flow.program.inputs, first)) for flow in flows]
+        for flow, its_ports in list(zip(flows, ports, strict=True))[is_loop:]:
+            its_ports += enumerate(flow.program.outputs, 0 if is_loop else count)
+        slots: list[Layout] = [
+            it if isinstance(it, Rows) and not it.selection else None for it in known
+        ]
+        if is_loop:
+            slots = [a or b for a, b in zip(slots[:count], slots[count:], strict=True)]
+
+        before = None
+        while before != slots:
+            before = list(slots)
+            for flow, its_ports in zip(flows, ports, strict=True):
+                flow.spread((tensor, slots[slot]) for slot, tensor in its_ports)
+                for slot, tensor in its_ports:
+                    slots[slot] = slots[slot] or flow.layouts.get(tensor)
+
+        operands, results = slots[:count], slots[-len(node.outputs) :]
+        expected = [[None] if is_loop and flow is flows[0] else results for flow in flows]
+        bodies = [
+            flow._closed(operands[first:], it) for flow, it in zip(flows, expected, strict=True)
+        ]
+        if not any(slots) or any(operands[:first]) or None in bodies:
+            return None
+        operands_ = _without_zeros(node.inputs, operands)
+        return Split(operands_, tuple(results), bodies=tuple(filter(None, bodies)))
+
+    def _closed(self, arguments: Sequence[Layout], results: Sequence[Layout]) -> Body | None:
+        """Returns the body, if each tensor in it is made in the layout in which it is used."""
+        program = self.program
+        made = dict(zip(program.inputs, arguments, strict=True))
+        for node in program.nodes:
+            given = tuple(made[tensor] for tensor in node.inputs)
+            if node.op in SHAPE_READERS and any(given):
+                self.splits[node] = reading_shapes(node, given)
+            split = self.splits.get(node) or whole(node)
+            # Every micro-batch would draw the same numbers.
+            if (
+                split.operands != given
+                or split.selection
+                or (node.op in DRAWS and any(split.results))
+            ):
+                return None
+            made.update(zip(node.outputs, split.results, strict=True))
+        if tuple(map(made.get, program.outputs)) != _without_zeros(program.outputs, results):
+            return None
+        return Body(program, tuple(arguments), self.splits)
+
+
+def whole(node: Node) -> Split:
+    """The split in which each micro-batch repeats all of the node's work."""
+    return Split((None,) * len(node.inputs), (None,) * len(node.outputs))
+
+
+def reading_shapes(node: Node, operands: Sequence[Layout]) -> Split:
+    """The split in which a node reads a micro-batch's shapes, and returns the whole batch's."""
+    sizes = [
+        Size(len(operands) + index, (0 if node.op == "Size" else layout.axis,), layout.selection)
+        for index, layout in enumerate(operands)
+        if isinstance(layout, Rows) and node.op not in ("Rank", "TensorListLength")
+    ]
+    return Split(tuple(operands), whole(node).results, tuple(sizes))
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether running it again changes nothing, and gives the same results from the same state."""
+    if node.bodies:
+        return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
+    return node.pure or node.op in STATE_READERS or node.op in ("NoOp", "Assert")
+
+
+def is_check(node: Node) -> bool:
+    """Whether it only asserts its predicate, which holds for a batch if it does for each part."""
+    if node.op not in ("If", "StatelessIf") or len(node.outputs) != 1:
+        return False
+    if_false, if_true = ({inner.op for inner in body.nodes} for body in node.bodies)
+    is_read = any(
+        it.op != "Identity" or it.outputs[0].consumers for it in node.outputs[0].consumers
+    )
+    return not is_read and if_false - _IDLE == {"Assert"} and if_true <= _IDLE
+
+
+def layout_of(tensor: Tensor, splits: Mapping[Node, Split]) -> Layout:
+    """The layout in which `tensor` is made."""
+    node = tensor.producer
+    return splits[node].results[node.outputs.index(tensor)] if node and node in splits else None
+
+
+def _without_zeros(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> tuple[Layout, ...]:
+    """Zeros are a partial sum of themselves, so they serve as they are."""
+    pairs = zip(tensors, layouts, strict=True)
+    return tuple(None if it is Total.SUM and _is_zero(tensor) else it for tensor, it in pairs)
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    node = tensor.producer
+    if node is None or not tensor.dtype.is_floating:
+        return False
+    if node.op in ("Fill", "Identity"):
+        return _is_zero(node.inputs[-1])
+    is_constant = node.op == "Const" and not tf.make_ndarray(node.attribute("value")).any()
+    return is_constant or node.op == "ZerosLike"

@@ -1,0 +1,47 @@
+"""Finding the operations that a message about coupled samples should name."""
+
+import tensorflow as tf
+
+from oomguard._coupling.layout import Rows
+from oomguard._coupling.operations import ELEMENTWISE, SHAPE_READERS
+from oomguard._coupling.placement import Placement
+from oomguard._footprint.program import Node, Tensor
+
+
+def first_meeting(placement: Placement) -> Node | None:
+    """The first operation on the way to the largest tensor that a stage makes from the samples."""
+    shapes, splits = placement.shapes, placement.splits
+    origins: dict[Node, Node | None] = {}
+    from_samples = set(placement.batch)
+    for node in placement.nodes:
+        reads = [it for it in node.inputs if it in from_samples and it not in placement.sizes]
+        if reads and node.op not in SHAPE_READERS:
+            from_samples.update(it for it in node.outputs if it.dtype != tf.resource)
+            earlier = [origins.get(it.producer) for it in reads if it.producer]
+            own = None if node in placement.separable else node
+            origins[node] = min(filter(None, earlier), key=lambda it: it.position, default=own)
+    whole = [node for node, origin in origins.items() if origin and node not in splits]
+    largest = max(whole, key=lambda node: sum(map(shapes.bytes, node.outputs)), default=None)
+    return largest and origins[largest]
+
+
+def outer_product(placement: Placement) -> Node | None:
+    """An operation that broadcasts predictions and labels to a row and a column for each sample.
+
+    Losses over pairs compare predictions with predictions, and labels with labels. This is rather
+    what comes of labels of shape (N, 2) and predictions of shape (N, 1, 2).
+    """
+
+    def batch_axis(tensor: Tensor) -> int | None:
+        """Counted from the right, as broadcasting aligns axes, if only one has that length."""
+        shape, rows = placement.shapes.of(tensor) or (), placement.layouts.get(tensor)
+        is_clear = isinstance(rows, Rows) and shape.count(placement.shapes.samples) == 1
+        return shape.index(placement.shapes.samples) - len(shape) if is_clear else None
+
+    for node in placement.nodes:
+        if node.op in ELEMENTWISE and len(node.inputs) == 2 and "gradient" not in node.name:
+            first, second = map(batch_axis, node.inputs)
+            is_learned = {tensor.producer in placement.learned for tensor in node.inputs}
+            if first and second and first != second and len(is_learned) == 2:
+                return node
+    return None

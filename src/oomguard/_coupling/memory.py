@@ -1,0 +1,53 @@
+"""The memory that a partitioned step needs for the whole batch, whatever its micro-batches."""
+
+from collections.abc import Collection, Sequence
+
+from oomguard._coupling.phases import Phase
+from oomguard._coupling.shapes import Shapes
+from oomguard._footprint import kernels
+from oomguard._footprint.program import Tensor
+
+
+class WholeBatchMemory:
+    """Leaves out weights and their gradients, which no split changes, and what is `on_host`."""
+
+    def __init__(
+        self, shapes: Shapes, phases: Sequence[Phase], on_host: Collection[Tensor]
+    ) -> None:
+        self._shapes, self._phases, self._on_host = shapes, phases, on_host
+        self._outputs = set(shapes.most.program.outputs)
+
+    def during_passes(self) -> int:
+        passes = (index for index, phase in enumerate(self._phases) if phase.is_pass)
+        return max(map(self._kept_after, passes), default=0)
+
+    def during_stages(self) -> int:
+        return max(
+            self._kept_after(index - 1) + self._peak(phase)
+            for index, phase in enumerate(self._phases)
+            if not phase.is_pass
+        )
+
+    def _kept_after(self, index: int) -> int:
+        made = {need.tensor for phase in self._phases[: index + 1] for need in phase.results}
+        used = {need.tensor for phase in self._phases[index + 1 :] for need in phase.arguments}
+        return sum(map(self._bytes, made & (used | self._outputs)))
+
+    def _peak(self, stage: Phase) -> int:
+        last_use = {tensor: node for node in stage.nodes for tensor in node.inputs}
+        kept = {need.tensor for need in stage.results}
+        live: dict[Tensor, int] = {}
+        peak = size = 0
+        for node in stage.nodes:
+            done = [it for it in node.inputs if last_use[it] is node and it not in kept]
+            freed = sum(live.pop(tensor, 0) for tensor in done)
+            made = {it: self._bytes(it) for it in node.outputs if it in last_use or it in kept}
+            reuses = node.op in kernels.IN_PLACE or node.op in kernels.VIEWS
+            live |= made
+            size += sum(made.values()) - freed
+            peak = max(peak, size if reuses else size + freed)
+        return peak
+
+    def _bytes(self, tensor: Tensor) -> int:
+        is_elsewhere = self._shapes.of(tensor) in self._shapes.of_weights or tensor in self._on_host
+        return 0 if is_elsewhere else self._shapes.bytes(tensor)

@@ -1,0 +1,87 @@
+"""The result of the analysis: how a step runs on micro-batches of one shape of batch."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from oomguard._coupling import meetings
+from oomguard._coupling.layout import Rows
+from oomguard._coupling.memory import WholeBatchMemory
+from oomguard._coupling.operations import DRAWS, GUESSED
+from oomguard._coupling.phases import Phase, phases_of
+from oomguard._coupling.placement import Placement
+from oomguard._coupling.shapes import Shapes
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._types import Array, Shape
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Running these phases in order gives the whole batch's result, for any micro-batch size.
+
+    Attributes:
+        sizes: The tensors that are read from shapes. One that counts selected rows has those rows
+            too, and its value for a mask that selects everything.
+        shapes: The shapes of what passes between phases, of what was guessed, and of the tables
+            that samples index.
+        model_passes: How often the most repeated part of the model runs on each micro-batch.
+        held_bytes: The most that is kept for the whole batch while a pass runs, gradients aside.
+        stage_bytes: The most that a stage holds at once, which no smaller micro-batch lowers.
+        meeting: The first operation in the model or the loss that needs the whole batch.
+        outer_product: An operation that pairs each prediction with every sample's label.
+        draws_in_parts: Whether micro-batches draw random numbers of their own.
+    """
+
+    phases: list[Phase]
+    sizes: Mapping[Tensor, tuple[Array, Rows | None]]
+    shapes: Mapping[Tensor, tuple[int | None, ...]]
+    model_passes: int
+    held_bytes: int
+    stage_bytes: int
+    meeting: Node | None
+    outer_product: Node | None
+    draws_in_parts: bool
+
+
+def partition(
+    program: Program,
+    inputs: Sequence[Shape],
+    samples: int,
+    *,
+    distrusted: Collection[Node] = (),
+    on_host: Collection[Tensor] = (),
+) -> Partition:
+    """Analyses a step for a batch of `samples`, whose tensors have the shapes `inputs`.
+
+    Args:
+        distrusted: The nodes about which an assumption has proved wrong.
+        on_host: The tensors that are joined in host memory.
+    """
+    shapes = Shapes.infer(program, inputs, samples, distrusted)
+    placement, facts = Placement(shapes), shapes.most.facts
+    phases = phases_of(placement)
+    memory = WholeBatchMemory(shapes, phases, on_host)
+
+    passes = [phase.nodes for phase in phases if phase.is_pass]
+    model = placement.learned.intersection(placement.splits)
+    operands = (layout for split in placement.splits.values() for layout in split.operands)
+    tables = [it.indexes[0] for it in operands if isinstance(it, Rows) and it.indexes]
+    guessed = [it for node in program.nodes if node.op in GUESSED for it in node.outputs]
+    used = {need.tensor for phase in phases for need in phase.arguments}.union(program.outputs)
+    return Partition(
+        phases,
+        sizes={
+            tensor: (cast(Array, facts[tensor].value), rows)
+            for tensor, rows in placement.sizes.items()
+            if tensor in used
+        },
+        shapes={tensor: facts[tensor].shape or () for tensor in (*tables, *guessed, *used)},
+        model_passes=max(
+            (sum(node in nodes for nodes in passes) for node in model), default=min(len(passes), 1)
+        ),
+        held_bytes=memory.during_passes(),
+        stage_bytes=memory.during_stages(),
+        meeting=meetings.first_meeting(placement),
+        outer_product=meetings.outer_product(placement),
+        draws_in_parts=any(node.op in DRAWS for node in placement.splits),
+    )

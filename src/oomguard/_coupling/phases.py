@@ -1,0 +1,146 @@
+"""Cutting a step into stages, which run once, and passes, which run on each micro-batch.
+
+The two alternate. A stage does all that has an effect, such as updating a metric. A pass has no
+effect, so it computes again what an earlier one did instead of keeping it. Gradient accumulation is
+the case of one pass. A loss that joins samples takes two, with a stage between them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from oomguard._coupling.flow import is_check, is_repeatable, layout_of
+from oomguard._coupling.layout import Split, Total
+from oomguard._coupling.operations import GUESSED
+from oomguard._coupling.placement import Need, Placement
+from oomguard._footprint.program import Node, Tensor
+from oomguard._types import Shape
+
+
+@dataclass
+class Phase:
+    """A stage or a pass.
+
+    Attributes:
+        nodes: What it runs, in order, each with its split if it has one.
+        arguments: What it takes from the batch and from earlier phases.
+        results: What it leaves for later ones, in the layouts in which it makes them.
+        sums: The shapes of the results that are added up in place, as gradients are.
+    """
+
+    is_pass: bool
+    nodes: dict[Node, Split | None]
+    arguments: list[Need]
+    results: list[Need]
+    sums: dict[Need, Shape]
+
+
+def phases_of(placement: Placement) -> list[Phase]:
+    """Returns stages and passes in turn. The first and the last are stages."""
+    return _Cutter(placement).phases()
+
+
+class _Cutter:
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.program = placement, placement.program
+        self._constants = self._constant_nodes()
+        # Passes that need no model, such as a count of labels, all come before those that do.
+        cheap = self._levels(placement.learned, 0)
+        model = placement.learned.intersection(placement.splits)
+        self._level = self._levels((), max((cheap[node] for node in model), default=0))
+
+    def _constant_nodes(self) -> set[Node]:
+        """Those that have nothing to do with the samples, so that any phase can run them."""
+        placement, found = self.placement, set()
+
+        def is_constant(tensor: Tensor) -> bool:
+            is_capture = not tensor.producer and tensor.dtype == tf.resource
+            return is_capture or tensor in placement.sizes or tensor.producer in found
+
+        for node in placement.nodes:
+            is_free = is_repeatable(node) and node.outputs and node.op not in GUESSED
+            is_placed = node in placement.splits or node in placement.ordered
+            if is_free and not is_placed and all(map(is_constant, node.inputs)):
+                found.add(node)
+        return found
+
+    def _levels(self, ignored: Iterable[Node], first_for_model: int) -> dict[Node, int]:
+        """Numbers each node's earliest stage or pass, not counting joins of `ignored` nodes."""
+        placement, ignored, levels = self.placement, set(ignored), dict[Node, int]()
+        for node in placement.nodes:
+            after = [
+                levels[it] + (joins and it not in ignored) for it, joins in placement.edges(node)
+            ]
+            after += [levels[earlier] for earlier in placement.ordered.get(node, ())]
+            is_model = node in placement.learned and node in placement.splits
+            levels[node] = max([first_for_model if is_model else 0, *after])
+        return levels
+
+    def _phase_of(self, node: Node) -> int:
+        return 2 * self._level[node] + (node in self.placement.splits)
+
+    def phases(self) -> list[Phase]:
+        """Works backwards, so that each phase knows what the later ones want from it."""
+        placement = self.placement
+        count = max(map(self._phase_of, placement.nodes), default=0) + 1 | 1
+        wanted: list[dict[Tensor, None]] = [{} for _ in range(count)]
+        effects: list[list[Node]] = [[] for _ in range(count)]
+
+        def want(tensor: Tensor) -> None:
+            if (origin := placement.origin(tensor)) and origin.producer:
+                wanted[self._phase_of(origin.producer)][origin] = None
+
+        for tensor in self.program.outputs:
+            want(tensor)
+        for node in placement.nodes:
+            has_effect = not is_repeatable(node) or not node.outputs or _asserts(node)
+            if has_effect and node.op != "NoOp" and node not in placement.splits:
+                effects[self._phase_of(node)].append(node)
+            for tensor in node.outputs if node.op in GUESSED or is_check(node) else ():
+                want(tensor)
+        phases = []
+        for index in reversed(range(count)):
+            phases.append(self._phase(index, list(wanted[index]), effects[index]))
+            for need in phases[-1].arguments:
+                want(need.tensor)
+        return phases[::-1]
+
+    def _phase(self, index: int, results: list[Tensor], effects: list[Node]) -> Phase:
+        placement, is_pass = self.placement, index % 2 == 1
+        pending = [*effects, *(tensor.producer for tensor in results if tensor.producer)]
+        nodes: set[Node] = set()
+        arguments: dict[Need, None] = {}
+        while pending:
+            if (node := pending.pop()) in nodes:
+                continue
+            nodes.add(node)
+            needs = placement.needs(node)
+            arguments |= dict.fromkeys(needs[len(node.inputs) :])
+            for need in needs[: len(node.inputs)]:
+                source = None if need.tensor in placement.sizes else need.tensor.producer
+                if source in self._constants and need.layout is None:
+                    is_here = True
+                elif is_pass:
+                    is_here = placement.is_made(need)
+                else:
+                    is_here = source is not None and self._phase_of(source) == index
+                if is_here and source:
+                    pending.append(source)
+                else:
+                    arguments[need] = None
+        ordered = {it: placement.splits.get(it) for it in sorted(nodes, key=lambda it: it.position)}
+        made = [Need(tensor, layout_of(tensor, placement.splits)) for tensor in results]
+        sums = {need: shape for need in made if (shape := self._shape_of_sum(need)) is not None}
+        return Phase(is_pass, ordered, list(arguments), made, sums)
+
+    def _shape_of_sum(self, need: Need) -> Shape | None:
+        """A shape that may change with the batch's would take new functions for each."""
+        tensor, shapes = need.tensor, self.placement.shapes
+        shape = shapes.of(tensor)
+        is_fixed = shape == tensor.traced_shape or shape in shapes.of_weights
+        return shape if need.layout is Total.SUM and tensor.dtype.is_floating and is_fixed else None
+
+
+def _asserts(node: Node) -> bool:
+    return any(it.op == "Assert" or _asserts(it) for body in node.bodies for it in body.nodes)

@@ -1,0 +1,230 @@
+"""Which of the nodes that could run on micro-batches do, and what each node waits for."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from oomguard._coupling.flow import Flow, is_repeatable, layout_of, reading_shapes, whole
+from oomguard._coupling.layout import Layout, Rows, Total
+from oomguard._coupling.operations import DRAWS, SHAPE_READERS, STATEFUL_DRAWS
+from oomguard._coupling.shapes import Shapes
+from oomguard._footprint import kernels
+from oomguard._footprint.program import Node, Tensor
+
+# Up to this share of the largest tensor is kept for the whole batch wherever that has a use: random
+# numbers are then the very ones of the plain step, and a metric needs no further pass.
+_SMALL_SHARE = 1 / 128
+
+
+class Need(NamedTuple):
+    """A tensor, in the layout in which it is used."""
+
+    tensor: Tensor
+    layout: Layout = None
+
+
+class Placement:
+    """Splits the model's forward and backward pass, and keeps whole what lies between the two.
+
+    Attributes:
+        batch: The step's inputs that have a row for each sample.
+        layouts: How micro-batches could hold each tensor.
+        separable: The nodes that could run on micro-batches with nothing joined for them.
+        splits: The nodes that do run on each micro-batch.
+        sizes: The tensors that are read from shapes, so that nothing need run to know them. Each
+            has the rows that it counts, if the data selects those.
+        ordered: For each node that uses state which the step changes, those that must come first.
+        learned: The nodes that depend on the model's variables, and so are costly to repeat.
+        late: The nodes that depend on a meeting of learned tensors.
+    """
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes, self.program = shapes, shapes.most.program
+        self.nodes, flow = self.program.nodes, Flow(shapes)
+        given = [it for it in self.program.inputs if it.dtype not in (tf.resource, tf.variant)]
+        self.batch = [it for it in given if (shapes.of(it) or ())[:1] == (shapes.samples,)]
+        flow.spread((tensor, Rows(0)) for tensor in self.batch)
+        self.layouts = flow.layouts
+        self.separable = {
+            node
+            for node, split in flow.splits.items()
+            if split.operands == tuple(map(flow.layouts.get, node.inputs))
+        }
+        self.sizes = dict(self._known_sizes(flow))
+        self.ordered = _order_of_effects(self.nodes)
+        self.splits = {
+            node: split
+            for node, split in flow.splits.items()
+            if node not in self.ordered and (is_repeatable(node) or node.op in STATEFUL_DRAWS)
+        }
+        self._small = _SMALL_SHARE * max((self._bytes(it.outputs) for it in self.splits), default=0)
+        self._keep_small_draws_whole()
+        self._repeat_by_products()
+        self.learned: set[Node] = set()
+        for node in self.nodes:
+            reads = any(it.dtype == tf.resource for it in node.inputs) and any(
+                it.dtype.is_floating for it in node.outputs
+            )
+            if reads or not self.learned.isdisjoint(self.sources(node)):
+                self.learned.add(node)
+        count = None
+        while count != len(self.splits):
+            count = len(self.splits)
+            self.late = self._late_nodes()
+            self._join_what_follows_a_meeting()
+            self._join_what_lies_between_meetings()
+
+    def needs(self, node: Node) -> list[Need]:
+        """What `node` reads. The mask of a selection says where each micro-batch's rows are."""
+        split = self.splits.get(node) or whole(node)
+        needs = list(map(Need, node.inputs, split.operands))
+        return [*needs, Need(split.selection)] if split.selection else needs
+
+    def origin(self, tensor: Tensor) -> Tensor | None:
+        """The tensor that must be computed for `tensor` to be known."""
+        if tensor not in self.sizes:
+            return tensor
+        rows = self.sizes[tensor]
+        return rows.selection if rows else None
+
+    def edges(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        """Yields the nodes that `node` reads, and whether their micro-batches are joined first."""
+        for need in self.needs(node):
+            if (origin := self.origin(need.tensor)) and (source := origin.producer):
+                is_direct = node in self.splits and origin is need.tensor and self.is_made(need)
+                is_mask = node in self.splits and origin is self.splits[node].selection
+                yield (
+                    source,
+                    source in self.splits and not (is_direct and (need.layout or not is_mask)),
+                )
+
+    def sources(self, node: Node) -> list[Node]:
+        return [source for source, _ in self.edges(node)]
+
+    def is_made(self, need: Need) -> bool:
+        """Whether each micro-batch makes the tensor in just that layout."""
+        is_split = need.tensor.producer in self.splits and need.tensor not in self.sizes
+        return is_split and layout_of(need.tensor, self.splits) == need.layout
+
+    def _known_sizes(self, flow: Flow) -> Iterator[tuple[Tensor, Rows | None]]:
+        for node in self.nodes:
+            if node.op in SHAPE_READERS:
+                for operand, size in zip(node.inputs, node.outputs, strict=True):
+                    layout = flow.layouts.get(operand)
+                    if self.shapes.value(size) is not None:
+                        yield size, None
+                    elif isinstance(layout, Rows) and layout.selection and not operand.is_container:
+                        yield size, layout
+
+    def _keep_small_draws_whole(self) -> None:
+        draws = [node for node in self.splits if node.op in DRAWS]
+        if sum(self._bytes(node.outputs) for node in draws) <= self._small:
+            for node in draws:
+                del self.splits[node]
+
+    def _repeat_by_products(self) -> None:
+        """Each micro-batch unpacks what a loop leaves for its gradient, such as its count."""
+        splits = self.splits
+        for node in self.nodes:
+            parts = [it for it in node.inputs if it.producer in splits and it not in self.sizes]
+            if node in splits or node in self.ordered or not parts or not is_repeatable(node):
+                continue
+            given = [layout_of(tensor, splits) for tensor in node.inputs]
+            if node.op in SHAPE_READERS and parts[0].is_container:
+                splits[node] = reading_shapes(node, given)
+            elif not any(given):
+                splits[node] = whole(node)
+
+    def _late_nodes(self) -> set[Node]:
+        late: set[Node] = set()
+        for node in self.nodes:
+            if any(it in late or (joins and it in self.learned) for it, joins in self.edges(node)):
+                late.add(node)
+        return late
+
+    def _join_what_follows_a_meeting(self) -> None:
+        """Stays with the whole batch until tensors grow, or until they cannot be cut."""
+        stages = (node for node in self.nodes if node not in self.splits)
+        joined = {
+            tensor for node in stages for tensor in node.inputs if node.op not in SHAPE_READERS
+        }
+        for node in filter(self.splits.__contains__, self.nodes):
+            needs = [need for need in self.needs(node) if need.layout]
+            cut = [need for need in needs if not self.is_made(need)]
+            at_hand = [
+                tensor
+                for tensor, layout in needs
+                if (tensor, layout) in cut or tensor in joined or self._is_small(tensor)
+            ]
+            shrinks = self._bytes(node.outputs) <= self._bytes(at_hand)
+            stays = node in self.late and needs and len(at_hand) == len(needs) and shrinks
+            if stays or any(it.tensor.is_container or isinstance(it.layout, Total) for it in cut):
+                del self.splits[node]
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        return not tensor.is_container and self.shapes.bytes(tensor) <= self._small
+
+    def _join_what_lies_between_meetings(self) -> None:
+        """Each further meeting would cost another pass through the model."""
+        feeds_a_pass: set[Node] = set()
+        joined_for_a_pass: set[Node] = set()
+        used_in_parts: set[Node] = set()
+        joined: set[Tensor] = set(self.program.outputs)
+        for node in reversed(self.nodes):
+            if split := self.splits.get(node):
+                is_between = node in self.late and node in joined_for_a_pass
+                # Such as a mask of pairs of labels, or the first gradients of a loss that is whole.
+                is_pointless = (
+                    node not in self.learned
+                    and node not in used_in_parts
+                    and isinstance(split.results[0], Rows)
+                    and self._bytes(node.outputs)
+                    >= max(map(self.shapes.bytes, node.inputs), default=0)
+                    and not set(node.outputs) <= set(self.program.outputs)
+                )
+                has_joined_list = any(
+                    tensor.is_container and layout and tensor in joined
+                    for tensor, layout in zip(node.outputs, split.results, strict=True)
+                )
+                if is_between or is_pointless or has_joined_list:
+                    del self.splits[node]
+            is_split = node in self.splits
+            joined.update(
+                it.tensor for it in self.needs(node) if not (is_split and self.is_made(it))
+            )
+            for source, joins in self.edges(node):
+                if is_split or node in feeds_a_pass:
+                    feeds_a_pass.add(source)
+                    if joins:
+                        joined_for_a_pass.add(source)
+                if not joins:
+                    used_in_parts.add(source)
+
+    def _bytes(self, tensors: list[Tensor]) -> int:
+        return sum(map(self.shapes.bytes, tensors))
+
+
+def _order_of_effects(nodes: list[Node]) -> dict[Node, list[Node]]:
+    """A write waits for the earlier uses of its variable, and a read for the last write."""
+    users: dict[Tensor, list[Node]] = {}
+    for node in nodes:
+        for tensor in node.inputs:
+            if tensor.dtype == tf.resource and node.op != "Identity":
+                users.setdefault(_handle_behind(tensor), []).append(node)
+    ordered: dict[Node, list[Node]] = {}
+    for uses in users.values():
+        if not all(map(is_repeatable, uses)):
+            write: list[Node] = []
+            reads: list[Node] = []
+            for node in dict.fromkeys(uses):
+                is_read = is_repeatable(node)
+                ordered.setdefault(node, []).extend(write if is_read else write + reads)
+                write, reads = (write, [*reads, node]) if is_read else ([node], [])
+    return ordered
+
+
+def _handle_behind(tensor: Tensor) -> Tensor:
+    while (node := tensor.producer) and (node.op == "Identity" or node.op in kernels.LOOPS):
+        tensor = node.inputs[node.outputs.index(tensor)]
+    return tensor

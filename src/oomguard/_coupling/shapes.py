@@ -1,0 +1,163 @@
+"""The shapes of a step's tensors for one batch, as far as they are certain."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from oomguard._coupling.operations import GUESSED
+from oomguard._footprint import kernels
+from oomguard._footprint.facts import UNKNOWN, Fact
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._types import Array, Shape
+
+# What a list holds until something is put in it.
+_NOTHING = Fact(None)
+_FILL_LISTS = ("TensorListPushBack", "TensorListSetItem")
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A program, sized as if each `tf.where` selected everything, and as if it selected little.
+
+    Attributes:
+        distrusted: The nodes about which an assumption has proved wrong.
+    """
+
+    most: Sized
+    fewest: Sized
+    samples: int
+    distrusted: Collection[Node]
+
+    @staticmethod
+    def infer(
+        program: Program, inputs: Sequence[Shape], samples: int, distrusted: Collection[Node] = ()
+    ) -> "Shapes":
+        def sized(selected: int | None) -> Sized:
+            inference = _CertainShapes(program, samples, selected, distrusted)
+            return inference.size(program, [Fact(tuple(shape)) for shape in inputs])
+
+        most, selects = sized(None), any(node.op == "Where" for node in program.nodes)
+        return Shapes(most, sized(2) if selects else most, samples, distrusted)
+
+    def of(self, tensor: Tensor) -> Shape | None:
+        """The largest shape, if it is known. A list has the shape of its elements."""
+        fact = _content(self.most, tensor)
+        return cast(Shape, fact.shape) if fact.known else None
+
+    def varying_axes(self, tensor: Tensor) -> set[int]:
+        """Those whose length the data decides."""
+        most, fewest = self.of(tensor) or (), _content(self.fewest, tensor).shape or ()
+        return {axis for axis, length in enumerate(most) if fewest[axis : axis + 1] != (length,)}
+
+    def value(self, tensor: Tensor) -> "Array | None":
+        """The value, if it follows from constants and from shapes that do not vary."""
+        most, fewest = self.most.facts[tensor].value, self.fewest.facts[tensor].value
+        return most if np.array_equal(np.asarray(most), np.asarray(fewest)) else None
+
+    def bytes(self, tensor: Tensor) -> int:
+        """A length that is not known counts as the batch size."""
+        fact, size = self.most.facts[tensor], tensor.element_bytes
+        if fact.element:
+            fact, size = fact.element, 4 * (fact.length or 1)
+        for length in fact.shape or ():
+            size *= self.samples if length is None else length
+        return size
+
+    @cached_property
+    def of_weights(self) -> set[Shape | None]:
+        reads = (node for node in self.most.program.nodes if node.op == "ReadVariableOp")
+        return {self.of(node.outputs[0]) for node in reads} - {None}
+
+    def bodies(self, node: Node) -> list["Shapes"]:
+        pairs = zip(self.most.inner[node][0], self.fewest.inner[node][0], strict=True)
+        return [Shapes(*pair, self.samples, self.distrusted) for pair in pairs]
+
+
+def _content(sized: Sized, tensor: Tensor) -> Fact:
+    fact = sized.facts[tensor]
+    return (fact.element or UNKNOWN) if tensor.is_container else fact
+
+
+class _CertainShapes(ShapeInference):
+    """Leaves unknown what a memory estimate would only assume."""
+
+    def __init__(
+        self, program: Program, samples: int, selected: int | None, distrusted: Collection[Node]
+    ) -> None:
+        super().__init__()
+        self._batch_size, self._selected = samples, selected
+        self._outermost = set(program.nodes).difference(distrusted)
+
+    def _size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
+        """A new list gets the shape of what is put in it later."""
+        sized = super()._size(program, inputs)
+        for node in program.nodes:
+            if node.op in kernels.LOOPS or node.op in _FILL_LISTS:
+                for empty, filled in zip(node.inputs, node.outputs, strict=False):
+                    if empty.producer and empty.producer.op in kernels.NEW_LISTS:
+                        sized.facts[empty] = sized.facts[filled]
+        return sized
+
+    def _guess(self, node: Node, fact: Fact) -> Fact:
+        if node.op in GUESSED and node in self._outermost and fact.shape and not fact.shape[0]:
+            return Fact((self._batch_size, *fact.shape[1:]))
+        return fact
+
+    def _run(self, node: Node, given: list[Fact]) -> list[Fact]:
+        if node.op == "Unique":
+            return [UNKNOWN, Fact(given[0].shape)]
+        if node.op == "Where" and node not in self._outermost:
+            return [UNKNOWN]
+        if node.op == "Where" and self._selected and given[0].known:
+            return [Fact((self._selected, len(given[0].shape or ())))]
+        found = super()._run(node, given)
+        if node.op in kernels.NEW_LISTS:
+            return [found[0]._replace(element=_NOTHING)]
+        if node.op in _FILL_LISTS:
+            return [_common(given[0], found[0]) if given[0].element else UNKNOWN]
+        if node.op in ("AddN", "ZerosLike") and (element := found[0].element):
+            return [found[0]._replace(element=element._replace(value=None))]
+        return found
+
+    def _run_bodies(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
+        if node.op not in kernels.LOOPS:
+            arguments = given[1:] if node.op in kernels.BRANCHES else given
+            bodies = [self._size(body, arguments) for body in node.bodies]
+            sized.inner[node] = bodies, 1
+            results = bodies[0].results
+            for body in bodies[1:]:
+                results = list(map(_common, results, body.results))
+            return results
+        # Keeps of the loop's variables only what holds in every iteration.
+        while True:
+            body = self._size(node.bodies[1], given)
+            before, given = given, list(map(_common, given, body.results))
+            if all(map(_is_same, before, given)):
+                sized.inner[node] = [self._size(node.bodies[0], given), body], 1
+                return given
+
+
+def _common(first: Fact, second: Fact) -> Fact:
+    """What is true of both. A list or an optional that was never filled says nothing."""
+    if first is UNKNOWN or second is UNKNOWN:
+        return UNKNOWN
+    if first.element or second.element:
+        filled = [it for it in (first.element, second.element) if it and it is not _NOTHING]
+        element = _common(filled[0], filled[-1]) if filled else _NOTHING
+        return Fact((), None, element, first.length if first.length == second.length else None)
+    if first.shape != second.shape:
+        return UNKNOWN
+    return first if _is_same(first, second) else Fact(first.shape)
+
+
+def _is_same(first: Fact, second: Fact) -> bool:
+    if first is _NOTHING or second is _NOTHING:
+        return first is second
+    if first.element and second.element:
+        return first.length == second.length and _is_same(first.element, second.element)
+    has_same_value = np.array_equal(np.asarray(first.value), np.asarray(second.value))
+    return first.shape == second.shape and first.element is second.element and has_same_value

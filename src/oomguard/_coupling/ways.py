@@ -1,0 +1,137 @@
+"""The terms in which `rules` describes an operation, and the splits that follow from them."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import TypeAlias
+
+from oomguard._coupling.layout import Layout, Rows, Size, Split, Total
+from oomguard._coupling.shapes import Shapes
+from oomguard._footprint.program import Node, Tensor
+from oomguard._types import Shape
+
+Labels: TypeAlias = Sequence[Hashable]
+"""A label for each axis of a tensor, as in `einsum`. An axis with None, or none, stays whole."""
+
+
+class Counts(tuple[Hashable, ...]):
+    """The labels of the axes whose lengths a shape operand holds."""
+
+
+class UnknownError(Exception):
+    """A rule needs a shape or a value that is not known before the step runs."""
+
+
+@dataclass
+class Way:
+    """Axes along which an operation can run on a part of its operands, for a part of its results.
+
+    Operands and results are numbered together, as slots.
+
+    Attributes:
+        axes: The axis of each slot that takes part.
+        counts: For each shape operand, the entries that count those rows.
+        total: How the results that take no part combine. With None, each micro-batch has them all.
+        spans: For each slot, a number in proportion to its blocks; by default, its axis' length.
+        offset: Where a slice starts, which must be where a block does.
+        indices: A slot of indices, and the slot whose rows they point into.
+        selection: The mask that those indices come from, if any.
+    """
+
+    axes: dict[int, int]
+    counts: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    total: Total | None = None
+    spans: dict[int, Fraction] = field(default_factory=dict)
+    offset: int = 0
+    indices: tuple[int, int] | None = None
+    selection: Tensor | None = None
+    squeezed: tuple[int, ...] = ()
+
+
+class Call:
+    """One operation, as its rule sees it."""
+
+    def __init__(self, node: Node, shapes: Shapes) -> None:
+        self.node, self.shapes = node, shapes
+        self.tensors, self.result = node.inputs + node.outputs, len(node.inputs)
+
+    def shape(self, slot: int) -> Shape:
+        if (shape := self.shapes.of(self.tensors[slot])) is None:
+            raise UnknownError
+        return shape
+
+    def axes(self, slot: int) -> list[int]:
+        """Labels each axis with its own number."""
+        tensor = self.tensors[slot]
+        known = self.shapes.of(tensor)
+        if (shape := tensor.traced_shape if known is None else known) is None:
+            raise UnknownError
+        return list(range(len(shape)))
+
+    def constant(self, slot: int) -> list[int]:
+        if (value := self.shapes.value(self.tensors[slot])) is None:
+            raise UnknownError
+        return value.ravel().tolist()
+
+    def named_axes(self, slot: int, of: int = 0) -> list[int]:
+        return [self.axes(of)[axis] for axis in self.constant(slot)]
+
+    def ways(
+        self, operands: Sequence[Labels], results: Sequence[Labels], total: Total | None = None
+    ) -> Iterator[Way]:
+        """Yields a way for each label. Results that lack it combine by `total`."""
+        slots = dict(enumerate(operands)) | dict(enumerate(results, self.result))
+        for label in dict.fromkeys(label for labels in slots.values() for label in labels):
+            axes, counts = {}, {}
+            for slot, labels in slots.items():
+                if label is not None and label in labels:
+                    axis = labels.index(label)
+                    if isinstance(labels, Counts):
+                        counts[slot] = (axis,)
+                    elif slot >= self.result or not self._is_broadcast(slot, axis):
+                        axes[slot] = axis
+            if axes:
+                yield Way(axes, counts, total)
+
+    def split(self, way: Way, slot: int, given: Rows) -> Split | None:
+        """Returns the split in which `slot` has the `given` rows, if `way` allows one."""
+        if way.axes.get(slot) != given.axis:
+            return None
+        lengths = {it: self.shape(it)[axis] for it, axis in way.axes.items()}
+        spans = way.spans or lengths
+        if not (all(lengths.values()) and spans[slot]) or way.offset * given.blocks % spans[slot]:
+            return None
+        layouts: list[Layout] = [*[None] * self.result, *[way.total] * len(self.node.outputs)]
+        selection_of = {}
+        for it, axis in way.axes.items():
+            blocks, remainder = divmod(spans[it] * given.blocks, spans[slot])
+            rows = Rows(axis, int(blocks), given.selection)
+            if way.indices:
+                indices, table = way.indices
+                into = (self.tensors[table], way.axes[table]) if it == indices else None
+                rows, remainder = Rows(axis, 1, None if it == table else way.selection, into), 0
+            if remainder or not self._divides(it, rows):
+                return None
+            layouts[it], selection_of[it] = rows, rows.selection
+        if not way.indices and given.indexes:
+            return None
+        if way.indices and (given.blocks, given.selection) != (1, selection_of[slot]):
+            return None
+        counted = None if way.indices else given.selection
+        sizes = tuple(Size(it, entries, counted) for it, entries in way.counts.items())
+        operands, results = tuple(layouts[: self.result]), tuple(layouts[self.result :])
+        return Split(operands, results, sizes, squeezed=way.squeezed)
+
+    def _is_broadcast(self, slot: int, axis: int) -> bool:
+        shape = self.shapes.of(self.tensors[slot])
+        return shape is not None and shape[axis] == 1
+
+    def _divides(self, slot: int, rows: Rows) -> bool:
+        """Whether each sample has equally many rows, or each selected element has."""
+        shapes, length = self.shapes, self.shape(slot)[rows.axis]
+        varying = shapes.varying_axes(self.tensors[slot])
+        if rows.selection is None:
+            return not varying and length % (rows.blocks * shapes.samples) == 0
+        elements = shapes.most.facts[rows.selection].elements
+        is_even = elements % shapes.samples == 0 and length % elements == 0
+        return is_even and rows.blocks == 1 and varying == {rows.axis}

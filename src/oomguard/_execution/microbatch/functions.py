@@ -1,0 +1,175 @@
+"""The functions that run the stages and passes of a partition. Each is traced on first use."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._coupling.operations import DRAWS
+from oomguard._coupling.phases import Phase
+from oomguard._coupling.placement import Need
+from oomguard._execution.microbatch.rewrite import Rewriter, spec_of
+from oomguard._execution.microbatch.running_sum import RunningSum
+from oomguard._execution.trace import TracedStep
+from oomguard._footprint.program import Program, Tensor
+from oomguard._types import ConcreteFunction, Function, Shape
+
+
+class PhaseFunctions:
+    """Serves every shape of batch that has these `phases`.
+
+    A pass adds its sums into variables as they appear, and the next stage takes them from there.
+
+    Attributes:
+        arguments: For each phase, what its function is called with.
+        masks: For each phase, the masks that select the rows on which it works.
+        unused_after: For each phase, the tensors that no later one needs.
+        substitutes: What runs in place of `compute_pass` for now, by the index of the pass.
+    """
+
+    def __init__(self, trace: TracedStep, program: Program, phases: list[Phase]) -> None:
+        self._trace, self.phases = trace, phases
+        self.substitutes: dict[int, Function] = {}
+        self._functions: dict[Hashable, ConcreteFunction] = {}
+        outer = trace.function.captured_inputs
+        captured = zip(program.inputs[::-1], outer[::-1], strict=False)
+        self._captured = {Need(tensor): value for tensor, value in captured}
+        self._sums = [
+            {need: self._sum(need.tensor, shape) for need, shape in phase.sums.items()}
+            for phase in phases
+        ]
+        self.arguments = [
+            [it for it in phase.arguments if it not in self._captured and it not in taken]
+            for phase, taken in zip(phases, map(self._taken, range(len(phases))), strict=True)
+        ]
+        self.masks = [_masks(phase) for phase in phases]
+        kept = {*program.outputs, *(mask for masks in self.masks for mask in masks)}
+        self._last_use = {
+            need.tensor: index
+            for index, phase in enumerate(phases)
+            for need in phase.results + phase.arguments
+            if need.tensor not in kept
+        }
+        self.unused_after: list[list[Tensor]] = [[] for _ in phases]
+        for tensor, index in self._last_use.items():
+            self.unused_after[index].append(tensor)
+
+    def run_stage(self, index: int, values: Mapping[Tensor, tf.Tensor]) -> dict[Tensor, tf.Tensor]:
+        phase, needs, taken = self.phases[index], self.arguments[index], self._taken(index)
+        if not (phase.nodes or taken):
+            return {}
+        passed_on = [it for it in taken if self._last_use.get(it.tensor) != index]
+
+        def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            return self._copy(index, Rewriter(), zip([*needs, *taken], arguments, strict=True))
+
+        def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            sums = {need: tf.cast(total.take(), need.tensor.dtype) for need, total in taken.items()}
+            results = self._compiled(index, compute)(*arguments, *sums.values())
+            return [*results, *map(sums.get, passed_on)]
+
+        results = self._call(index, stage, needs, [values[it.tensor] for it in needs])
+        return {
+            it.tensor: made for it, made in zip(phase.results + passed_on, results, strict=True)
+        }
+
+    def begin_sums(self, index: int) -> None:
+        def begin() -> list[tf.Tensor]:
+            for total in self._sums[index].values():
+                total.begin()
+            return []
+
+        if self._sums[index]:
+            self._call(("begin", index), begin, [], [])
+
+    def release_sums(self) -> None:
+        for sums in self._sums:
+            for total in sums.values():
+                total.release()
+
+    def run_pass(
+        self,
+        index: int,
+        samples: tuple[int, int],
+        arguments: list[tf.Tensor],
+        numbers: Sequence[tuple[int, int]],
+    ) -> dict[Need, tf.Tensor]:
+        """Returns the results that are not added to a sum. See `compute_pass` for the arguments."""
+        phase, sums = self.phases[index], self._sums[index]
+
+        def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            return self.compute_pass(index, samples, arguments)
+
+        def add(results: list[tf.Tensor]) -> list[tf.Tensor]:
+            made = dict(zip(phase.results, results, strict=True))
+            for need, total in sums.items():
+                total.add(made.pop(need))
+            return list(made.values())
+
+        def one_pass(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            return add(self._compiled(index, compute)(*arguments))
+
+        arguments = [*arguments, tf.constant(np.array(numbers, np.int64))]
+        if index in self.substitutes:
+            results = add(self.substitutes[index](*arguments))
+        else:
+            results = self._call((index, samples), one_pass, self.arguments[index], arguments)
+        return dict(zip((it for it in phase.results if it not in sums), results, strict=True))
+
+    def compute_pass(
+        self, index: int, samples: tuple[int, int], arguments: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Traces a pass for one micro-batch, and returns all its results.
+
+        Args:
+            samples: How many the micro-batch has, and the batch.
+            arguments: Those of the pass, and then a tensor of pairs: the seed, and for each mask,
+                how many rows it selects in the micro-batch and in the batch.
+        """
+        seed, *counts = tf.unstack(arguments[-1])
+        masks, pairs = [None, *self.masks[index]], [samples, *map(tf.unstack, counts)]
+        rewriter = Rewriter(dict(zip(masks, pairs, strict=True)), seed)
+        return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
+
+    def _copy(
+        self, index: int, rewriter: Rewriter, given: Iterable[tuple[Need, tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        phase, capture = self.phases[index], tf.compat.v1.get_default_graph().capture
+        known = {it: capture(self._captured[it]) for it in phase.arguments if it in self._captured}
+        return rewriter.run(phase.nodes, known | dict(given), phase.results)
+
+    def _compiled(self, index: int, function: Function) -> Function:
+        """Returns `function` with XLA, if the step uses it and the phase gains by it.
+
+        XLA would compile a pass again for each number of selected rows, and keep all of a stage's
+        gradients twice. A stage needs it only to draw the numbers that the plain step would.
+        """
+        phase = self.phases[index]
+        needs_it = any(node.op in DRAWS or node.op.startswith("Xla") for node in phase.nodes)
+        if self._trace.step.jit_compile and (needs_it or (phase.is_pass and not self.masks[index])):
+            return tf.function(function, autograph=False, jit_compile=True)
+        return function
+
+    def _call(
+        self, key: Hashable, function: Function, needs: list[Need], arguments: list[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        if key not in self._functions:
+            further = map(tf.TensorSpec.from_tensor, arguments[len(needs) :])
+            specs = [*(spec_of(*need) for need in needs), *further]
+            self._functions[key] = self._trace.compile(function, *specs)
+        return call_flat(self._functions[key], arguments) or []
+
+    def _taken(self, index: int) -> dict[Need, RunningSum]:
+        """The sums that the stage at `index` takes over from the pass before it."""
+        sums = self._sums[index - 1] if index else {}
+        return {Need(need.tensor): total for need, total in sums.items()}
+
+    def _sum(self, tensor: Tensor, shape: Shape) -> RunningSum:
+        dtype = tf.float32 if tensor.dtype.size < 4 else tensor.dtype
+        return RunningSum(shape, dtype, self._trace.step.device)
+
+
+def _masks(phase: Phase) -> list[Tensor]:
+    selections = (split.selection for split in phase.nodes.values() if split)
+    return list(dict.fromkeys(filter(None, selections)))

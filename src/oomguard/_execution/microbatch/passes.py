@@ -1,0 +1,238 @@
+"""Running a batch as the stages and passes of its `Partition`, which gives the batch's result."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.tensorflow.functions import packed_outputs
+from oomguard._coupling.layout import Rows
+from oomguard._coupling.operations import GUESSED, STATEFUL_DRAWS
+from oomguard._coupling.partition import Partition, partition
+from oomguard._coupling.phases import Phase
+from oomguard._coupling.placement import Need
+from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.functions import PhaseFunctions
+from oomguard._execution.microbatch.parts import COMBINE, cut, join
+from oomguard._execution.microbatch.sized_pass import SizedPass
+from oomguard._execution.rollback import Snapshot
+from oomguard._execution.trace import StepResult, TracedStep
+from oomguard._footprint.program import Node, Program, Tensor, read_function
+from oomguard._planning.sizes import even_bounds
+from oomguard._types import Array
+
+_MOST_SHAPES = 1024
+
+
+class _WrongGuessError(Exception):
+    """This batch breaks what was assumed of a node. The argument is that node."""
+
+
+@dataclass
+class _Prepared:
+    """What batches of one shape share. `sizes` has the partition's, as they become tensors."""
+
+    partition: Partition
+    functions: PhaseFunctions
+    sizes: dict[Tensor, tf.Tensor] = field(default_factory=dict)
+    sized: dict[int, SizedPass] = field(default_factory=dict)
+
+
+class Passes:
+    """Runs a traced step on micro-batches, for any batch that the trace serves.
+
+    Attributes:
+        failed_in_stage: Whether the last run failed where smaller micro-batches would not help.
+    """
+
+    def __init__(self, trace: TracedStep) -> None:
+        self.trace, self.failed_in_stage = trace, False
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._functions: list[PhaseFunctions] = []
+        self._distrusted: set[Node] = set()
+
+    def partition(self, batch: Batch) -> Partition:
+        return self._prepare(batch).partition
+
+    def sized(self, batch: Batch, size: int) -> SizedPass:
+        """Returns the longest pass, for micro-batches of exactly `size`."""
+        prepared = self._prepare(batch)
+        if size not in prepared.sized:
+            samples = size, batch.size
+            prepared.sized[size] = SizedPass(
+                self.trace, prepared.partition, prepared.functions, samples
+            )
+        return prepared.sized[size]
+
+    def __call__(self, batch: Batch, count: int) -> StepResult:
+        """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
+        while True:
+            try:
+                with Snapshot(self.trace.written).restored_on_error():
+                    return self._run(batch, count)
+            except _WrongGuessError as wrong:
+                self._distrusted.add(wrong.args[0])
+                self._prepared.clear()
+
+    @cached_property
+    def _program(self) -> Program:
+        return read_function(self.trace.function.graph, compiled=self.trace.step.jit_compile)
+
+    @cached_property
+    def _on_host(self) -> set[Tensor]:
+        return set(self._program.outputs if self.trace.step.phase == "predict" else ())
+
+    @cached_property
+    def _seeds(self) -> np.random.Generator:
+        """Follows the seeds of the step's random operations, which are 0 unless one was set."""
+        draws = [node for node in self._program.nodes if node.op in STATEFUL_DRAWS]
+        seeds = [abs(node.attribute(name)) for node in draws for name in ("seed", "seed2")]
+        return np.random.default_rng(seeds if any(seeds) else None)
+
+    def _prepare(self, batch: Batch) -> _Prepared:
+        if batch.shapes not in self._prepared:
+            if len(self._prepared) == _MOST_SHAPES:
+                self._prepared.clear()
+            shapes = [tuple(component.shape) for component in batch.components]
+            found = partition(
+                self._program,
+                shapes,
+                batch.size,
+                distrusted=self._distrusted,
+                on_host=self._on_host,
+            )
+            functions = next((it for it in self._functions if it.phases == found.phases), None)
+            if functions is None:
+                functions = PhaseFunctions(self.trace, self._program, found.phases)
+                self._functions.append(functions)
+            found = replace(found, phases=functions.phases)  # One copy serves all shapes.
+            self._prepared[batch.shapes] = _Prepared(found, functions)
+        return self._prepared[batch.shapes]
+
+    def _run(self, batch: Batch, count: int) -> StepResult:
+        prepared, function = self._prepare(batch), self.trace.function
+        functions, values = prepared.functions, _Values(prepared, batch.size)
+        given = [*batch.components, *function.captured_inputs]
+        values.update(zip(self._program.inputs, given, strict=True))
+        bounds, seed = even_bounds(batch.size, count), int(self._seeds.integers(2**62))
+        try:
+            for index, phase in enumerate(functions.phases):
+                self.failed_in_stage = not phase.is_pass
+                if phase.is_pass:
+                    self._run_pass(functions, index, values, bounds, seed)
+                else:
+                    self._run_stage(functions, index, values)
+                values.forget(functions.unused_after[index])
+            self.failed_in_stage = False
+            outputs = [values[tensor] for tensor in self._program.outputs]
+        except BaseException:
+            functions.release_sums()
+            raise
+        finally:
+            values.clear()  # A traceback would keep them alive during the next attempt.
+        return StepResult(*packed_outputs(function, outputs))
+
+    def _run_stage(self, functions: PhaseFunctions, index: int, values: "_Values") -> None:
+        stage = functions.phases[index]
+        try:
+            values.update(functions.run_stage(index, values))
+        except tf.errors.InvalidArgumentError as error:
+            # The stage's sizes may rest on a guess. Any other error comes again without it.
+            guessed = (it for it in stage.nodes if it.op in GUESSED and it not in self._distrusted)
+            if node := next(guessed, None):
+                raise _WrongGuessError(node) from error
+            raise
+        values.check_guesses(stage)
+
+    def _run_pass(
+        self,
+        functions: PhaseFunctions,
+        index: int,
+        values: "_Values",
+        bounds: Sequence[tuple[int, int]],
+        seed: int,
+    ) -> None:
+        phase, samples, masks = functions.phases[index], bounds[-1][1], functions.masks[index]
+        if not phase.results:
+            return
+        # For the samples, and for what each mask selects: how many rows come before each sample.
+        before: dict[Tensor | None, Array] = {None: np.arange(samples + 1)}
+        for mask in masks:
+            selected = np.count_nonzero(np.reshape(values[mask], (samples, -1)), axis=1)
+            before[mask] = np.concatenate([[0], np.cumsum(selected)])
+
+        parts: dict[Need, list[tf.Tensor]] = {}
+
+        def run(start: int, stop: int) -> None:
+            needs = functions.arguments[index]
+            arguments = [values.part(need, phase, before, start, stop) for need in needs]
+            counts = [(before[it][stop] - before[it][start], before[it][-1]) for it in masks]
+            numbers = [(seed, start), *counts]
+            results = functions.run_pass(index, (stop - start, samples), arguments, numbers)
+            for need, part in results.items():
+                earlier = parts.setdefault(need, [])
+                if isinstance(need.layout, Rows):
+                    earlier.append(np.array(part) if need.tensor in self._on_host else part)
+                elif need.layout and earlier:
+                    earlier[0] = COMBINE[need.layout](earlier[0], part)
+                else:
+                    earlier[:] = [part]
+
+        functions.begin_sums(index)
+        for start, stop in bounds:
+            run(start, stop)
+        while parts:
+            need, its_parts = parts.popitem()
+            values[need.tensor] = join(its_parts, need.layout)
+
+
+class _Values(dict[Tensor, tf.Tensor]):
+    """The whole batch's tensors that later phases still need. Sizes are made on demand."""
+
+    def __init__(self, prepared: _Prepared, samples: int) -> None:
+        self._partition, self._sizes, self._samples = prepared.partition, prepared.sizes, samples
+
+    def __missing__(self, tensor: Tensor) -> tf.Tensor:
+        if tensor in self._sizes:
+            return self._sizes[tensor]
+        value, rows = self._partition.sizes[tensor]
+        if rows is None or rows.selection is None:
+            return self._sizes.setdefault(tensor, tf.constant(value, tensor.dtype))
+        mask, entry = np.asarray(self[rows.selection]), rows.axis if value.ndim else ()
+        value = value.copy()
+        value[entry] = value[entry] // mask.size * np.count_nonzero(mask)
+        return self.setdefault(tensor, tf.constant(value, tensor.dtype))
+
+    def forget(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self.pop(tensor, None)
+
+    def check_guesses(self, stage: Phase) -> None:
+        for tensor, _ in stage.results:
+            if tensor.producer and tensor.producer.op in GUESSED:
+                expected = self._partition.shapes[tensor]
+                if expected and expected[0] not in (None, self[tensor].shape[0]):
+                    raise _WrongGuessError(tensor.producer)
+
+    def part(
+        self, need: Need, phase: Phase, before: Mapping[Tensor | None, Array], start: int, stop: int
+    ) -> tf.Tensor:
+        """Returns what the micro-batch from `start` to `stop` has of a tensor."""
+        tensor, rows = self[need.tensor], need.layout
+        if not isinstance(rows, Rows):
+            return tensor
+        first, last, count = map(int, before[rows.selection][[start, stop, -1]])
+        part = cut(tensor, rows, first, last, count)
+        if not rows.indexes:
+            return part
+        table, axis = rows.indexes
+        each = (self._partition.shapes[table][axis] or 0) // self._samples
+        node = next(it for it, split in phase.nodes.items() if split and rows in split.operands)
+        indices = np.array(part)
+        along_batch = indices[..., 0] if node.op.endswith("Nd") else indices
+        along_batch -= start * each
+        if np.any((along_batch < 0) | (along_batch >= (stop - start) * each)):
+            raise _WrongGuessError(node)
+        return tf.constant(indices)

@@ -1,0 +1,89 @@
+"""The two ways to run a batch as micro-batches, and what each does to the result."""
+
+from functools import cached_property
+
+from oomguard._coupling.partition import Partition
+from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.approximation import Approximation
+from oomguard._execution.microbatch.finite import refuse_if_split_is_to_blame
+from oomguard._execution.microbatch.passes import Passes
+from oomguard._execution.rollback import Snapshot, is_random_state
+from oomguard._execution.trace import StepResult
+from oomguard._execution.traces import Traces
+from oomguard._footprint.program import Node
+from oomguard._messages import Caveat, caveat, logger
+from oomguard._planning.plan import Plan
+from oomguard._planning.sizes import even_bounds, micro_batch_count
+
+
+class Splitter:
+    """Runs a partitioned plan by `passes`, and any other by `approximation`."""
+
+    def __init__(self, traces: Traces) -> None:
+        self._traces = traces
+        self._why_not_analysed: Caveat | None = None
+        if traces.step.eager:
+            self._why_not_analysed = caveat("not-analysed", reason="the step runs eagerly")
+        elif traces.has_peers and traces.whole is not traces.deferred:
+            self._why_not_analysed = caveat("deferred-updates")
+
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes(self._traces.whole)
+
+    @cached_property
+    def approximation(self) -> Approximation:
+        return Approximation(self._traces)
+
+    def partition(self, batch: Batch) -> Partition | None:
+        """Returns how to split `batch` and keep the result, unless the step cannot be analysed."""
+        if self._why_not_analysed:
+            return None
+        try:
+            return self.passes.partition(batch)
+        except Exception as error:
+            logger.debug("could not analyse the step", exc_info=error)
+            reason = f"the analysis of the step failed ({type(error).__name__})"
+            self._why_not_analysed = caveat("not-analysed", reason=reason)
+            return None
+
+    def __call__(self, plan: Plan, batch: Batch) -> StepResult:
+        """Does all of a step but its deferred update. On an error, it changes nothing."""
+        count = micro_batch_count(batch.size, plan.micro_batch_size)
+        if plan.partitioned:
+            return self.passes(batch, count)
+        before = Snapshot(self._traces.deferred.written)
+        with before.restored_on_error():
+            result, is_finite = self.approximation(batch, count)
+            if not is_finite:
+                # The search needs the gradients' memory, and the state from before the batch.
+                del result
+                before.restore()
+                refuse_if_split_is_to_blame(self._traces, batch, even_bounds(batch.size, count))
+                result, _ = self.approximation(batch, count)
+            return result
+
+    def caveats(self, batch: Batch, *, partitioned: bool) -> list[Caveat]:
+        """Returns each way in which micro-batches may change the result, the gravest first."""
+        trace, partition = self._traces.deferred, self.partition(batch)
+        if partitioned and partition:
+            draws = partition.draws_in_parts or trace.has_random_kernels
+            return [caveat("random-draws")] if draws else []
+        found = [self._why_not_analysed or _meeting(partition.meeting if partition else None)]
+        if not trace.ends_with_updates and found[0].code != "deferred-updates":
+            found.append(caveat("deferred-updates"))
+        if trace.has_random_kernels or any(map(is_random_state, trace.written)):
+            found.append(caveat("random-draws"))
+        if not trace.updates_by_itself and (paced := self.approximation.paced):
+            how = "by the micro-batches' mean change"
+            found.append(caveat("moving-state", name=paced[0].name, how=how))
+        return found
+
+
+def _meeting(node: Node | None) -> Caveat:
+    if node is None:
+        return caveat("not-analysed", reason="what must be kept for the whole batch does not fit")
+    layer, moments, _ = node.name.partition("/moments/")
+    if moments or node.op.startswith("FusedBatchNorm"):
+        return caveat("batch-norm", name=layer if moments else layer.rpartition("/")[0])
+    return caveat("needs-whole-batch", name=node.name)
