@@ -24,11 +24,11 @@ from oomguard._types import ConcreteFunction, Shape
 
 
 class _Traced(NamedTuple):
-    """The update, its slots, and the size of those that stand in for slots not yet built."""
+    """The update, its slots, and the variables that stand in for those not yet built."""
 
     update: ConcreteFunction
     slots: list[tf.Variable]
-    unbuilt: int
+    hollow: list[tf.Variable]
 
 
 class UpdateCosts:
@@ -76,31 +76,31 @@ class UpdateCosts:
     @cached_property
     def _unbuilt_bytes(self) -> int:
         if self._is_worth_tracing:
-            return self._traced.unbuilt
-        with self._with_slots() as unbuilt:
+            return size_of(self._traced.hollow)
+        with self._with_slots() as hollow:
             # A strategy has made each variable once for each of its replicas.
-            return unbuilt // (self._step.local_replicas or 1)
+            return size_of(hollow) // (self._step.local_replicas or 1)
 
     @cached_property
     def _traced(self) -> _Traced:
-        with self._with_slots() as unbuilt:
+        with self._with_slots() as hollow:
             update = trace_update(self._trace) if self._unbuilt else self._executor.update
-            return _Traced(update, self._executor.slots(), unbuilt)
+            return _Traced(update, self._executor.slots(), hollow)
 
     @cached_property
     def _streamed(self) -> UpdateMemory:
         return update_memory(stages_of(self._traced.update, self._traced.slots), self._sparse_rows)
 
     @contextmanager
-    def _with_slots(self) -> Iterator[int]:
-        """Builds the missing slots with no storage, for the block alone, and yields their size."""
+    def _with_slots(self) -> Iterator[list[tf.Variable]]:
+        """Builds the missing slots with no storage, for the block alone, and yields them."""
         if self._step.eager or not self._unbuilt:
-            yield 0
+            yield []
             return
         with TRACING, hollow_variables(*(call.optimizer for call in self._unbuilt)) as run:
             for call in self._unbuilt:
                 run.build_slots(call.optimizer, call.variables)
-            yield size_of(run.variables)
+            yield run.variables
 
     @property
     def _is_worth_tracing(self) -> bool:
