@@ -36,6 +36,18 @@ EVENTS = {
         WARNING,
         "a batch of {failed} ran out of memory; starting again with {size}",
     ),
+    "planned-tile": (
+        "tile",
+        INFO,
+        "an input of shape {shape} needs about {need} with {free} free; running it as {count} "
+        "overlapping tiles of {tile}, which is {work:.2f} times the work",
+    ),
+    "tile-after-oom": (
+        "tile",
+        WARNING,
+        "an input of shape {shape} ran out of memory; running it as {count} overlapping tiles of "
+        "{tile}, which is {work:.2f} times the work",
+    ),
     "grow": ("grow", INFO, "a batch of {size} now fits in fewer parts; {how}"),
     "outer-product": (
         "advice",

@@ -105,6 +105,17 @@ def test_several_inputs_go_by_name_or_in_order(tmp_path):
         oomguard.predict(loaded, [ROWS, ROWS])
 
 
+def test_batches_are_joined_along_each_outputs_own_batch_axis():
+    def forward(x):
+        return {"rows": x, "cache": tf.stack([x, -x])}
+
+    result = oomguard.predict(forward, ROWS, batch_size=2)
+
+    np.testing.assert_array_equal(result["cache"], [ROWS, -ROWS])
+    with pytest.raises(ValueError, match=r"`outputs\['cache'\]` should differ"):
+        oomguard.predict(forward, iter([ROWS, ROWS[:, :1]]))
+
+
 def test_a_fixed_batch_size_is_the_default():
     double = tf.function(lambda x: 2 * x, input_signature=[tf.TensorSpec([1, 2])])
 

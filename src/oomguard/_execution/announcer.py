@@ -7,8 +7,10 @@ from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
+from oomguard._planning.tiles import tile_count, work_ratio
 from oomguard._report import Reporter
 from oomguard._sizes import format_size
+from oomguard._types import Shape
 
 _MOST_SHAPES = 1024
 # Inputs of varying length have many schedules. One is announced if it is this much slower.
@@ -24,6 +26,7 @@ class Announcer:
         self._announced_counts: set[int] = set()
         self._announced_slowdown = 0.0
         self._announced_offload = Offload()
+        self._announced_tiles: set[int] = set()
 
     def adopted(self, plan: Plan, now: Situation, shape: Hashable = None) -> None:
         size, event = now.step.batch_size, self._reporter.event
@@ -38,6 +41,8 @@ class Announcer:
             copies = format_size(now.memory.costs.guard_overhead)
             reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
             self._reporter.event_once("unguarded", reason=reason)
+        elif plan.tile:
+            self._tiling(plan.tile, now)
         elif plan.recompute and plan.recompute.evicts:
             self._recomputing(plan.recompute, now, how)
         elif now.step.why_not_split:
@@ -80,6 +85,17 @@ class Announcer:
         else:
             need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
             self._reporter.event("planned-recompute", need=need, free=free, **details)
+
+    def _tiling(self, tile: Shape, now: Situation) -> None:
+        axes = now.step.tileable().axes
+        count, whole = tile_count(axes, tile), tuple(axis.length for axis in axes)
+        details = {"shape": whole, "count": count, "tile": tile, "work": work_ratio(axes, tile)}
+        if now.failed:
+            self._reporter.event("tile-after-oom", **details)
+        elif count not in self._announced_tiles:
+            need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
+            self._reporter.event("planned-tile", need=need, free=free, **details)
+        self._announced_tiles.add(count)
 
 
 def how_it_runs(batch_size: int, plan: Plan) -> str:

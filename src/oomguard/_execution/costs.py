@@ -67,6 +67,8 @@ class StepCosts(Costs):
         )
         if trace.function is None:
             return None
+        if plan.tile:
+            return self._tile(plan.tile)
         if plan.recompute:
             beside = self.beside_schedule(plan)
             return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
@@ -90,6 +92,13 @@ class StepCosts(Costs):
             activations = max(live - self.gradients, 0)
             live, pool = live - round(activations * (1 - (plan.scale / self._scale) ** 2)), 0
         return StepPeak(live, pool, _XLA_UNCERTAINTY if xla and is_split and not correction else 1)
+
+    def _tile(self, tile: Shape) -> StepPeak:
+        executor, tiler = self._executor, self._executor.tiler(self._batch)
+        live, pool = tiler.memory.peak_and_pool(tiler.argument_shapes(tile))
+        correction = executor.calibration.correction
+        uncertainty = _XLA_UNCERTAINTY if executor.step.jit_compile and not correction else 1
+        return StepPeak(round(live * (correction or 1)), min(pool, 2 * live), uncertainty)
 
     def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
         """A function that needs what a micro-batch does, and the shapes of its arguments."""

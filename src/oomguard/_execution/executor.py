@@ -1,8 +1,8 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
 import operator
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -17,9 +17,11 @@ from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.microbatch.splitter import Splitter
 from oomguard._execution.offload.slots import place, slots_created_on_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
+from oomguard._execution.predictions import find_batch_axes
 from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
+from oomguard._execution.tiling.tiler import Tiler
 from oomguard._execution.trace import TRACING, StepResult, TracedStep
 from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
@@ -29,6 +31,9 @@ from oomguard._planning.calibration import Calibration
 from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
+
+# Each shape of input has a graph of its own, and a folder of images may have any number.
+_MOST_TILERS = 8
 
 
 class Executor:
@@ -45,10 +50,14 @@ class Executor:
         self._recomputations: dict[TracedStep | SizedPass, Recomputation] = {}
         self._schedules_run: set[Schedule | None] = set()
         self._slot_handles: list[tf.Tensor] = []
+        self._tilers: dict[Hashable, Tiler] = {}
+        self._batch_axes: list[int] | None = None
 
     def run(self, plan: Plan, batch: Batch) -> Nest:
         """Makes one update from `batch`, and returns the step's outputs."""
         traces = self.traces
+        if plan.tile:
+            return StepResult(*self.tiler(batch)(batch.components, plan.tile)).outputs
         if not plan.guarded:
             with cut_short_on_oom():
                 return self._run_as_written(batch)
@@ -122,6 +131,25 @@ class Executor:
             memory = self.sizer.memory_of(trace.function)
             self._recomputations[trace] = Recomputation(trace.function, memory)
         return self._recomputations[trace]
+
+    def tiler(self, batch: Batch) -> Tiler:
+        if batch.shapes not in self._tilers:
+            if len(self._tilers) == _MOST_TILERS:
+                self._tilers.clear()
+            step, shapes = self.step, batch.shapes_at(batch.size)
+            self._tilers[batch.shapes] = Tiler(
+                self.traces.whole.function, shapes, step.layer_names(), jit_compile=step.jit_compile
+            )
+        return self._tilers[batch.shapes]
+
+    def batch_axes(self, inputs: Sequence[Sequence[Shape]]) -> list[int]:
+        """Returns what `find_batch_axes` does, or nothing if the step has no graph to show it."""
+        if self._batch_axes is None:
+            self._batch_axes = []
+            if not self.step.eager and self.traces.signature.has_any_size:
+                with suppress(Exception):  # Keras' own choice, the first axis, is left.
+                    self._batch_axes = find_batch_axes(self.traces.whole.function, inputs)
+        return self._batch_axes
 
     def run_part(self, plan: Plan, part: Batch, batch: Batch) -> Nest:
         """Makes an update from one micro-batch of `batch` alone, with no accumulation."""

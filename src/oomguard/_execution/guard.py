@@ -2,8 +2,9 @@
 
 import gc
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn
 
 import tensorflow as tf
@@ -64,6 +65,7 @@ class GuardedStep:
 
     Attributes:
         slots_have_moved: Whether slots have changed their device. The caller may reset it.
+        batch_axes: Returns the batch axis of each flat output, once a batch has run.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class GuardedStep:
             self._history.note_death(monitor.fatal_size)
         self._announcer = Announcer(self.reporter)
         self._adopted: dict[Hashable, _Adopted] = {}
+        self.batch_axes: Callable[[], Sequence[int]] = list
         self._largest_batch = 0
         self.slots_have_moved = False
 
@@ -182,6 +185,7 @@ class GuardedStep:
         if partition and partition.outer_product:
             self.reporter.event_once("outer-product", name=partition.outer_product.name)
         self._announcer.adopted(plan, now, batch.shapes)
+        self.batch_axes = partial(executor.batch_axes, [batch.shapes_at(size) for size in (2, 3)])
         # Validation has sizes of its own, and a short last batch says nothing about the memory.
         if batch.bytes >= self._largest_batch and not self.step.is_validation:
             self._largest_batch = batch.bytes
@@ -214,7 +218,7 @@ class GuardedStep:
         if executor.draws_afresh:
             self._accept(caveat("random-draws"))
         if plan.accumulate and not done:
-            if size < batch.size:
+            if size < batch.size and not plan.tile:
                 self._accept(*executor.splitter.caveats(batch, partitioned=plan.partitioned))
             elif adopted.runs == _RUNS_WORTH_A_TRACE:
                 executor.fix_shapes(plan, batch)
@@ -251,7 +255,7 @@ class GuardedStep:
         if not (count > 1 or adopted.runs <= 2 or self._monitor.is_due()):
             return
         memory = self._monitor.read(self.step.device)
-        is_restricted = count > 1 or plan.recompute or not plan.guarded
+        is_restricted = count > 1 or plan.recompute or plan.tile or not plan.guarded
         if is_restricted and has_eased(adopted.budget, memory.available):
             self._forget_plans(key)
         elif (

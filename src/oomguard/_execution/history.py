@@ -9,11 +9,12 @@ from oomguard._execution.executor import Executor
 from oomguard._execution.offload.slots import is_on_host, why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._images.scaling import Scaling
-from oomguard._messages import Caveat
+from oomguard._messages import Caveat, logger
 from oomguard._planning.calibration import Failure, failed_pool, failed_size, has_eased
 from oomguard._planning.memory import Costs, MemoryModel
 from oomguard._planning.plan import Plan, StepTraits
 from oomguard._planning.situation import Situation
+from oomguard._planning.tiles import Tileable
 from oomguard._policy import Policy
 from oomguard._report import Reporter
 
@@ -57,6 +58,7 @@ class History:
             can_recompute=step.phase == "train" and not (step.eager or traces.waits_for_peers),
             why_not_offload=_why_not_offload(executor),
             offloaded=self.offloaded,
+            tileable=lambda: _tileable(executor, batch),
             can_accumulate=not traces.deferred.updates_by_itself,
             # Peers would wait for ever for updates that one of them does not make.
             must_accumulate=step.has_peers or step.phase != "train",
@@ -124,3 +126,17 @@ def _why_not_offload(executor: Executor) -> str | None:
     if not traces.whole.calls:
         return "the step does not end with an optimizer's update"
     return why_not_offload_from(step.device)
+
+
+def _tileable(executor: Executor, batch: Batch) -> Tileable:
+    step = executor.step
+    if step.phase != "predict" or not (batch.tensors and batch.is_dense):
+        return Tileable()
+    if step.eager or step.local_replicas:
+        how = "eagerly" if step.eager else "under a distribution strategy"
+        return Tileable(obstacle=f"the model runs {how}")
+    try:
+        return executor.tiler(batch).tileable
+    except Exception as error:
+        logger.debug("could not analyse the forward pass", exc_info=error)
+        return Tileable(obstacle=f"the analysis of the model failed ({type(error).__name__})")

@@ -27,6 +27,7 @@ class Step:
         local_replicas: Under a `tf.distribute` strategy, how many replicas this process runs.
         has_peers: Other processes or replicas join its update, and wait for it.
         output_meters: Lists the metrics that weigh a batch by its static size, or by 1 without one.
+        layer_names: Lists the names of its layers, for messages.
         surroundings: Entered whenever `function` runs.
         model_facts: Returns what is known of the model's size, for the final error.
     """
@@ -45,5 +46,6 @@ class Step:
     local_replicas: int = 0
     has_peers: bool = False
     output_meters: Callable[[], Sequence[Metric]] = list
+    layer_names: Callable[[], Sequence[str]] = list
     surroundings: Callable[[], AbstractContextManager[object]] = field(default=nullcontext)
     model_facts: Callable[[], Facts] = dict

@@ -13,10 +13,11 @@ from oomguard._compat.keras.sizing import is_keras_object
 from oomguard._compat.tensorflow.callables import Forward
 from oomguard._devices.memory import training_device
 from oomguard._diagnosis.classify import is_out_of_memory
-from oomguard._execution.batch import Batch, concatenate
+from oomguard._execution.batch import Batch
 from oomguard._execution.guard import GuardedStep
 from oomguard._execution.microbatch.outputs import to_host
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.predictions import join_all, mark_batch_axes
 from oomguard._execution.step import Step
 from oomguard._images.scaling import Scaling
 from oomguard._policy import Policy
@@ -50,11 +51,13 @@ def predict_with(
     run = None
     for batch in itertools.islice(_batches(forward, x, batch_size), steps):
         run = run or _guarded_if_traceable(guarded, forward, batch)
-        outputs.append(to_host(run(batch)))
+        outputs.append(to_host(tf.nest.map_structure(as_tensor, run(batch))))
     monitor.read_all()
     if not outputs:
         raise ValueError("`x` should have at least one sample. Received none.")
-    return tf.nest.map_structure(_joined, *outputs)
+    if len(outputs) > 1:
+        mark_batch_axes(outputs[-1], guarded.batch_axes())
+    return tf.nest.map_structure(_as_numpy, join_all(outputs))
 
 
 def _guarded_if_traceable(guarded: GuardedStep, forward: Forward, batch: Nest) -> Function:
@@ -69,11 +72,8 @@ def _guarded_if_traceable(guarded: GuardedStep, forward: Forward, batch: Nest) -
     return guarded
 
 
-def _joined(*parts: Any) -> Any:
-    if parts[0] is None:
-        return None
-    joined = concatenate([it if tf.is_tensor(it) else as_tensor(np.asarray(it)) for it in parts])
-    return joined.numpy() if isinstance(joined, tf.Tensor) else joined
+def _as_numpy(output: Any) -> Any:
+    return output.numpy() if isinstance(output, tf.Tensor) else output
 
 
 def _batches(forward: Forward, x: Nest, batch_size: int | None) -> Iterator[Nest]:

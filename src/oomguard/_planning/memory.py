@@ -121,7 +121,7 @@ class MemoryModel:
         variables, margin = self.variables(plan) or 0, max(self._margin, step.uncertainty)
         temporary = self.estimate(plan, with_step=with_step) - variables
         # A remedy for a batch that fits has a price. A little more of a remedy has next to none.
-        has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute
+        has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute or plan.tile
         pool = step.pool * (margin if has_remedy else 1)
         return variables + math.ceil(max(temporary * margin, pool))
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from oomguard._planning.recompute.schedule import Schedule
+from oomguard._planning.tiles import Tileable
+from oomguard._types import Shape
 
 
 @dataclass(frozen=True, order=True)
@@ -38,6 +40,7 @@ class Plan:
         partitioned: Whether the step is cut where samples meet, so that what joins them runs once.
             Otherwise each micro-batch runs the whole step, which may change the result.
         two_pass: Whether that takes a forward pass of its own, ahead of the one with gradients.
+        tile: The shape of the tiles that the largest input is cut into, batch axis included.
     """
 
     micro_batch_size: int
@@ -49,6 +52,7 @@ class Plan:
     offload: Offload = Offload()
     partitioned: bool = False
     two_pass: bool = False
+    tile: Shape | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,7 @@ class StepTraits:
         can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
         why_not_offload: Why its slots and gradients must stay on the device, if they must.
         offloaded: The bytes of slots that this run keeps on the host already.
+        tileable: Returns how its input can be cut into tiles. Asked only if nothing else fits.
         can_accumulate: Whether its update can be deferred until the last micro-batch.
         must_accumulate: Whether `Policy.accumulate` is overruled, as when replicas update together.
         can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
@@ -112,6 +117,7 @@ class StepTraits:
     can_recompute: bool = False
     why_not_offload: str | None = "this entry point makes its own updates"
     offloaded: int = 0
+    tileable: Callable[[], Tileable] = Tileable
     can_accumulate: bool = True
     must_accumulate: bool = False
     can_run_unguarded: bool = False

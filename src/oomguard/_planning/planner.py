@@ -48,6 +48,7 @@ def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     memory, smallest = now.memory, now.smallest
     recomputing = map(memory.tightest, now.exact_bases) if now.can_recompute else ()
     plans = [smallest, now.whole, *filter(None, recomputing), *leanest_offloads(now)]
+    plans += now.tiled[-1:]
     step, needed = memory.step(smallest), min(map(memory.peak, plans))
     return Stop(
         micro_batch_size=smallest.micro_batch_size,
@@ -75,6 +76,10 @@ def _advice(now: Situation) -> Iterator[str]:
             )
         elif step.can_recompute and not policy.recompute:
             yield "Allow activations to be recomputed, with Policy(recompute=True)."
+        if obstacle := step.tileable().obstacle:
+            yield f"The input cannot be cut into small tiles: {obstacle}."
+        elif now.tiled:
+            yield "The smallest tiles that the model's receptive field allows do not fit either."
     if now.update_is_tight and (reason := why_offload_was_no_help(now)):
         yield reason
     if policy.min_scale < 1 and policy.require_exact:

@@ -1,11 +1,13 @@
 """The remedies, in the order in which they are tried. Each returns a plan, or None to pass."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from oomguard._planning.offload import Remedy, with_gradients_offloaded, with_slots_offloaded
 from oomguard._planning.plan import Plan
 from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import largest_that_fits
 
 # Where no micro-batch fits, a larger one is still taken if it needs at most this much more.
 _LITTLE_MORE = 1.05
@@ -104,6 +106,26 @@ def recompute_without_margin(now: Situation) -> Plan | None:
     return None
 
 
+def tiles(now: Situation) -> Plan | None:
+    """The largest tiles that fit, for inference: at most half the size of any that failed."""
+    if not now.tiled:
+        return None
+    whole = math.prod(axis.length for axis in now.step.tileable().axes)
+    failed = [
+        math.prod(plan.tile) if plan.tile else whole * plan.micro_batch_size / now.step.batch_size
+        for plan in now.failed
+    ]
+    plans = {math.prod(plan.tile or ()): plan for plan in now.tiled}
+    volumes = [volume for volume in plans if volume <= min(failed, default=math.inf) / 2]
+    guess = whole * now.budget / max(now.peak(now.whole), 1)
+
+    def largest(need: Callable[[Plan], int]) -> Plan | None:
+        volume = largest_that_fits(volumes, lambda it: need(plans[it]) <= now.budget, guess)
+        return plans[volume] if volume else None
+
+    return largest(now.peak) or largest(now.estimate)
+
+
 def downscale(now: Situation) -> Plan | None:
     """The largest images that fit, if `Policy.min_scale` allows smaller ones."""
     memory, least, present = now.memory, now.policy.min_scale, now.step.scale
@@ -159,6 +181,7 @@ REMEDIES: tuple[Remedy, ...] = (
     without_margin,
     recompute_without_margin,
     offload_as_well,
+    tiles,
     downscale,
     against_the_estimate,
     cpu_fallback,

@@ -9,6 +9,7 @@ from itertools import accumulate
 from oomguard._planning.memory import MemoryModel
 from oomguard._planning.plan import Offload, Plan, Split, StepTraits
 from oomguard._planning.sizes import allowed_sizes, largest_that_fits
+from oomguard._planning.tiles import MOST_WORK, tile_shapes, work_ratio
 from oomguard._policy import Policy
 
 # A job is refused on an estimate alone only if this share of its update does not fit either.
@@ -147,6 +148,18 @@ class Situation:
         """Returns the situation with more slots on the host, where earlier failures say little."""
         step = replace(self.step, offloaded=slot_bytes, failed_size=None, failed_pool=None)
         return self if slot_bytes == self.step.offloaded else replace(self, step=step)
+
+    @cached_property
+    def tiled(self) -> list[Plan]:
+        """The plans with tiles that are smaller than the smallest micro-batch, largest first."""
+        axes = self.step.tileable().axes
+        share = self.smallest.micro_batch_size / max(self.step.batch_size, 1)
+        too_large = math.prod(axis.length for axis in axes) * share
+        return [
+            replace(self.whole, micro_batch_size=shape[0], tile=shape)
+            for shape in tile_shapes(axes)
+            if math.prod(shape) < too_large and work_ratio(axes, shape) <= MOST_WORK
+        ]
 
     def peak(self, plan: Plan) -> int:
         return self.memory.peak(plan, with_step=self.policy.plan_ahead)

@@ -69,13 +69,13 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
 
 
 @contextmanager
-def predictions_on_host(keras: ModuleType) -> Iterator[None]:
-    """Makes `predict` join its batches' outputs in host memory."""
+def predictions_on_host(keras: ModuleType, join_dense: Function) -> Iterator[None]:
+    """Makes `predict` join its batches' outputs in host memory, unless `join_dense` gives None."""
 
     def join(original: Function, tensors: list[AnyTensor]) -> Any:
         dense = all(isinstance(tensor, tf.Tensor) and tensor.shape.rank for tensor in tensors)
-        if dense and len({tuple(tensor.shape[1:]) for tensor in tensors}) == 1:
-            return host_tensor([np.asarray(tensor) for tensor in tensors])
+        if dense and (joined := join_dense(tensors)) is not None:
+            return joined
         with tf.device("CPU"):
             return original(tensors)
 

@@ -96,3 +96,9 @@ def signature_of(model: Any) -> ConcreteFunction:
             f"one with {sorted(signatures)}. Pass one of its signatures or functions instead."
         )
     return signatures.get(_DEFAULT_SIGNATURE) or next(iter(signatures.values()))
+
+
+def paths_in(structure: Nest) -> list[str]:
+    """Returns the subscripts that lead to each leaf, such as `['logits'][0]`."""
+    paths = tf.__internal__.nest.yield_flat_paths(structure)
+    return ["".join(f"[{key!r}]" for key in path) for path in paths]

@@ -11,6 +11,7 @@ from oomguard._compat.keras.version import keras, keras_of
 from oomguard._compat.tensorflow.callables import forward_of, is_traced_or_loaded
 from oomguard._diagnosis.classify import diagnosis_of, is_out_of_memory
 from oomguard._diagnosis.stack import read_stack
+from oomguard._execution.predictions import join
 from oomguard._integrations.inference import predict_with
 from oomguard._integrations.keras.builder import Building, RebuildError, builds_a_model, placed
 from oomguard._integrations.keras.callback import OOMGuard, has_guard
@@ -157,7 +158,7 @@ def _call(
     callbacks = [guard, *(callback for callback in listed if callback is not guard)]
     package = keras_of(model)
     try:
-        with placed(model), arrays_on_host(package), predictions_on_host(package):
+        with placed(model), arrays_on_host(package), predictions_on_host(package, join):
             return getattr(model, name)(**{**arguments, "callbacks": callbacks}), guard
     except tf.errors.OpError as error:
         # The guard sees the steps, but not the other callbacks.

@@ -12,7 +12,6 @@ from oomguard._devices.memory import measure, training_device
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._diagnosis.facts import Facts
 from oomguard._errors import OutOfMemoryError
-from oomguard._execution.batch import concatenate
 from oomguard._execution.guard import GuardedStep
 from oomguard._execution.microbatch.outputs import to_host
 from oomguard._execution.monitor import Monitor
@@ -21,6 +20,7 @@ from oomguard._execution.offload.slots import (
     spare_host_memory,
     why_not_offload_from,
 )
+from oomguard._execution.predictions import join_all, mark_batch_axes
 from oomguard._execution.replicas import DistributedStep, why_unguardable_under
 from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Phase, Step
@@ -100,8 +100,12 @@ class GuardedFunction:
             raise StopIteration
         if self._mode == "train" and self._is_first_call:
             models.lend_graph_to_tensorboard(self._model, self._step.graph)
-        self._is_first_call = False
-        return _joined(outputs) if self._mode == "predict" else outputs[-1]
+        is_one_of_several, self._is_first_call = len(outputs) > 1 or not self._is_first_call, False
+        if self._mode != "predict":
+            return outputs[-1]
+        if is_one_of_several and isinstance(self._step, GuardedStep):
+            mark_batch_axes(outputs[-1], self._step.batch_axes())
+        return join_all(outputs) if len(outputs) > 1 else outputs[0]
 
     def renews_function(self) -> bool:
         """Gives the model a new `train_function` if slots have moved, as its traces are stale."""
@@ -114,16 +118,12 @@ class GuardedFunction:
     def _run(self, batch: Nest) -> Nest:
         if self._mode == "predict":
             outputs = to_host(self._step(batch))
-            return _joined(outputs) if isinstance(self._step, DistributedStep) else outputs
+            return join_all(outputs) if isinstance(self._step, DistributedStep) else outputs
         outputs = self._step(batch)
         if isinstance(self._step, GuardedStep):
             return outputs
         running = self._step.running_outputs or [False] * len(tf.nest.flatten(outputs[0]))
         return self._join_logs(outputs, running)
-
-
-def _joined(outputs: list[Nest]) -> Nest:
-    return tf.nest.map_structure(lambda *parts: concatenate(parts), *outputs)
 
 
 def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) -> Step:
@@ -148,6 +148,7 @@ def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) ->
         device=_device_of(model),
         has_peers=any(map(optimizers.reduces_across_processes, found)),
         output_meters=lambda: models.output_meters(model),
+        layer_names=lambda: [layer.name for layer in models.layers_of(model)],
         surroundings=lambda: models.any_input_size(model) if scaling.scale else nullcontext(),
         model_facts=lambda: _model_facts(model, mode),
     )

@@ -1,0 +1,136 @@
+"""A copy of a traced forward pass that takes a tile of any size, in place of the whole input.
+
+The model's Python is not run again. So it does not matter that a model or a SavedModel fixes the
+size of its input, and nothing that the code derives from that size can change.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
+from oomguard._coupling.operations import SHAPE_READERS
+from oomguard._coupling.ways import Call
+from oomguard._footprint.program import Node, Tensor
+from oomguard._locality.analysis import Locality
+from oomguard._locality.rules import is_grouped, repetition, resizes_regularly
+from oomguard._locality.tracks import Track
+from oomguard._types import ConcreteFunction
+
+
+def trace_tile(
+    original: ConcreteFunction, locality: Locality, jit_compile: bool
+) -> ConcreteFunction:
+    """Returns a function of the flat arguments' tiles and of where the largest's starts."""
+    program, captured = locality.program, original.captured_inputs
+    specs = []
+    for tensor in program.inputs[: len(program.inputs) - len(captured)]:
+        cut = {it.tracks[tensor].axis for it in locality.courses if tensor in it.tracks}
+        whole = enumerate(locality.shapes.of(tensor) or ())
+        specs.append(tf.TensorSpec([None if i in cut else n for i, n in whole], tensor.dtype))
+
+    def tile(arguments: list[tf.Tensor], starts: tf.Tensor) -> list[tf.Tensor]:
+        copier = _Copier(locality, arguments[locality.largest], starts)
+        values = dict(zip(program.inputs, [*arguments, *captured], strict=True))
+        for node in program.nodes:
+            if node.operation is not None:
+                results = copier.copy(node, [values[tensor] for tensor in node.inputs])
+                values.update(zip(node.outputs, results, strict=True))
+        return [values[tensor] for tensor in program.outputs]
+
+    function = tf.function(tile, autograph=False, jit_compile=jit_compile)
+    return function.get_concrete_function(specs, tf.TensorSpec([len(locality.courses)], tf.int64))
+
+
+class _Copier:
+    """Copies operations into the function that is being traced, with a tile's sizes."""
+
+    def __init__(self, locality: Locality, tile: tf.Tensor, starts: tf.Tensor) -> None:
+        self._courses, self._shapes = locality.courses, locality.shapes
+        whole = tf.constant([course.axis.length for course in self._courses], tf.int64)
+        self._cuts, self._starts = tf.unstack(whole - tf.shape(tile, tf.int64)), tf.unstack(starts)
+        self._repeated: dict[Node, tf.Tensor] = {}
+
+    def copy(self, node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        if node in self._repeated:
+            return [self._repeated.pop(node)]
+        if any(tensor in course.tracks for course in self._courses for tensor in node.inputs):
+            if repeated := repetition(Call(node, self._shapes)):
+                join, axis, times = repeated
+                self._repeated[join] = tf.repeat(
+                    tf.reshape(inputs[1], self._shape(node.inputs[1])), times, axis
+                )
+                return [None] * len(node.outputs)
+            if node.op in SHAPE_READERS:
+                return [tf.constant(self._shapes.value(it), it.dtype) for it in node.outputs]
+            if node.op == "EnsureShape":
+                return inputs
+            if node.op == "Squeeze":  # It may be set to drop every axis of length 1.
+                return [tf.reshape(inputs[0], self._shape(node.outputs[0]))]
+            is_resize = node.op in ("ResizeBilinear", "ResizeNearestNeighbor")
+            if is_resize and not resizes_regularly(Call(node, self._shapes)):
+                return [self._resample(node, inputs[0])]
+
+        for course in self._courses:
+            for edit in course.edits.get(node, ()):
+                length = self._shape(node.outputs[0])[course.tracks[node.outputs[0]].axis]
+                operand, value = inputs[edit.slot], edit.offset + edit.scale * length
+                is_entry = np.arange(Call(node, self._shapes).shape(edit.slot)[0]) == edit.entry
+                inputs[edit.slot] = tf.where(is_entry, tf.cast(value, operand.dtype), operand)
+        if node.op in ("Conv2D", "Conv3D") and is_grouped(Call(node, self._shapes)):
+            # As in Keras: the CPU's own kernels lack groups, in 3D and once a bias is fused in.
+            return tf.function(partial(_copy, node), autograph=False, jit_compile=True)(inputs)
+        return _copy(node, inputs)
+
+    def _shape(self, tensor: Tensor) -> list[tf.Tensor]:
+        shape = [tf.constant(length, tf.int64) for length in self._shapes.of(tensor) or ()]
+        for course, cut in zip(self._courses, self._cuts, strict=True):
+            if track := course.tracks.get(tensor):
+                # Several axes may have been merged into this one, so each scales it.
+                run = track.length - _at_rate(cut, track)
+                shape[track.axis] = shape[track.axis] * run // track.length
+        return shape
+
+    def _start(self, tensor: Tensor, axis: int) -> tf.Tensor:
+        for course, start in zip(self._courses, self._starts, strict=True):
+            if (track := course.tracks.get(tensor)) and track.axis == axis:
+                return _at_rate(start, track)
+        return tf.constant(0, tf.int64)
+
+    def _resample(self, node: Node, images: tf.Tensor) -> tf.Tensor:
+        """Resizes a tile at the positions where the whole input would be sampled."""
+        source, (result,), call = node.inputs[0], node.outputs, Call(node, self._shapes)
+        images = tf.cast(images, result.dtype)
+        for axis in (2, 1):
+            # The operation itself shows those positions, by what it makes of a ramp.
+            ramp = tf.reshape(tf.range(call.shape(0)[axis], dtype=tf.float32), [1, -1, 1, 1])
+            resized = getattr(tf.raw_ops, node.op)(
+                images=ramp,
+                size=[call.shape(call.result)[axis], 1],
+                align_corners=node.attribute("align_corners"),
+                half_pixel_centers=node.attribute("half_pixel_centers"),
+            )
+            wanted = [self._start(result, axis)], [self._shape(result)[axis]]
+            positions = tf.slice(tf.reshape(resized, [-1]), *wanted)
+            below, last = tf.floor(positions), self._shape(source)[axis] - 1
+            indices = tf.cast(below, tf.int64) - self._start(source, axis)
+            nearest = tf.gather(images, tf.clip_by_value(indices, 0, last), axis=axis)
+            if node.op == "ResizeBilinear":
+                beyond = tf.gather(images, tf.clip_by_value(indices + 1, 0, last), axis=axis)
+                weights = tf.reshape(positions - below, [-1] + [1] * (3 - axis))
+                nearest += (beyond - nearest) * weights
+            images = nearest
+        return images
+
+
+def _copy(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    copy = copy_operation(node.operation, inputs, ())
+    for original, result in zip(node.operation.outputs, copy.outputs, strict=True):
+        copy_handle_data(original, result)
+    return list(copy.outputs)
+
+
+def _at_rate(elements: tf.Tensor, track: Track) -> tf.Tensor:
+    return elements * track.rate.numerator // track.rate.denominator

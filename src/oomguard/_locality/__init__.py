@@ -1,0 +1,7 @@
+"""Finding along which axes a forward pass is local, from its traced graph alone.
+
+A tile goes through the same operations as the whole input, so each tensor of the tile is a part of
+the whole input's tensor. Only its ends are wrong, where a window met padding instead of the next
+tile's values. `tracks` describes such a part, `rules` says what each operation does to it, and
+`analysis` follows each axis from the input to the outputs. An operation with no rule is not local.
+"""

@@ -1,0 +1,74 @@
+"""How a tensor of a tile relates to the same tensor of the whole input, along one input axis."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+
+class NotLocalError(Exception):
+    """An operation's result depends on more than a bounded part of the axis, or on the position."""
+
+
+@dataclass(frozen=True)
+class Track:
+    """Where an axis of the input has gone in a tensor.
+
+    If the tile starts at `start` and is `cut` shorter than the input, then this tensor's part
+    starts at `rate * start`, and is `rate * cut` shorter than `length`.
+
+    Attributes:
+        axis: The tensor's axis. It may run through the input's several times, as after a reshape.
+        length: The length of one such run, for the whole input.
+        rate: How many of its elements there are for each of the input's.
+        wrong: How many elements are wrong at each end, unless that is also the input's end.
+    """
+
+    axis: int
+    length: int
+    rate: Fraction = Fraction(1)
+    wrong: tuple[int, int] = (0, 0)
+
+    @property
+    def correct(self) -> int:
+        return self.length - sum(self.wrong)
+
+    def through_window(self, length: int, size: int, stride: int, padding: int) -> "Track":
+        """For a result whose element `i` reads `size` elements from `i * stride - padding` on.
+
+        A crop is a negative `padding`.
+        """
+        overhang = (length - 1) * stride - padding + size - self.length
+        before, after = self.wrong[0] + padding, self.wrong[1] + overhang
+        return self._with(length, Fraction(1, stride), before / stride, after / stride)
+
+    def through_transposed_window(
+        self, length: int, size: int, stride: int, padding: int
+    ) -> "Track":
+        """For an element `i` that writes `size` of the result's, from `i * stride - padding` on."""
+        before = (self.wrong[0] - 1) * stride - padding + size
+        after = length - ((self.length - self.wrong[1]) * stride - padding)
+        return self._with(length, Fraction(stride), before, after)
+
+    def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Track":
+        """For a result that has `factor` elements for each, and reads `reach` beyond them."""
+        before, after = ((Fraction(reach) + wrong) * factor for wrong in self.wrong)
+        return self._with(length, factor, before, after)
+
+    def _with(
+        self, length: int, factor: Fraction, before: float | Fraction, after: float | Fraction
+    ) -> "Track":
+        wrong = max(math.ceil(before), 0), max(math.ceil(after), 0)
+        return replace(self, length=length, rate=self.rate * factor, wrong=wrong)
+
+
+class Edit(NamedTuple):
+    """An `entry` of the operand `slot` that depends on the tile's size, as a reshape's shape does.
+
+    It is `offset + scale * length`, for the length of the first result along its track.
+    """
+
+    slot: int
+    entry: int
+    scale: int = 1
+    offset: int = 0
