@@ -1,8 +1,8 @@
 """Tracing the nodes of a stage or a pass, so that split ones work on a micro-batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -33,6 +33,7 @@ class Rewriter:
 
     counts: Mapping[Tensor | None, Sequence[tf.Tensor | int]] = field(default_factory=dict)
     seed: tf.Tensor = None
+    _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def run(
         self,
@@ -57,7 +58,7 @@ class Rewriter:
     def _split(self, node: Node, split: Split, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         for size in split.sizes:
             if size.slot < len(inputs):
-                inputs[size.slot] = _scaled(inputs[size.slot], size, *self.counts[size.selection])
+                inputs[size.slot] = self._scaled(inputs[size.slot], size, to_batch=False)
         if node.op in _STATELESS:
             seed = self.seed + tf.constant([node.position, 0], tf.int64)
             return [_STATELESS[node.op](inputs[0], seed, dtype=node.outputs[0].dtype)]
@@ -71,12 +72,33 @@ class Rewriter:
         outputs = _copy(node, inputs, self._attributes(node, split))
         for size in split.sizes:
             if (index := size.slot - len(inputs)) >= 0:
-                outputs[index] = _scaled(outputs[index], size, *self.counts[None][::-1])
+                outputs[index] = self._scaled(outputs[index], size, to_batch=True)
         if node.op == "Mean" and split.results[0] is Total.SUM:
             part, batch = (tf.cast(it, tf.float64) for it in self.counts[split.selection])
             # The mean of no rows is NaN, and must count for nothing.
             return [tf.math.multiply_no_nan(outputs[0], tf.cast(part / batch, outputs[0].dtype))]
         return outputs
+
+    def _scaled(self, shape: tf.Tensor, size: Size, *, to_batch: bool) -> tf.Tensor:
+        """Returns `shape` for the micro-batch's rows in place of the batch's, or the reverse.
+
+        A transformer has thousands of shapes, so each gets few operations. A length of -1 stays
+        open, because the division rounds down.
+        """
+        form = tuple(shape.shape) if shape.shape.is_fully_defined() else shape.name
+        kind = shape.graph, form, size.entries, size.selection, to_batch
+        if kind not in self._made:
+            new, old = self.counts[None][::-1] if to_batch else self.counts[size.selection]
+            positions = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
+            is_count = tf.reduce_any(positions[..., None] == np.array(size.entries, np.int32), -1)
+            factors = tf.cast(new, tf.int64), tf.maximum(tf.cast(old, tf.int64), 1)
+            self._made[kind] = [tf.where(is_count, factor, 1) for factor in factors]
+        if (key := (kind, shape.name)) not in self._made:
+            times, over = self._made[kind]
+            product = tf.raw_ops.Mul(x=tf.raw_ops.Cast(x=shape, DstT=tf.int64), y=times)
+            quotient = tf.raw_ops.FloorDiv(x=product, y=over)
+            self._made[key] = tf.raw_ops.Cast(x=quotient, DstT=shape.dtype)
+        return self._made[key]
 
     def _attributes(self, node: Node, split: Split) -> dict[str, _Value]:
         """Those that hold the whole batch's shapes, or name functions traced with them."""
@@ -124,12 +146,3 @@ def _copy(
         if attributes is None or original.dtype == tf.resource:
             copy_handle_data(original, output)
     return outputs
-
-
-def _scaled(shape: tf.Tensor, size: Size, new: tf.Tensor | int, old: tf.Tensor | int) -> tf.Tensor:
-    """Returns `shape` for `new` rows instead of `old`. A length of -1 stays open."""
-    lengths = tf.cast(shape, tf.int64)
-    positions = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
-    is_count = tf.reduce_any(positions[..., None] == np.array(size.entries, np.int32), -1)
-    scaled = lengths * new // tf.maximum(tf.cast(old, tf.int64), 1)
-    return tf.cast(tf.where(is_count & (lengths != -1), scaled, lengths), shape.dtype)
