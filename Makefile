@@ -26,10 +26,12 @@ lint: .venv/keras3/ready
 	$(KERAS3)/mypy
 	$(KERAS3)/lint-imports
 
-bench: .venv/keras3/ready
+bench: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/python -m benchmarks.speed
 	$(KERAS3)/python -m benchmarks.capped
 	$(KERAS3)/python -m benchmarks.estimates
+	$(KERAS3)/python -m benchmarks.tiling
+	$(KERAS2)/python -m benchmarks.language_model
 	$(KERAS3)/python -m benchmarks.backups
 
 # Horovod is built from source, against the TensorFlow beside it. That needs CMake and C++.
