@@ -1,14 +1,13 @@
 """What offload costs in time and in bytes moved, and a large model trained in little memory.
 
-python -m benchmarks.offload [time] [resnet152] [--xla] [--rounds N]
+python -m benchmarks.offload [time] [resnet152] [--xla] [--steps N]
 """
 
 import argparse
-import gc
 import logging
-import time
-from contextlib import nullcontext
+import multiprocessing
 from functools import partial
+from time import perf_counter, process_time
 
 from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
 
@@ -18,7 +17,7 @@ import tensorflow as tf
 
 import oomguard
 from benchmarks.models import CLASSES, keras, layers
-from benchmarks.timing import guarded_fit, interleaved, plain_fit, row, table
+from benchmarks.timing import guarded_fit, plain_fit, row, table
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._patching import intercepted
 from oomguard._sizes import format_size
@@ -26,6 +25,7 @@ from oomguard._sizes import format_size
 # What copies reach in practice on 16 lanes of PCIe 4, whose nominal rate is 31.5 GB/s.
 PCIE_BYTES_PER_SECOND = 25e9
 DEPTH, WIDTH = 24, 512
+logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 
 def adamw():
@@ -57,49 +57,53 @@ def flat(model):
     return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
 
 
-def step_seconds(clock, fit, model, data, memory):
+def step_seconds(fit, model, data):
+    """Returns the median step's processor time and wall time."""
     starts = []
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: starts.append(clock())
+        on_train_batch_begin=lambda batch, logs: starts.append((process_time(), perf_counter()))
     )
-    with memory():
-        fit(model, data, callbacks=[watch])
-    return np.median(np.diff(starts[1:]))
+    fit(model, data, callbacks=[watch])
+    return np.median(np.diff(starts[2:], axis=0), axis=0)
+
+
+def time_one(size, spare, options):
+    """Times plain Keras, then oomguard, then plain Keras again as the control.
+
+    The cap leaves the activations what they need, and `spare` times the weights.
+    """
+    device, data = Device(), batches((size, WIDTH), options.steps)
+    plain, model = build(stack, options.xla), build(stack, options.xla)
+    footprint, updates = oomguard.estimate(model, batch_size=size), []
+
+    def watch(call, update, gradients):
+        updates.append(update)
+        return call(update, gradients)
+
+    before = step_seconds(plain_fit, plain, data)
+    free = 1.2 * footprint.activations + spare * footprint.parameters
+    with device.leaving(free), intercepted(StreamedUpdate, "__call__", watch):
+        ratios = step_seconds(guarded_fit, model, data) / before
+    control = step_seconds(plain_fit, plain, data) / before
+
+    offload = model.history.report.plan.offload
+    up = updates[-1].bytes_to_device
+    down = updates[-1].bytes_to_host + footprint.gradients * offload.gradients
+    what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
+    times = [f"{it:.2f} ({noise:.2f})" for it, noise in zip(ratios, control, strict=True)]
+    moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
+    row(size, what, f"{1000 * before[1]:.0f} ms", *times, *moved)
 
 
 def timed(device, options):
-    """Activations get the memory that they need, so that only offload is timed."""
-    columns = "Batch", "Offloaded", "Plain step", "Processor time", "Control", "Wall time"
+    columns = "Batch", "Offloaded", "Plain step", "Processor time (control)", "Wall time (control)"
     table("Time", *columns, "To the device", "To the host", "Over PCIe 4, calculated")
-    plain, control = build(stack, options.xla), build(stack, options.xla)
-    weights = flat(plain).nbytes
-    for size, policy in ((512, "slots"), (512, "gradients"), (2048, "slots")):
-        model, data = build(stack, options.xla), batches((size, WIDTH), 6)
-        activations = oomguard.estimate(model, batch_size=size).activations
-        free = activations * 1.3 + weights * (0.3 if policy == "slots" else 0)
-        memory = partial(device.leaving, free)
-        updates = []
-
-        def watch(call, update, gradients, updates=updates):
-            updates.append(update)
-            call(update, gradients)
-
-        with memory(), intercepted(StreamedUpdate, "__call__", watch):
-            offload = guarded_fit(model, data.take(1)).report.plan.offload
-        arms = [(plain_fit, it, data, nullcontext) for it in (plain, control)]
-        arms.append((guarded_fit, model, data, memory))
-        (_, *ratios), (median, wall, _) = (
-            interleaved(options.rounds, *(partial(step_seconds, clock, *arm) for arm in arms))
-            for clock in (time.process_time, time.perf_counter)
-        )
-        up, down = updates[0].bytes_to_device, updates[0].bytes_to_host
-        down += weights * offload.gradients
-        what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
-        moved = map(format_size, (up, down))
-        over_pcie = f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-        row(size, what, f"{1000 * median:.0f} ms", *ratios, wall, *moved, over_pcie)
-        del model, arms, updates, watch
-        gc.collect()
+    for job in ((256, 1.3), (256, 0.2), (1024, 1.0)):
+        # A process each, since a pool that has been used cannot be filled exactly.
+        spawn = multiprocessing.get_context("spawn")
+        process = spawn.Process(target=time_one, args=(*job, options))
+        process.start()
+        process.join()
 
 
 def resnet152(device, options):
@@ -130,10 +134,9 @@ def main():
     sections = {"time": timed, "resnet152": resnet152}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=14)
     parser.add_argument("--xla", action="store_true")
     options = parser.parse_args()
-    logging.getLogger("oomguard").setLevel(logging.WARNING)
     device = Device()
     print(device)
     for name in options.sections or sections:

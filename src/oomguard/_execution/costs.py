@@ -5,6 +5,7 @@ from functools import cached_property
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.microbatch.approximation import FACTORS
+from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
@@ -53,7 +54,9 @@ class StepCosts(Costs):
         return self._update.slot_sizes
 
     def host(self, plan: Plan) -> int:
-        return self._update.host(plan.offload)
+        # Beside their sums, there are one micro-batch's gradients, and then the finished ones.
+        copies = 2 * self.gradients if plan.partitioned and plan.offload.gradients else 0
+        return self._update.host(plan.offload) + copies
 
     def freed_early(self, plan: Plan) -> int:
         return self.gradients - max((size_of([it]) for it in self._trace.weights), default=0)
@@ -117,7 +120,8 @@ class StepCosts(Costs):
             return self._update.dense_gradients + size_of(self._trace.written)
         passes = self._executor.splitter.passes
         joined = passes.partition(self._batch).held_bytes
-        return self._update.dense_gradients + size_of(passes.trace.written) + joined
+        sums = 0 if plan.offload.gradients else self._update.dense_gradients
+        return sums + size_of(passes.trace.written) + joined
 
     def scheduler(self, plan: Plan) -> Scheduler | None:
         executor, batch = self._executor, self._batch
@@ -125,13 +129,14 @@ class StepCosts(Costs):
         is_uneven = batch.size % plan.micro_batch_size or not plan.accumulate
         if is_uneven and (plan.partitioned or not executor.traces.signature.has_any_size):
             return None
-        recomputation = executor.recomputation(executor.trace_for(plan, batch))
+        trace = executor.trace_for(plan, batch)
+        recomputation = executor.recomputation(trace)
         if not recomputation.graph.can_be_cut:
             return None
         shapes = executor.argument_shapes(plan, batch)
         if not plan.offload.gradients:
             return recomputation.scheduler(shapes)
-        outputs = large_gradients(self._trace)
+        outputs = trace.sums if isinstance(trace, SizedPass) else large_gradients(trace)
         return recomputation.exporting(shapes, outputs, may_repeat=self._policy.recompute)
 
     def beside_schedule(self, plan: Plan) -> int:

@@ -19,6 +19,9 @@ from oomguard._planning.recompute.scheduler import Scheduler
 DEFAULT_BATCH = 32
 """Keras' default batch size."""
 
+# An offloaded update holds a layer's gradient, its new weights and their temporaries.
+_COPIES_IN_A_STAGE = 8
+
 
 class BatchedStep:
     """A step's buffers at any batch size.
@@ -143,7 +146,9 @@ def footprint_of(
         joined = joined_bytes() if batch_size > 1 else None
         if joined is not None and (one := step.recomputing_peak(1)):
             peaks.append(variables.gradients + joined + one)
-        return min(peak, resident + min(peaks)) if peaks else None
+        if not peaks:
+            return None
+        return min(peak, resident + min(peaks), _offloaded(variables, min(peaks), held[fullest]))
 
     return Footprint(
         batch_size=batch_size,
@@ -180,3 +185,16 @@ def _parts_at_peak(
         "temporaries": rest - gradients,
         "workspace": workspace,
     }
+
+
+def _offloaded(variables: Variables, step: int, activations: int) -> int:
+    """Returns the least memory with the slots on the host, and the gradients too if that helps.
+
+    Args:
+        step: The least that a forward and backward pass take, with the gradients on the device.
+    """
+    largest = max((layer.gradients for layer in variables.layers), default=0)
+    slots = max((layer.optimizer_slots for layer in variables.layers), default=0)
+    update = _COPIES_IN_A_STAGE * largest + slots
+    with_gradients = max(step, variables.gradients + update)
+    return variables.parameters + min(with_gradients, max(activations + 2 * largest, update))

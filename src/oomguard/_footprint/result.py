@@ -77,8 +77,8 @@ class Footprint:
     def exact_peak(self) -> int | None:
         """The least memory in which `oomguard.fit` gives the exact result; None if unknown.
 
-        It counts on micro-batches and on recomputation, with checkpoints in host memory. The search
-        takes some seconds for a large model, so it is made on first use.
+        It counts on micro-batches, recomputation and offload to host memory. The search takes some
+        seconds for a large model, so it is made on first use.
         """
         return self._find_exact_peak()
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import largest_that_fits
 from oomguard._sizes import format_size
 
 Remedy = Callable[[Situation], Plan | None]
@@ -34,17 +35,27 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
     if freed is None:
         return None
     freed = replace(freed, step=replace(freed.step, failed_pool=None))
-    for base in _gradient_bases(freed):
-        update_fits = now.memory.peak(base, with_step=False) <= now.budget
-        if now.host_has_room(base) and update_fits and (plan := freed.recomputing(base)):
-            return plan
-    return None
+    whole, *splits = _gradient_bases(freed)
+    if now.memory.peak(whole, with_step=False) > now.budget:
+        return None
+
+    def staged(base: Plan) -> Plan | None:
+        return freed.recomputing(base) if now.host_has_room(base) else None
+
+    # Each micro-batch sends all its gradients to the host, so the fewest are best.
+    if plan := staged(whole):
+        return plan
+    bases = {base.micro_batch_size: base for base in splits}
+    guess = whole.micro_batch_size / 4
+    size = largest_that_fits(list(bases), lambda size: bool(staged(bases[size])), guess)
+    return staged(bases[size]) if size else None
 
 
 def leanest_offloads(now: Situation) -> Iterator[Plan]:
     """Yields the plans with offload that need the least of the device, and that the host holds."""
     if freed := _with_most_offloaded(now):
-        tightest = map(now.memory.tightest, filter(now.host_has_room, _gradient_bases(freed)))
+        whole, *splits = _gradient_bases(freed)
+        tightest = map(now.memory.tightest, filter(now.host_has_room, [whole, *splits[-1:]]))
         yield from (freed.smallest, freed.whole, *filter(None, tightest))
 
 
@@ -76,5 +87,9 @@ def _with_most_offloaded(now: Situation) -> Situation | None:
     return now.with_offloaded(now.slot_levels[max(count - 1, 0)])
 
 
-def _gradient_bases(now: Situation) -> Iterator[Plan]:
-    yield replace(now.whole, offload=Offload(now.step.offloaded, gradients=True))
+def _gradient_bases(now: Situation) -> list[Plan]:
+    """Returns the whole batch, and its exact splits into equal parts, with gradients offloaded."""
+    offload, batch_size = Offload(now.step.offloaded, gradients=True), now.step.batch_size
+    splits = [now.plan(size) for size in now.allowed_sizes[1:] if batch_size % size == 0]
+    exact = [now.whole, *(plan for plan in splits if plan.partitioned)]
+    return [replace(plan, offload=offload) for plan in exact]

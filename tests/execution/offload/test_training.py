@@ -62,8 +62,11 @@ def test_adamw_with_global_clipping_trains_in_little_more_than_its_weights(pool)
     with pool.leaving(1.6 * WEIGHTS_MIB):
         job.assert_plain_fails()
     report = assert_offloads(job, pool, 1.6, oomguard.Policy(recompute=False)).report
+    estimate = oomguard.estimate(job.model(), batch_size=8)
 
     assert [event.action for event in report.events] == ["offload"]
+    assert 1.2 < estimate.exact_peak / estimate.parameters <= 1.6
+    assert estimate.peak > 4 * estimate.parameters
     assert report.plan.offload.gradients
     assert report.plan.offload.slot_bytes == 2 * WEIGHTS_MIB * MIB
 
@@ -84,6 +87,19 @@ def test_with_micro_batches(pool):
     plan = assert_offloads(Job(deep(), rows(512, 2), {"epochs": 1}), pool, 3.2).report.plan
 
     assert plan.micro_batch_size < 512 and plan.offload.slot_bytes
+
+
+def test_gradients_add_up_on_the_host(pool):
+    def build():
+        stack = [layers.Dense(WIDTH, "tanh", False, kernel_regularizer="l2") for _ in range(13)]
+        model = keras.Sequential([keras.Input((2,)), *stack, layers.Dense(2)])
+        return compiled(model, keras.optimizers.SGD(0.1), "mse", metrics=None)
+
+    x = rows(2048, 1)()["x"][:, :2]
+    job = Job(build, lambda: {"x": x, "y": x, "batch_size": len(x), "shuffle": False})
+    plan = assert_offloads(job, pool, 1.1).report.plan
+
+    assert plan.micro_batch_size < len(x) and plan.offload.gradients
 
 
 def test_a_step_with_no_memory_for_a_copy_of_its_gradients_stays_guarded(pool):

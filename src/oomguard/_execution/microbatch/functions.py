@@ -10,7 +10,8 @@ from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import Phase
 from oomguard._coupling.placement import Need
 from oomguard._execution.microbatch.rewrite import Rewriter, spec_of
-from oomguard._execution.microbatch.running_sum import RunningSum
+from oomguard._execution.microbatch.running_sum import HostSum, RunningSum
+from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.trace import TracedStep
 from oomguard._footprint.program import Program, Tensor
 from oomguard._types import ConcreteFunction, Function, Shape
@@ -39,6 +40,8 @@ class PhaseFunctions:
             {need: self._sum(need.tensor, shape) for need, shape in phase.sums.items()}
             for phase in phases
         ]
+        self._host_sums = [{it: HostSum(it.tensor.dtype) for it in phase.sums} for phase in phases]
+        self._streamed: dict[int, StreamedUpdate] = {}
         self.arguments = [
             [it for it in phase.arguments if it not in self._captured and it not in taken]
             for phase, taken in zip(phases, map(self._taken, range(len(phases))), strict=True)
@@ -69,7 +72,15 @@ class PhaseFunctions:
             results = self._compiled(index, compute)(*arguments, *sums.values())
             return [*results, *map(sums.get, passed_on)]
 
-        results = self._call(index, stage, needs, [values[it.tensor] for it in needs])
+        def of_sums(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            sums = dict(zip(taken, arguments[len(needs) :], strict=True))
+            return [*compute(*arguments), *map(sums.get, passed_on)]
+
+        arguments = [values[it.tensor] for it in needs]
+        if self._sums_on_host(index - 1):
+            results = self._stream(index, of_sums, arguments)
+        else:
+            results = self._call(index, stage, needs, arguments)
         return {
             it.tensor: made for it, made in zip(phase.results + passed_on, results, strict=True)
         }
@@ -80,13 +91,14 @@ class PhaseFunctions:
                 total.begin()
             return []
 
-        if self._sums[index]:
+        if self._sums[index] and not self._sums_on_host(index):
             self._call(("begin", index), begin, [], [])
 
     def release_sums(self) -> None:
-        for sums in self._sums:
-            for total in sums.values():
+        for index, sums in enumerate(self._sums):
+            for need, total in sums.items():
                 total.release()
+                self._host_sums[index][need].release()
 
     def run_pass(
         self,
@@ -96,7 +108,8 @@ class PhaseFunctions:
         numbers: Sequence[tuple[int, int]],
     ) -> dict[Need, tf.Tensor]:
         """Returns the results that are not added to a sum. See `compute_pass` for the arguments."""
-        phase, sums = self.phases[index], self._sums[index]
+        phase = self.phases[index]
+        sums = self._host_sums[index] if self._sums_on_host(index) else self._sums[index]
 
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
             return self.compute_pass(index, samples, arguments)
@@ -140,16 +153,19 @@ class PhaseFunctions:
         return rewriter.run(phase.nodes, known | dict(given), phase.results)
 
     def _compiled(self, index: int, function: Function) -> Function:
-        """Returns `function` with XLA, if the step uses it and the phase gains by it.
+        uses_xla = self._uses_xla(index)
+        return tf.function(function, autograph=False, jit_compile=True) if uses_xla else function
+
+    def _uses_xla(self, index: int) -> bool:
+        """Whether the step uses XLA, and the phase gains by it.
 
         XLA would compile a pass again for each number of selected rows, and keep all of a stage's
         gradients twice. A stage needs it only to draw the numbers that the plain step would.
         """
         phase = self.phases[index]
         needs_it = any(node.op in DRAWS or node.op.startswith("Xla") for node in phase.nodes)
-        if self._trace.step.jit_compile and (needs_it or (phase.is_pass and not self.masks[index])):
-            return tf.function(function, autograph=False, jit_compile=True)
-        return function
+        gains = needs_it or (phase.is_pass and not self.masks[index])
+        return self._trace.step.jit_compile and gains
 
     def _call(
         self, key: Hashable, function: Function, needs: list[Need], arguments: list[tf.Tensor]
@@ -159,6 +175,20 @@ class PhaseFunctions:
             specs = [*(spec_of(*need) for need in needs), *further]
             self._functions[key] = self._trace.compile(function, *specs)
         return call_flat(self._functions[key], arguments) or []
+
+    def _sums_on_host(self, index: int) -> bool:
+        """Whether the pass at `index` runs by a schedule that offloads its gradients."""
+        return getattr(self.substitutes.get(index), "exports", False)
+
+    def _stream(self, index: int, stage: Function, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Runs a stage whose sums are on the host, bringing a few at a time to the device."""
+        sums = [total.take() for total in self._host_sums[index - 1].values()]
+        if index not in self._streamed:
+            needs, step = self.arguments[index], self._trace.step
+            specs = [*(spec_of(*need) for need in needs), *map(tf.TensorSpec.from_tensor, sums)]
+            function = self._trace.compile(stage, *specs)
+            self._streamed[index] = StreamedUpdate(function, [], step.device, self._uses_xla(index))
+        return self._streamed[index]([*arguments, *sums])
 
     def _taken(self, index: int) -> dict[Need, RunningSum]:
         """The sums that the stage at `index` takes over from the pass before it."""

@@ -20,6 +20,7 @@ class SizedPass:
     Attributes:
         function: The pass for micro-batches of `samples[0]` out of `samples[1]`, with no sums.
         shapes: The largest shapes of its arguments.
+        sums: The places of the results that add up over micro-batches, such as gradients.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class SizedPass:
         self._partition, self._functions, self._samples = partition, functions, samples
         passes = [index for index, phase in enumerate(partition.phases) if phase.is_pass]
         self._index = index = max(passes, key=lambda index: len(partition.phases[index].nodes))
-        needs = functions.arguments[index]
+        needs, phase = functions.arguments[index], functions.phases[index]
+        self.sums = [place for place, need in enumerate(phase.results) if need in phase.sums]
         sizes = {
             position: partition.sizes[need.tensor][0]
             for position, need in enumerate(needs)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._compat.tensorflow.functions import call_flat, without_constant_folding
 from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._compat.tensorflow.variables import restore_value, shared_value, temporary_variable
@@ -20,6 +20,7 @@ from oomguard._graph.update_stages import (
     Branch,
     Stage,
     StagedUpdate,
+    bytes_of,
     cut_update,
     inputs_of,
     origin,
@@ -28,7 +29,7 @@ from oomguard._sizes import MIB
 from oomguard._types import ConcreteFunction, Gradient
 
 # Small stages need little memory, and each costs a call.
-_STAGES_PER_PASS, _LARGEST_STAGE = 32, 128 * MIB
+_STAGES, _LARGEST_STAGE = 48, 128 * MIB
 
 _Value: TypeAlias = tf.Tensor | tf.Variable
 
@@ -36,7 +37,7 @@ _Value: TypeAlias = tf.Tensor | tf.Variable
 def stages_of(update: ConcreteFunction, slots: Sequence[tf.Variable]) -> StagedUpdate:
     handles = {id(slot.handle) for slot in slots}
     names = {inner.name for outer, inner in update.graph.captures if id(outer) in handles}
-    stage_bytes = min(size_of(update.graph.variables) // _STAGES_PER_PASS, _LARGEST_STAGE)
+    stage_bytes = min(sum(map(bytes_of, update.graph.inputs)) // _STAGES, _LARGEST_STAGE)
     return cut_update(update.graph, names, stage_bytes)
 
 
@@ -57,11 +58,12 @@ class StreamedUpdate:
         self._functions = {id(it): _trace(it, jit_compile) for it in self._staged.stages()}
         self.bytes_to_device = self.bytes_to_host = 0
 
-    def __call__(self, gradients: Sequence[Gradient]) -> None:
+    def __call__(self, gradients: Sequence[Gradient]) -> list[tf.Tensor]:
+        """Returns the function's flat results, if it has any; the large ones on the host."""
         flat = [t for t in tf.nest.flatten(gradients, expand_composites=True) if t is not None]
         self.bytes_to_device = self.bytes_to_host = 0
-        with tf.device(self._device):
-            self._run(self._staged, [*flat, *self._captured])
+        with tf.device(self._device), without_constant_folding():
+            return self._run(self._staged, [*flat, *self._captured])
 
     def _run(self, update: StagedUpdate, arguments: Sequence[_Value]) -> list[_Value]:
         values = {t.name: value for t, value in zip(update.graph.inputs, arguments, strict=True)}

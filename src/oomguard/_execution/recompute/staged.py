@@ -1,10 +1,11 @@
 """Running a schedule: one function call for each stage."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._compat.tensorflow.functions import call_flat, without_constant_folding
 from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._footprint.program import Node, Tensor
@@ -24,6 +25,7 @@ class StagedFunction:
 
     def __init__(self, function: ConcreteFunction, graph: StepGraph, schedule: Schedule) -> None:
         self._function, self._program = function, graph.program
+        self.exports = schedule.exports
         parameters = dict(zip(graph.program.inputs, function.graph.inputs, strict=True))
         self._stages = [_StageFunction(graph, stage, parameters) for stage in schedule.stages]
 
@@ -32,8 +34,10 @@ class StagedFunction:
         given = [*flat, *self._function.captured_inputs]
         held: _Held = dict(zip(self._program.inputs, given, strict=True))
         try:
-            for stage in self._stages:
-                stage.run(held)
+            # A regularizer's gradient would fold into a constant as large as its weight.
+            with without_constant_folding() if self.exports else nullcontext():
+                for stage in self._stages:
+                    stage.run(held)
             results = iter([held[tensor] for tensor in self._program.outputs])
         finally:
             held.clear()  # A traceback would keep the tensors alive during the next attempt.
