@@ -14,6 +14,8 @@ _MANY_INPUTS = 50_000
 
 def model_too_large(case: Case) -> Iterator[str]:
     facts = case.facts
+    if case.role is Role.SLOT and not (case.is_guarded or case.is_graph_mode):
+        yield "Offload the optimizer's slots to the host, with `oomguard run` or `oomguard.fit`."
     yield _shrink_the_layer(case)
     if facts.optimizer_slots and facts.budget is not None:
         lighter = (facts.parameters or 0) + (facts.gradients or 0)

@@ -1,5 +1,6 @@
 """Resuming a `fit`. Here an exception stands for the death, and a new `Run` for the new process."""
 
+import gc
 import os
 import resource
 import signal
@@ -131,6 +132,18 @@ def test_dropout_is_exact_or_says_so(tmp_path):
 )
 def test_what_cannot_be_restored_is_a_caveat(case, expected, tmp_path):
     assert sorted(codes(resumed(case, tmp_path).report.caveats)) == expected
+
+
+def test_slots_that_do_not_fit_are_restored_on_the_host(pool, tmp_path):
+    x = np.ones((8, 512), "float32")
+    case = job(lambda: model(*map(layers.Dense, [512] * 8), shape=(512,)), x=x, y=x[:, :4])
+    with pool.leaving(18):  # The weights take 8 MiB, and Adam's slots 16.
+        die(case, tmp_path)
+        gc.collect()
+        with a_process(tmp_path):
+            run = case.guarded()
+    assert run.report.exact and run.report.plan.offload.slot_bytes
+    assert case.distance(run, case.plain()) < 1e-3
 
 
 def test_a_backup_is_not_applied_to_another_model(tmp_path):

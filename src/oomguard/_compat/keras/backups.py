@@ -3,18 +3,20 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import io_ops
 
 from oomguard._compat.keras import models, optimizers
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
-from oomguard._patching import patched
-from oomguard._types import Array, Callback, Model, Variable
+from oomguard._compat.tensorflow.host import to_host_memory
+from oomguard._patching import intercepted, patched
+from oomguard._types import Array, Callback, Function, Model, Variable
 
 # The attributes in which each of Keras' callbacks keeps its state, in Keras 2 or in Keras 3.
 _STATE = {
@@ -37,7 +39,7 @@ _BASE_ATTRIBUTES = ("model", "_model", "params", "validation_data", "_chief_work
 
 def save_variables(model: Model, folder: Path) -> dict[str, Array]:
     """Has Keras save the weights and the optimizers. Returns the variables that it leaves out."""
-    size = sum(it.shape.num_elements() * it.dtype.size for it in _saved_variables(model))
+    size = sum(it.shape.num_elements() * it.dtype.size for it in saved_variables(model))
     if shutil.disk_usage(folder).free < 2 * size:  # Leave the script enough to save its model.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     keras_of(model).Model.save_weights(model, _weights_file(model, folder))
@@ -46,7 +48,8 @@ def save_variables(model: Model, folder: Path) -> dict[str, Array]:
 
 def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> None:
     """Restores a model whose optimizers are built, once the callbacks have begun."""
-    status = keras_of(model).Model.load_weights(model, _weights_file(model, folder))
+    with intercepted(io_ops, "restore_v2", _read_one_at_a_time):
+        status = keras_of(model).Model.load_weights(model, _weights_file(model, folder))
     if status is not None:  # Keras 2 would pass over a variable that the file lacks.
         status.expect_partial().assert_existing_objects_matched()
     for n, seed in enumerate(_seeds(model)):
@@ -58,13 +61,16 @@ def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> N
         training_state.maybe_load_initial_counters_from_ckpt = lambda _, epoch, mode: (epoch, 0)
 
 
+def saved_variables(model: Model) -> list[tf.Variable]:
+    slots = (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
+    return _components([*map(optimizers.raw, (*model.weights, *_seeds(model))), *slots])
+
+
 def unsaved_variables(model: Model, graph: tf.Graph) -> list[tf.Variable]:
     """Returns those that a traced step uses and a backup lacks. Metrics start each epoch anew."""
     tallies = (optimizers.raw(it) for metric in model.metrics for it in metric.variables)
-    known = [*_saved_variables(model), *tallies]
-    handles = {id(part.handle) for it in known for part in getattr(it, "values", [it])}
-    used = (part for it in graph.variables for part in getattr(it, "values", [it]))
-    return [variable for variable in used if id(variable.handle) not in handles]
+    handles = {id(it.handle) for it in (*saved_variables(model), *_components(tallies))}
+    return [it for it in _components(graph.variables) if id(it.handle) not in handles]
 
 
 def state_of(callback: Callback, arrays: dict[str, Array], prefix: str) -> dict[str, Any]:
@@ -130,6 +136,18 @@ def decoded(value: Any) -> Any:
     return [decoded(item) for item in value] if isinstance(value, list) else value
 
 
+def _read_one_at_a_time(read: Function, prefix: Any, *columns: Any, **options: Any) -> Any:
+    """Keras 2 reads a whole checkpoint at once, which a capped CPU's pool may not hold."""
+    if not (columns and tf.executing_eagerly()):
+        return read(prefix, *columns, **options)
+    tensors = (read(prefix, *([it] for it in row))[0] for row in zip(*columns, strict=True))
+    return [to_host_memory(it) if _is_large(it) else it for it in tensors]
+
+
+def _is_large(tensor: tf.Tensor) -> bool:
+    return bool(tensor.shape.num_elements() >= 2**16 and tensor.dtype.is_floating)
+
+
 def _state_names(callback: Callback) -> list[str]:
     names = (name for kind, names in _STATE.items() if _is_a(callback, kind) for name in names)
     return [name for name in names if hasattr(callback, name)]
@@ -144,9 +162,9 @@ def _weights_file(model: Model, folder: Path) -> str:
     return str(folder / ("model.weights.h5" if is_keras3(model) else "model.ckpt"))
 
 
-def _saved_variables(model: Model) -> list[tf.Variable]:
-    slots = (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
-    return [*map(optimizers.raw, (*model.weights, *_seeds(model))), *slots]
+def _components(variables: Iterable[tf.Variable]) -> list[tf.Variable]:
+    """A distributed variable has one on each device."""
+    return [part for variable in variables for part in getattr(variable, "values", [variable])]
 
 
 def _seeds(model: Model) -> list[Variable]:

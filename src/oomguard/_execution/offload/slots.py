@@ -12,7 +12,12 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.host import is_outside_pool, to_host_memory
-from oomguard._compat.tensorflow.variables import move_variable, restore_value, shared_value
+from oomguard._compat.tensorflow.variables import (
+    before_each_write,
+    move_variable,
+    restore_value,
+    shared_value,
+)
 from oomguard._devices.host import host_memory
 from oomguard._devices.memory import measure
 from oomguard._execution.rollback import size_of
@@ -72,6 +77,27 @@ def bring_to_device(slot: tf.Variable, device: str) -> None:
         restore_value(slot, tf.raw_ops.DeepCopy(x=shared_value(slot)))
     else:
         move_variable(slot, device)
+
+
+@contextmanager
+def places_kept(variables: Iterable[tf.Variable]) -> Iterator[None]:
+    """Keeps each variable in or out of a capped CPU's pool, while the block loads new values."""
+    on_cpu = [variable for variable in variables if "CPU" in variable.device]
+    outside = {id(variable) for variable in on_cpu if is_on_host(variable, _HOST)}
+    written: list[tf.Variable] = []
+
+    def send_back_the_last(next_written: tf.Variable | None) -> None:
+        while written:
+            send_to_host(written.pop())
+        if id(next_written) in outside:
+            written.append(next_written)
+
+    with before_each_write(send_back_the_last):
+        yield
+    send_back_the_last(None)
+    for variable in on_cpu:
+        if id(variable) not in outside and is_on_host(variable, _HOST):
+            bring_to_device(variable, _HOST)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import tensorflow as tf
 from oomguard._compat.keras import backups
 from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.host import host_memory
+from oomguard._execution.offload import slots
 from oomguard._integrations.keras.callback import OOMGuard
 from oomguard._integrations.restarts import generators
 from oomguard._integrations.restarts.doubts import step_caveats
@@ -139,7 +140,8 @@ class Backup(CallbackForAnyKeras):
     def _restore(self, saved: Path) -> None:
         try:
             with np.load(saved / _ARRAYS) as arrays:
-                backups.load_variables(self.model, saved, arrays)
+                with slots.places_kept(backups.saved_variables(self.model)):
+                    backups.load_variables(self.model, saved, arrays)
                 generators.restore(arrays)
                 for callback, state in zip(self._others, self._state.callbacks, strict=True):
                     backups.restore(callback, state, arrays)
