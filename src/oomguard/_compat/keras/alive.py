@@ -4,7 +4,7 @@ import gc
 import sys
 
 from oomguard._compat.keras import optimizers
-from oomguard._compat.keras.models import layers_of, optimizers_of
+from oomguard._compat.keras.models import layers_of, optimizers_of, weights_of
 from oomguard._types import Model
 
 
@@ -24,7 +24,7 @@ def live_models() -> list[Model]:
 def variable_sizes(model: Model) -> dict[int, int]:
     """Returns the bytes of each weight and optimizer slot by its identity, as models share them."""
     leaves = (layer for layer in layers_of(model) if not hasattr(layer, "layers"))
-    weights = [weight for layer in leaves for weight in layer.weights]
+    weights = [weight for layer in leaves for weight in weights_of(layer)]
     slots = [slot for it in optimizers_of(model) for slot in optimizers.state_of(it)]
     variables = (*map(optimizers.raw, weights), *slots)
     return {

@@ -63,13 +63,16 @@ def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> N
 
 def saved_variables(model: Model) -> list[tf.Variable]:
     slots = (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
-    return _components([*map(optimizers.raw, (*model.weights, *_seeds(model))), *slots])
+    return _components([*map(optimizers.raw, (*models.weights_of(model), *_seeds(model))), *slots])
 
 
 def unsaved_variables(model: Model, graph: tf.Graph) -> list[tf.Variable]:
     """Returns those that a traced step uses and a backup lacks. Metrics start each epoch anew."""
-    tallies = (optimizers.raw(it) for metric in model.metrics for it in metric.variables)
-    handles = {id(it.handle) for it in (*saved_variables(model), *_components(tallies))}
+    others = [optimizers.raw(it) for metric in model.metrics for it in metric.variables]
+    if not is_keras3(model):  # A checkpoint has all that is tracked, such as a loss scale.
+        tracked = tf.train.TrackableView(model).descendants()
+        others += [optimizers.raw(it) for it in tracked if isinstance(it, tf.Variable)]
+    handles = {id(it.handle) for it in (*saved_variables(model), *_components(others))}
     return [it for it in _components(graph.variables) if id(it.handle) not in handles]
 
 

@@ -14,12 +14,17 @@ from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
 from oomguard._compat.tensorflow.replicas import per_replica
 from oomguard._patching import patched
-from oomguard._types import Model, Nest
+from oomguard._types import Layer, Model, Nest
 
 
 def layers_of(model: Model) -> list[Any]:
     """Returns the model and every layer in it, however deep."""
     return list(model._flatten_layers())
+
+
+def weights_of(layer: Layer) -> list[Any]:
+    """Leaves out the lookup tables that Keras 2 lists among a layer's weights."""
+    return [weight for weight in layer.weights if hasattr(weight, "shape")]
 
 
 def optimizers_of(model: Model) -> list[Any]:

@@ -155,7 +155,7 @@ def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) ->
 
 
 def _device_of(model: Model) -> str:
-    weights = [optimizers.raw(weight) for weight in model.weights] if model.built else []
+    weights = list(map(optimizers.raw, models.weights_of(model))) if model.built else []
     largest = max(weights, key=lambda weight: weight.shape.num_elements(), default=None)
     return training_device() if largest is None else largest.device
 

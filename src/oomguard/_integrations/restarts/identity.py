@@ -23,7 +23,7 @@ def model_digest(model: Model, arguments: Mapping[str, Any], callbacks: Sequence
     described = [
         type(model).__name__,
         [_settings(part) for part in (*layers, *models.optimizers_of(model))],
-        [tuple(weight.shape) for weight in model.weights] if model.built else None,
+        [tuple(weight.shape) for weight in models.weights_of(model)] if model.built else None,
         [_settings(loss) for loss in tf.nest.flatten(getattr(model, "loss", None))],
         [str(arguments.get(name)) for name in _ARGUMENTS],
         [type(callback).__name__ for callback in callbacks],
