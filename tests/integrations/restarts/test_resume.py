@@ -114,7 +114,25 @@ def texts():
     return batches().map(lambda _, y: (tf.fill((8, 1), "a b"), y))
 
 
+class Rivals(keras.Model):
+    """Like a GAN, it has two optimizers, and is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.forger, self.judge = model(), model(optimizer="rmsprop")
+        self.compile(jit_compile=False)
+
+    def train_step(self, data):
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_mean((self.judge(self.forger(data[0])) - data[1]) ** 2)
+        for part in (self.forger, self.judge):
+            weights = part.trainable_weights
+            part.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        return {"loss": loss}
+
+
 EXACT = {
+    "two optimizers": job(Rivals),
     "a loss scale": job(scaled_loss),
     "a vocabulary": job(reader, x=texts),
     "a model that is not built": job(lambda: model(shape=None), callbacks=halving),

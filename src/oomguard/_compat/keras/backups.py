@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,14 @@ def save_variables(model: Model, folder: Path) -> dict[str, Array]:
     size = sum(it.shape.num_elements() * it.dtype.size for it in saved_variables(model))
     if shutil.disk_usage(folder).free < 2 * size:  # Leave the script enough to save its model.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    keras_of(model).Model.save_weights(model, _weights_file(model, folder))
+    with _as_if_built(model):
+        keras_of(model).Model.save_weights(model, _weights_file(model, folder))
     return {f"seed.{n}": seed.numpy() for n, seed in enumerate(_seeds(model))}
 
 
 def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> None:
     """Restores a model whose optimizers are built, once the callbacks have begun."""
-    with intercepted(io_ops, "restore_v2", _read_one_at_a_time):
+    with _as_if_built(model), intercepted(io_ops, "restore_v2", _read_one_at_a_time):
         status = keras_of(model).Model.load_weights(model, _weights_file(model, folder))
     if status is not None:  # Keras 2 would pass over a variable that the file lacks.
         status.expect_partial().assert_existing_objects_matched()
@@ -137,6 +138,11 @@ def decoded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: decoded(item) for key, item in value.items()}
     return [decoded(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_if_built(model: Model) -> AbstractContextManager[None]:
+    """A GAN is trained without ever being called, and Keras 3 would refuse to save it."""
+    return patched(model, "built", True)
 
 
 def _read_one_at_a_time(read: Function, prefix: Any, *columns: Any, **options: Any) -> Any:
