@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,6 +52,46 @@ def test_indices_are_nvmls_whatever_is_visible():
     assert taken(visible, gpus=[1]) == [1]
     with pytest.raises(ValueError, match=r"0 in `gpus` is not one.*CUDA_VISIBLE_DEVICES"):
         taken(visible, gpus=[0])
+
+
+@pytest.mark.parametrize(
+    "user", [Process(7, MIB, computes=False), Process(7, MIB, "root", "nvidia-cuda-mps-server")]
+)
+def test_a_display_or_an_mps_server_does_not_occupy_an_exclusive_gpu(user):
+    assert taken(gpus_with(12000, compute_mode="exclusive", processes=[user])) == [0]
+
+
+def test_a_mig_instance_is_never_taken_with_anything_else():
+    first, second, whole, other = gpus_with(5000, 4000, 9000, 3000)
+    mixed = [replace(first, uuid="MIG-a"), replace(second, uuid="MIG-b"), whole, other]
+
+    assert taken(mixed) == taken(mixed, gpus=2) == [2, 3]
+    assert taken(mixed[:2]) == [0]
+    for wanted in (3, ["MIG-a", "MIG-b"], ["MIG-a", 2]):
+        with pytest.raises(ValueError, match="one MIG instance"):
+            taken(mixed, gpus=wanted)
+
+
+def test_a_jetson_is_named_so_that_cuda_still_sees_it():
+    jetson = Gpu(index=0, uuid="8d5f2c1e-0b7a-5c3d-9e4f-1a2b3c4d5e6f")
+
+    assert parse_visible_devices(jetson.uuid, [jetson]) == []
+    assert parse_visible_devices(jetson.cuda_name, [jetson]) == [jetson]
+
+
+def test_the_default_limit_leaves_the_host_a_quarter_of_unified_memory():
+    gpu = Gpu(index=0, total=120 * GIB, free=115 * GIB)
+
+    assert choice.default_limit(gpu) > 110 * GIB
+    assert 80 * GIB < choice.default_limit(replace(gpu, unified=True)) < 87 * GIB
+
+
+def test_an_idle_pool_is_not_a_neighbours_where_the_driver_gives_no_figure():
+    [before] = gpus_with(12000)
+    free = before.free - 4 * GIB - choice.reserve(before, free=0)
+
+    assert choice.pool_size(before, free, None, highest=3 * GIB) == 4 * GIB
+    assert choice.pool_size(before, free - 5 * GIB, None, highest=3 * GIB) == 6 * GIB
 
 
 def test_an_occupied_exclusive_gpu_is_left_out_however_free():

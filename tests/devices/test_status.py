@@ -36,6 +36,19 @@ def test_an_old_driver_still_gives_memory_and_processes(tmp_path):
     assert [(p["pid"], p["used"]) for p in gpu["processes"]] == [(neighbour.pid, 1000 * MIB)]
 
 
+def test_a_binding_that_answers_in_bytes(tmp_path):
+    machine = SimulatedMachine(tmp_path, 1024, plugin=False)
+    script = (
+        "import pynvml, oomguard\n"
+        "for name in ('nvmlDeviceGetUUID', 'nvmlDeviceGetName'):\n"
+        "    setattr(pynvml, name, lambda gpu, ask=getattr(pynvml, name): ask(gpu).encode())\n"
+        "print(repr(oomguard.status().gpus[0].uuid))"
+    )
+    child = isolation.python("-c", script, env=machine.env)
+
+    assert child.stdout.strip() == repr(status_of(machine)["gpus"][0]["uuid"])
+
+
 def test_each_awkward_gpu_gives_a_partial_answer(tmp_path):
     quirks = ["unknown-usage", "foreign-pids", "no-process-list", "no-permission", "unified", "mig"]
     machine = SimulatedMachine(

@@ -16,6 +16,8 @@ _LEAST_USEFUL_LIMIT = 256 * MIB
 # with under 2 GiB free it leaves the smaller amount.
 _LIBRARIES = {6: 500 * MIB, 7: 1050 * MIB, 8: 1536 * MIB, 9: 1800 * MIB}
 _LIBRARIES_WHEN_TIGHT = 225 * MIB
+_MPS_SERVER = "nvidia-cuda-mps-server"
+_HOSTS_SHARE_OF_UNIFIED = 1 / 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,13 @@ def candidates(request: Request, visible: list[Gpu], rank: int | None = None) ->
             f"`gpus={wanted}` asks for more GPUs than this process may use: {_list(visible)}. "
             f"Check `oomguard status` and {VARIABLE}, or leave `gpus` out to use what there is."
         )
+    if rank is None and (count or 0) > 1 and any(gpu.is_mig for gpu in pool):
+        pool = [gpu for gpu in pool if not gpu.is_mig]
+        if len(pool) < (count or 0):
+            raise ValueError(
+                "CUDA gives a process one MIG instance, or whole GPUs, and never more. "
+                f"Received: gpus={wanted!r}, of {_list(visible)}. Ask for one instance."
+            )
     if rank is None or not pool or count == 0:
         return Candidates(pool, count, freest_first=not isinstance(wanted, Sequence))
 
@@ -97,8 +106,8 @@ def choose(request: Request, among: Candidates) -> list[Gpu] | None:
     usable = [gpu for gpu in among.gpus if is_usable(request, gpu)]
     if among.freest_first:
         usable.sort(key=lambda gpu: -(gpu.free or 0))
-    if usable and usable[0].is_mig and among.count is None:
-        return usable[:1]  # CUDA gives a process one MIG instance at most
+    if usable and among.count is None:  # CUDA gives a process one MIG instance, or whole GPUs.
+        return usable[:1] if usable[0].is_mig else [gpu for gpu in usable if not gpu.is_mig]
     needed = min(1, len(among.gpus)) if among.count is None else among.count
     return usable[: among.count] if len(usable) >= needed else None
 
@@ -111,7 +120,10 @@ def is_met_by(wanted: Gpus | None, gpus: list[Gpu]) -> bool:
 
 
 def is_usable(request: Request, gpu: Gpu) -> bool:
-    taken = gpu.compute_mode == "exclusive" and bool(gpu.processes)
+    # Exclusive mode limits CUDA contexts only, and an MPS server shares its one with all clients.
+    is_shared = any(_MPS_SERVER in (process.command or "") for process in gpu.processes)
+    computing = any(process.computes for process in gpu.processes)
+    taken = gpu.compute_mode == "exclusive" and computing and not is_shared
     if taken or gpu.compute_mode == "prohibited":
         return False
     return gpu.free is None or gpu.free >= needed_free(request, gpu)
@@ -141,6 +153,30 @@ def largest_limit(gpu: Gpu) -> int | None:
     if gpu.free is None:
         return None
     return max(0, gpu.free - reserve(gpu, gpu.free)) // MIB * MIB
+
+
+def default_limit(gpu: Gpu) -> int | None:
+    """The limit when none is asked for. Of unified memory, it leaves the host a share."""
+    largest = largest_limit(gpu)
+    if largest and gpu.unified:
+        return int(largest * (1 - _HOSTS_SHARE_OF_UNIFIED)) // MIB * MIB
+    return largest
+
+
+def pool_size(before: Gpu, free: int, own: int | None, highest: int) -> int:
+    """Estimates what TensorFlow's growing pool has taken, which TensorFlow does not tell.
+
+    Args:
+        before: The GPU as it was before this process used it.
+        own: NVML's figure for this process, which includes CUDA's own use.
+        highest: The most that the pool's tensors have taken at once.
+    """
+    if own is not None:
+        return max(highest, own - reserve(before, own + free))
+    # What has gone since the start may be a neighbour's. The pool's regions double in size, so
+    # no more than twice its highest use is taken to be its own.
+    gone = (before.free or 0) - free
+    return max(highest, min(gone - reserve(before, free=0), 2 * highest))
 
 
 def asked_limit(request: Request, gpu: Gpu | None) -> int | None:

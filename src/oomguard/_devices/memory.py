@@ -14,7 +14,7 @@ from oomguard._devices import choice, settings
 from oomguard._devices.cpu_cap import cpu_cap
 from oomguard._devices.host import host_memory
 from oomguard._devices.nvml import Gpu, read_gpus, read_usage
-from oomguard._devices.taking import earlier_pids
+from oomguard._devices.taking import earlier
 
 _highest_ever: defaultdict[str, int] = defaultdict(int)
 _highest_since_mark: defaultdict[str, int] = defaultdict(int)
@@ -81,7 +81,7 @@ def highest_since_mark() -> dict[str, int]:
 
 def own_pid(uuid: str | None, pids: Collection[int]) -> int:
     """This process's id among a GPU's `pids`, which in a container may be the host's ids."""
-    newcomers = set(pids) - earlier_pids.get(uuid, set())
+    newcomers = set(pids) - {it.pid for it in (earlier[uuid].processes if uuid in earlier else ())}
     if os.getpid() not in pids and len(newcomers) == 1 and context.allocators_exist():
         _own_pids.setdefault(uuid, *newcomers)
     return os.getpid() if os.getpid() in pids else _own_pids.get(uuid, os.getpid())
@@ -135,10 +135,8 @@ def _measure_gpu(name: str) -> Memory:
     elif limit and not settings.growth():
         reachable = limit  # without growth, the allocator took its whole limit at the start
     else:
-        # TensorFlow does not tell how large its pool is. NVML's figure includes CUDA's own use.
-        own = usage.get(own_pid(gpu.uuid, usage)) or 0
-        pool = max(_highest_ever[name], own - choice.reserve(gpu, own + free))
-        reachable = pool + free
+        own, before = usage.get(own_pid(gpu.uuid, usage)), earlier.get(gpu.uuid, gpu)
+        reachable = free + choice.pool_size(before, free, own, _highest_ever[name])
     return Memory(name, max(0, min(limit or reachable, reachable)), in_use, peak, limit)
 
 

@@ -25,6 +25,7 @@ class Gpu:
         index: NVML's number, as nvidia-smi shows it. CUDA may number the GPUs differently.
             MIG instances have the index of their GPU.
         compute_mode: "default", "exclusive" (one process at a time) or "prohibited".
+        unified: Whether its memory is the host's.
     """
 
     index: int
@@ -36,6 +37,7 @@ class Gpu:
     pci_bus_id: str | None = None
     compute_capability: tuple[int, int] | None = None
     compute_mode: str | None = None
+    unified: bool = False
 
     @property
     def label(self) -> str:
@@ -44,6 +46,12 @@ class Gpu:
     @property
     def is_mig(self) -> bool:
         return (self.uuid or "").startswith("MIG-")
+
+    @property
+    def cuda_name(self) -> str:
+        """Its entry in CUDA_VISIBLE_DEVICES, which takes no UUID that lacks a prefix."""
+        uuid = self.uuid or ""
+        return uuid if uuid.startswith(("GPU-", "MIG-")) else str(self.index)
 
     def without(self, pid: int) -> "Gpu":
         """The GPU as it would be if the process `pid` freed its memory."""
@@ -94,7 +102,7 @@ def _read_gpu(index: int, notes: list[str]) -> list[Gpu]:
     pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
     gpu = Gpu(
         index=index,
-        pci_bus_id=pci.busId if pci else None,
+        pci_bus_id=_text(pci.busId) if pci else None,
         compute_capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
         compute_mode=_COMPUTE_MODES.get(_ask(pynvml.nvmlDeviceGetComputeMode, handle)),
     )
@@ -108,14 +116,20 @@ def _read_device(gpu: Gpu, handle: _Handle, notes: list[str]) -> Gpu:
     uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
     if uuid:
         _handles[uuid] = handle
-    total, free = _memory(handle, gpu.label, notes)
+    total, free, unified = _memory(handle, gpu.label, notes)
     usage = _usage_by_pid(handle)
     if usage is None:
         notes.append(f"The driver does not say which processes use {gpu.label}.")
-    processes = [identify(pid, used) for pid, used in (usage or {}).items()]
+    computing = {entry.pid for entry in _running("Compute", handle) or ()}
+    processes = [
+        replace(identify(pid, used), computes=pid in computing)
+        for pid, used in (usage or {}).items()
+    ]
     processes.sort(key=lambda process: -(process.used or 0))
     name = _ask(pynvml.nvmlDeviceGetName, handle)
-    return replace(gpu, uuid=uuid, name=name, total=total, free=free, processes=processes)
+    return replace(
+        gpu, uuid=uuid, name=name, total=total, free=free, processes=processes, unified=unified
+    )
 
 
 def _mig_instances(handle: _Handle) -> list[_Handle]:
@@ -127,19 +141,20 @@ def _mig_instances(handle: _Handle) -> list[_Handle]:
     return [instance for instance in found if instance is not None]
 
 
-def _memory(handle: _Handle, label: str, notes: list[str]) -> tuple[int | None, int | None]:
+def _memory(handle: _Handle, label: str, notes: list[str]) -> tuple[int | None, int | None, bool]:
+    """Returns the total, what is free, and whether those are the host's."""
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         if memory.total:
-            return memory.total, memory.free
+            return memory.total, memory.free, False
     except pynvml.NVMLError_NotSupported:
         pass
     except pynvml.NVMLError as error:
         notes.append(f"The memory of {label} cannot be read: {_reason(error)}.")
-        return None, None
+        return None, None, False
     notes.append(f"{label} has no memory of its own, so its figures are the host's.")
     host = host_memory()
-    return host.total, host.available
+    return host.total, host.available, True
 
 
 def _usage_by_pid(handle: _Handle) -> dict[int, int | None] | None:
@@ -160,9 +175,14 @@ def _running(kind: str, handle: _Handle) -> list[pynvml.nvmlFriendlyObject] | No
 
 def _ask(function: Callable[..., Any] | None, *arguments: object) -> Any:
     try:
-        return function(*arguments) if function else None
+        return _text(function(*arguments)) if function else None
     except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers garble the GPU's name
         return None
+
+
+def _text(answer: Any) -> Any:
+    """The old `pynvml` distribution, which shadows nvidia-ml-py, answers in bytes."""
+    return answer.decode() if isinstance(answer, bytes) else answer
 
 
 def _reason(error: Exception) -> str:

@@ -17,12 +17,17 @@ _COMMAND_WIDTH = 60
 
 @dataclass(frozen=True)
 class Process:
-    """A process that holds memory on a GPU. Whatever cannot be known is None."""
+    """A process that holds memory on a GPU. Whatever cannot be known is None.
+
+    Attributes:
+        computes: Whether it uses CUDA, and not graphics alone.
+    """
 
     pid: int
     used: int | None
     user: str | None = None
     command: str | None = None
+    computes: bool = True
 
     def __str__(self) -> str:
         # Another user wrote the command, so it must not send control codes to the terminal.

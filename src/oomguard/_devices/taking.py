@@ -17,8 +17,8 @@ from oomguard._sizes import format_size
 
 Matched: TypeAlias = dict[Any, Gpu | None]  # NVML's record of each `tf.config.PhysicalDevice`.
 
-# The pids that were using each GPU, by UUID, before this process. See `memory.own_pid`.
-earlier_pids: dict[str | None, set[int]] = {}
+# Each GPU, by UUID, as it was before this process used it.
+earlier: dict[str | None, Gpu] = {}
 
 
 def carry_out(request: Request, previous: Request | None) -> Configuration:
@@ -91,7 +91,7 @@ def _take_before_cuda_starts(request: Request, visible: list[Gpu]) -> list[Gpu]:
     # A rank keeps the other ranks' GPUs visible: NCCL uses them, and scripts index them by rank.
     shown = visible if rank is not None and chosen and not chosen[0].is_mig else chosen
     # Not an empty string, which Windows takes for unset.
-    os.environ[VARIABLE] = ",".join(str(gpu.uuid) for gpu in shown) or "-1"
+    os.environ[VARIABLE] = ",".join(gpu.cuda_name for gpu in shown) or "-1"
     return chosen
 
 
@@ -112,7 +112,7 @@ def _take(request: Request, among: Candidates) -> list[Gpu]:
             )
         raise OutOfMemoryError(choice.busy_diagnosis(request, among))
     for gpu in among.gpus:
-        earlier_pids[gpu.uuid] = {process.pid for process in gpu.processes}
+        earlier[gpu.uuid] = gpu
         if chosen and not choice.is_usable(request, gpu):
             logger.info(f"Leaving out {choice.describe_usage(gpu)}.")
     return chosen
@@ -185,7 +185,7 @@ def _limit_for(request: Request, gpu: Gpu | None, notes: list[str]) -> int | Non
             f"leaves memory for CUDA's libraries on {gpu}."
         )
         return largest
-    return asked or largest
+    return asked or (choice.default_limit(gpu) if gpu else None)
 
 
 def _configure_late(request: Request, matched: Matched) -> list[str]:

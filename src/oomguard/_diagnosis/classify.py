@@ -3,7 +3,7 @@
 from oomguard._diagnosis.log import Log
 from oomguard._diagnosis.result import Diagnosis
 from oomguard._diagnosis.symptoms import Kind, find_symptom
-from oomguard._diagnosis.wordings import POISONED_CONTEXT
+from oomguard._diagnosis.wordings import MAY_HIDE_OOM, POISONED_CONTEXT
 
 # The classes of `tf.errors` that an out-of-memory error can have.
 _OOM_CLASSES = {
@@ -31,6 +31,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError):
         return True
     return _has_an_oom_class(error) and find_symptom(log_of(error)).is_oom
+
+
+def may_hide_out_of_memory(error: BaseException) -> bool:
+    """Whether a library reports failed allocations, among other faults, as it did `error`."""
+    if diagnosis_of(error) or not _has_an_oom_class(error):
+        return False
+    log = log_of(error)
+    return log.has(*MAY_HIDE_OOM) and not log.has(*POISONED_CONTEXT)
 
 
 def diagnosis_of(error: BaseException) -> Diagnosis | None:

@@ -204,14 +204,19 @@ POISONED_CONTEXT = (
     "CUDA_ERROR_ILLEGAL_INSTRUCTION",
     "Unexpected Event status",
 )
+# cuDNN and cuFFT allocate inside these calls, and do not say so when that is what failed.
+MAY_HIDE_OOM = (
+    "Failed to call DoRnn",
+    "Failed to call ThenRnn",
+    "No algorithm worked",
+    "No valid config found",
+    "Failed to create cuFFT batched plan",
+)
 # These have many causes. Memory is one, and then the log usually has a phrase from above too.
 NO_REASON_GIVEN = (
-    "No algorithm worked",
+    *MAY_HIDE_OOM,
     "Autotuning failed for HLO",
     "Failed to determine best cudnn convolution algorithm",
-    "Failed to create cuFFT batched plan",
-    "Failed to call ThenRnn",
-    "Failed to call DoRnn",
     "Failed to set cuDNN stream",
     "Failed to create session",
     "_STATUS_EXECUTION_FAILED",

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable
+from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_hide_out_of_memory
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
@@ -26,7 +26,13 @@ from oomguard._images.scaling import NEEDS_A_BUILDER, Scaling
 from oomguard._messages import Caveat, caveat
 from oomguard._planning.calibration import has_eased, is_worth_switching
 from oomguard._planning.plan import Offload, Plan, Stop
-from oomguard._planning.planner import allow_inexact, next_plan, stop_for, why_it_does_not_fit
+from oomguard._planning.planner import (
+    allow_inexact,
+    is_only_smaller,
+    next_plan,
+    stop_for,
+    why_it_does_not_fit,
+)
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._policy import Policy
@@ -90,6 +96,16 @@ class GuardedStep:
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
         """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
+        if tf.config.experimental.get_synchronous_execution():
+            return self._see_through(data, variant)
+        # An asynchronous error would arrive after the rollback has let go.
+        tf.config.experimental.set_synchronous_execution(True)
+        try:
+            return self._see_through(data, variant)
+        finally:
+            tf.config.experimental.set_synchronous_execution(False)
+
+    def _see_through(self, data: Nest, variant: Hashable) -> Nest:
         failed: list[Plan] = []
         done: _Done = []
         cause = None
@@ -121,11 +137,13 @@ class GuardedStep:
                 stop = stop_for(self._situation(batch, failed), update_failed=True)
                 self.stop(error.__cause__, stop, weights_intact=False)
             except Exception as error:
-                if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
+                is_suspect = plan is not None and may_hide_out_of_memory(error)
+                is_about_memory = is_suspect or is_out_of_memory(error)
+                if isinstance(error, OutOfMemoryError) or not is_about_memory:
                     raise
                 self.reporter.report.failed_allocations += 1
                 release_tensors(cause := error)
-                if plan is None or not is_recoverable(error):
+                if plan is None or not (is_suspect or is_recoverable(error)):
                     self.stop(error)
                 failed.append(plan)
                 self._history.note_failure(self.executor_for(batch), plan, batch, self._budget())
@@ -153,6 +171,8 @@ class GuardedStep:
             # A discarded model holds its memory until Python's collector gets round to it.
             now = replace(now, budget=self._budget())
         plan = next_plan(now)
+        if cause and not is_recoverable(cause) and not is_only_smaller(plan, now):
+            raise cause  # Smaller batches have not helped, so memory was hardly the reason.
         if isinstance(plan, Stop):
             self.stop(cause, plan)
         return plan, now

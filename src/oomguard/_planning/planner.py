@@ -32,6 +32,11 @@ def next_plan(now: Situation) -> Plan | Stop:
     return next((plan for plan in plans if plan and plan not in now.failed), None) or stop_for(now)
 
 
+def is_only_smaller(plan: Plan | Stop, now: Situation) -> bool:
+    """Whether `plan` just has smaller micro-batches, which is worth trying on a mere suspicion."""
+    return isinstance(plan, Plan) and plan == now.plan(plan.micro_batch_size)
+
+
 def why_it_does_not_fit(now: Situation) -> str:
     """Says why no exact plan is left, as a clause."""
     if not now.sizes:

@@ -1,0 +1,57 @@
+"""Errors that arrive late, or that do not say that memory was their cause."""
+
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support.jobs import BATCH, REACTIVE, TIGHT_MIB, Job, classifier, layers
+
+CUDNN = "Failed to call DoRnnForward with model config: [rnn_mode, rnn_input_mode]: 2, 0"
+
+
+def failing_above(most, attempts):
+    """A job that fails as cuDNN's LSTM does, on more than `most` samples."""
+
+    def checked(x):
+        if tf.executing_eagerly():
+            attempts.append(len(x))
+            if len(x) > most:
+                raise tf.errors.InternalError(None, None, CUDNN)
+        return x
+
+    layer = layers.Lambda(checked, output_shape=lambda shape: shape)
+    return Job(lambda: classifier(middle=layer, run_eagerly=True), options={"epochs": 1})
+
+
+def test_a_cudnn_error_is_met_with_micro_batches():
+    job = failing_above(BATCH // 3, [])
+    with pytest.raises(tf.errors.InternalError, match="DoRnnForward"):
+        job.plain()
+    run = job.guarded()
+
+    job.assert_same(run, failing_above(BATCH, []).plain())
+    assert run.report.micro_batch_size <= BATCH // 3
+
+
+def test_the_error_passes_through_if_no_size_helps():
+    attempts = []
+    with pytest.raises(tf.errors.InternalError, match="DoRnnForward"):
+        failing_above(1, attempts).guarded(oomguard.Policy(min_batch_size=3))
+
+    assert attempts[0] == BATCH and attempts[-1] <= 4
+
+
+@pytest.mark.slow
+def test_recovers_under_asynchronous_execution(pool):
+    job = Job(options={"epochs": 1})
+    reference = job.plain()
+    with pool.leaving(TIGHT_MIB):
+        tf.config.experimental.set_synchronous_execution(False)
+        try:
+            run = job.guarded(REACTIVE)
+            assert not tf.config.experimental.get_synchronous_execution()
+        finally:
+            tf.config.experimental.set_synchronous_execution(True)
+
+    job.assert_same(run, reference)
+    assert run.report.failed_allocations >= 1
