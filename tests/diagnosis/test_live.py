@@ -1,5 +1,7 @@
 """Real failures, where what was running and how memory has moved say more than the tensor does."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +11,12 @@ from tests.support.jobs import Job, codes, keras, layers, on_batch
 from tests.support.memory import MIB, POOL_MIB
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage():
+    """An earlier error's traceback holds its tensors, which would count as in use at the start."""
+    gc.collect()
 
 
 def dense(width, optimizer=None):
@@ -36,8 +44,8 @@ def test_a_histogram_is_blamed_on_its_callback(fit, pool, tmp_path):
     assert "histogram_freq=0" in diagnosis.remedies[0]
 
 
-def test_models_that_are_loaded_and_kept_are_a_leak(tmp_path):
-    dense(4096).save(tmp_path / "model.keras")
+def test_models_that_are_loaded_and_kept_are_a_leak(pool, tmp_path):
+    dense(3500).save(tmp_path / "model.keras")
     keras.backend.clear_session()
     kept = []
 
@@ -45,7 +53,8 @@ def test_models_that_are_loaded_and_kept_are_a_leak(tmp_path):
         while True:
             kept.append(keras.models.load_model(tmp_path / "model.keras"))
 
-    diagnosis = explained(load_for_ever)
+    with pool.leaving(420):
+        diagnosis = explained(load_for_ever)
     assert diagnosis.cause == "leak"
     assert int(diagnosis.evidence[0].partition(" models are alive")[0]) >= len(kept) > 3
     assert "clear_session" in diagnosis.remedies[0]
@@ -80,7 +89,7 @@ def test_a_shuffle_buffer_is_not_called_activations(pool):
     def sample(n):
         return tf.fill((2**18,), tf.cast(n, tf.float32))
 
-    data = tf.data.Dataset.range(1000).map(sample).shuffle(1000)
+    data = tf.data.Dataset.range(30).map(sample).shuffle(30)
     data = data.map(lambda wide: (wide[:4], wide[:4])).batch(2)
     model = dense(4, "sgd")
     with pool.leaving(20):

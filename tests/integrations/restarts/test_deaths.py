@@ -10,17 +10,27 @@ import pytest
 
 from tests.integrations.restarts import script
 from tests.support.isolation import python
-from tests.support.jobs import GUARD_KEYS, distance
+from tests.support.jobs import GUARD_KEYS, KERAS3, distance, only_keras3
 
 pytestmark = pytest.mark.slow
 
+CAP_MIB = 64
 SEEDS = range(int(os.environ.get("OOMGUARD_TESTS_SEEDS", "1")))
 
 
 def run(folder, accidents, *options):
     folder.mkdir()
     (folder / "accidents.json").write_text(json.dumps(accidents))
-    command = ["-m", "oomguard", "run", *options, script.__file__, folder]
+    command = [
+        "-m",
+        "oomguard",
+        "run",
+        "--memory-limit",
+        f"{CAP_MIB}MiB",
+        *options,
+        script.__file__,
+        folder,
+    ]
     done = python(*command, cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""})
     return done, (folder / "begun").read_text().split()
 
@@ -50,16 +60,13 @@ def reference(tmp_path_factory):
 def test_a_run_that_is_killed_at_any_moment_is_the_run_asked_for(seed, reference, tmp_path):
     draw = random.Random(seed)
     first, second = draw.sample(range(2, 8), 2)
-    accidents = sorted(
-        [
-            ["kill", 1, first, draw.randrange(script.BATCHES)],
-            ["backup", 1, second, draw.randrange(4)],
-        ],
-        key=lambda accident: accident[2],
-    )
-    accidents.append(["host", 2, 1, None])
+    accidents = [["backup", 1, first, draw.randrange(4)]]
+    if KERAS3:  # Each start takes seconds, and these do not depend on the version of Keras.
+        accidents += [["kill", 1, second, draw.randrange(script.BATCHES)], ["host", 2, 1, None]]
+        accidents.append(["device", 2, 4, CAP_MIB])
+    accidents.sort(key=lambda accident: accident[1:3])
 
-    done, begun = run(tmp_path / "run", accidents, "--restarts", "3")
+    done, begun = run(tmp_path / "run", accidents, "--restarts", len(accidents))
 
     assert done.returncode == 0, done.stderr[-4000:]
     result, (expected, initial) = json.loads(done.stdout), reference
@@ -71,24 +78,15 @@ def test_a_run_that_is_killed_at_any_moment_is_the_run_asked_for(seed, reference
     assert table(result["rows"]) == [pytest.approx(row, 1e-4) for row in table(expected["rows"])]
     assert (result["updates"], result["best"]) == (expected["updates"], expected["best"])
     assert result["caveats"] == []
-    # Early stopping ends the first fit. Only a kill costs an epoch: the leak was seen coming.
+    # Early stopping ends the first fit. The leak costs no epoch, as it was seen coming.
     once = [f"{fit}.{n + 1}" for fit, epochs in ((1, 7), (2, 4)) for n in range(epochs)]
-    assert begun == sorted([*once, f"1.{first}", f"1.{second}"])
-    assert done.stderr.count("The script stopped itself") == 1
+    lost = [f"{fit}.{epoch}" for kind, fit, epoch, _ in accidents if kind != "host"]
+    assert begun == sorted(once + lost)
+    assert done.stderr.count("stopped itself") == done.stderr.count("a tighter plan") == KERAS3
     assert not (tmp_path / "run" / ".oomguard-backups").exists()
 
 
-@pytest.mark.skipif(not hasattr(script.keras, "ops"), reason="the same for every Keras")
-def test_a_failed_allocation_that_ends_the_script_is_survived(reference, tmp_path):
-    accidents, cap = [["device", 2, 3, 64]], ("--memory-limit", "64MiB")
-    control, _ = run(tmp_path / "control", accidents, *cap)
-    assert control.returncode == 1 and "OutOfMemoryError" in control.stderr
-
-    done, begun = run(tmp_path / "run", accidents, *cap, "--restarts", "1")
-
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert "died in epoch 3 of fit 2. Restart 1 of 1, with a tighter plan" in done.stderr
-    expected, initial = reference
-    weights = np.array(json.loads(done.stdout)["weights"])
-    assert distance(weights, expected["weights"], initial) < 1e-3
-    assert begun[-4:] == ["2.2", "2.3", "2.3", "2.4"]
+@only_keras3
+def test_without_restarts_the_failed_allocation_ends_the_run(tmp_path):
+    done, _ = run(tmp_path / "run", [["device", 1, 1, CAP_MIB]])
+    assert done.returncode == 1 and "ResourceExhaustedError" in done.stderr
