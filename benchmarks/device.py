@@ -39,8 +39,8 @@ class Device:
         return measure().peak - before
 
     @contextmanager
-    def leaving(self, size):
-        ballast = fill(lambda: measure().available, int(size))
+    def leaving(self, size, **options):
+        ballast = fill(lambda: measure().available, int(size), **options)
         try:
             yield
         finally:

@@ -24,6 +24,14 @@ def test_the_demo_fails_plain_and_learns_guarded():
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
 
 
+def test_batch_norm_fails_plain_and_ends_at_the_uncapped_weights():
+    output = output_of("keras/batch_norm.py")
+
+    assert "recomputing activations" in output
+    assert re.search(r"report: exact, .* failed allocations: 0", output)
+    assert float(output.split()[-1]) < 1e-3
+
+
 @pytest.mark.parametrize("example", ["custom_loop/regression.py", "distributed/mirrored.py"])
 def test_example_splits_and_learns(example):
     output = output_of(example)

@@ -22,11 +22,11 @@ def take(size):
     return tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32)
 
 
-def fill(free, leaving, for_data=0):
+def fill(free, leaving, for_data=0, crumbs=CRUMBS, blocks=16):
     """Returns tensors that take the `free()` bytes, but for one block and some crumbs.
 
     Without a GPU, the input pipeline shares the pool, and fails if the step takes that block
-    first. `for_data` leaves it a second one.
+    first. `for_data` leaves it a second one. The free memory may be in about so many `blocks`.
     """
     gc.collect()
     # TensorFlow crashes if a scalar cannot be allocated, so leave holes too small for the rest.
@@ -46,8 +46,8 @@ def fill(free, leaving, for_data=0):
         spared.append(block(for_data))
         held.append(block(leaving))  # Keeps the two apart.
     spared.append(block(leaving))
-    while (left := free()) > CRUMBS:
-        held.append(take(left // 16))
+    while (left := free()) > crumbs:
+        held.append(take(left // blocks))
     return held
 
 

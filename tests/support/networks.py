@@ -75,9 +75,9 @@ def network(body, *arguments, kind=keras.Model, length=LENGTH, **options):
 
 
 def stateful(**options):
-    """Takes batches of 64 series of length 32."""
-    x = inputs = keras.Input((32, 4), batch_size=64)
-    for _ in range(5):
+    """Takes batches of 64 series of length 96."""
+    x = inputs = keras.Input((96, 4), batch_size=64)
+    for _ in range(6):
         x = layers.SimpleRNN(2 * WIDTH, stateful=True, return_sequences=True)(x)
     outputs = layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x))
     return compiled(keras.Model(inputs, outputs), keras.optimizers.SGD(0.01), **options)

@@ -1,0 +1,199 @@
+"""Time against memory: oomguard's recomputation, `tf.recompute_grad` by hand, and `RematScope`.
+
+python -m benchmarks.recompute [--xla] [--rounds N] [MODEL ...]
+python -m benchmarks.recompute --planning
+
+oomguard runs under a real cap, which leaves it the gradients' memory and a share of the rest of the
+plain step's peak. The others run with memory to spare. All arms take turns in one process.
+"""
+
+import argparse
+import gc
+import logging
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
+
+# isort: split
+
+import numpy as np
+import tensorflow as tf
+
+import oomguard
+from benchmarks.large_models import JOBS, resnet
+from benchmarks.models import keras
+from benchmarks.timing import row, table
+from oomguard._devices.memory import measure, reset_peak
+from oomguard._execution.recompute.recomputation import Recomputation
+from oomguard._footprint.peak import StepMemory
+
+# The share of the activations' memory, and whether checkpoints may go to the host.
+CAPS = ((2 / 3, False), (1 / 2, False), (1 / 3, True))
+TRANSFORMER_CAPS = ((1 / 2, False), (1 / 3, False), (1 / 5, False))
+
+
+def directly(block, x):
+    return block(x, training=True)
+
+
+def by_hand(blocks):
+    def call(block, x):
+        if not any(block is wrapped for wrapped in blocks):
+            return directly(block, x)
+        return tf.recompute_grad(lambda x: directly(block, x))(x)
+
+    return call
+
+
+def gradients_of(network, call, x, y):
+    with tf.GradientTape() as tape:
+        logits = network.forward(x, call)
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
+    return tape.gradient(loss, network.weights)
+
+
+def built(job):
+    network = job.build()
+    network.forward(tf.constant(job.data()[0][:1]), directly)
+    return network
+
+
+@dataclass
+class Arm:
+    """One way to run the step. `cap` is the free memory that it gets, in bytes."""
+
+    name: str
+    step: object
+    cap: float | None = None
+    peaks: list = field(default_factory=list)
+    seconds: list = field(default_factory=list)
+
+    def run(self, device, batch):
+        # The other arms' weights and constants have cut the free memory into many blocks.
+        with device.leaving(self.cap, crumbs=4 * MIB, blocks=512) if self.cap else nullcontext():
+            gc.collect()
+            before = measure().in_use
+            reset_peak()
+            processor, wall = time.process_time(), time.perf_counter()
+            self.step(*batch)
+            self.seconds.append((time.process_time() - processor, time.perf_counter() - wall))
+            self.peaks.append(measure().peak - before)
+
+
+def arm(name, network, call, xla, cap=None, offload=False):
+    optimizer = keras.optimizers.SGD(1e-4)
+    optimizer.build(network.weights)
+
+    def step(x, y):
+        gradients = gradients_of(network, call, x, y)
+        optimizer.apply_gradients(zip(gradients, network.weights, strict=True))
+
+    if cap is None:
+        return Arm(name, tf.function(step, autograph=False, jit_compile=xla))
+    policy = oomguard.Policy(offload=offload, require_exact=True)
+    return Arm(name, oomguard.step(optimizer, policy=policy, jit_compile=xla)(step), cap)
+
+
+def rivals(job, network, xla):
+    blocks = network.blocks
+    yield arm("`tf.recompute_grad`, first half", network, by_hand(blocks[: len(blocks) // 2]), xla)
+    yield arm("`tf.recompute_grad`, every block", network, by_hand(blocks), xla)
+    for mode in ("activations", "full") if hasattr(keras, "RematScope") else ():
+        with keras.RematScope(mode=mode):
+            scoped = built(job)
+        yield arm(f"`RematScope`, {mode}", scoped, directly, xla)
+
+
+def compare(device, name, xla, rounds):
+    job = JOBS[name]
+    network, batch = built(job), [tf.constant(part) for part in job.data()]
+    gradients = sum(weight.numpy().nbytes for weight in network.weights)
+    plain = arm("Plain", network, directly, xla)
+    for _ in range(3):
+        plain.run(device, batch)
+    activations = np.median(plain.peaks) - gradients
+
+    arms = [
+        arm(
+            f"oomguard, capped at {share:.2f}{', host allowed' * offload}",
+            *(network, directly, xla, gradients + activations * share, offload),
+        )
+        for share, offload in (TRANSFORMER_CAPS if name == "transformer" else CAPS)
+    ]
+    running, refusals = [plain], []
+    for other in (*arms, *rivals(job, network, xla)):
+        try:
+            other.run(device, batch)
+            running.append(other)
+        except (oomguard.OutOfMemoryError, ValueError, TypeError) as error:
+            refusals.append((other.name, "", "", "", f"raises `{type(error).__name__}`"))
+    for _ in range(rounds):
+        for each in running:
+            each.run(device, batch)
+
+    title = (
+        f"{name}: {activations / MIB:.0f} MiB of activations, {gradients / MIB:.0f} of gradients"
+    )
+    table(title, "Arm", "Activations' peak", "Processor time", "Wall time", "Notes")
+    for other in running[1:]:
+        share = (max(other.peaks[1:]) - gradients) / activations
+        ratios = np.median(np.divide(other.seconds[-rounds:], plain.seconds[-rounds:]), axis=0)
+        row(other.name, f"{share:.2f}", *(f"{ratio:.2f}" for ratio in ratios), notes_on(other))
+    for refusal in refusals:
+        row(*refusal)
+
+
+def notes_on(arm):
+    if arm.cap is None:
+        return ""
+    report = arm.step.report
+    schedule = report.plan.recompute
+    expected = f"expected {schedule.slowdown:.2f}; " if schedule else ""
+    host = f"{schedule.host_bytes / MIB:.0f} MiB on the host; " if schedule else ""
+    return f"{expected}{host}failed allocations: {report.failed_allocations}"
+
+
+def planning():
+    columns = "Operations", "Trace", "Estimate", "Schedule", "Trace the stages"
+    table("Processor seconds, for half the memory", "Model", *columns)
+    for depth in (50, 152):
+        row(f"ResNet{depth}", *_planning_steps(resnet(depth)))
+
+
+def _planning_steps(job):
+    network, batch = built(job), job.data()
+    specs = [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in batch]
+    shapes, times = [part.shape for part in batch], [time.process_time()]
+
+    def timed(result):
+        times.append(time.process_time())
+        return result
+
+    step = tf.function(lambda x, y: gradients_of(network, directly, x, y), autograph=False)
+    function = timed(step.get_concrete_function(*specs))
+    memory = StepMemory(function, jit_compile=False)
+    peak, recomputation = timed(memory.peak(shapes)), Recomputation(function, memory)
+    timed(recomputation.staged(timed(recomputation.scheduler(shapes).cheapest(peak // 2))))
+    return len(memory.program.nodes), *(f"{seconds:.1f}" for seconds in np.diff(times))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(JOBS))
+    parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps for each arm")
+    parser.add_argument("--planning", action="store_true", help="time the planning instead")
+    options = parser.parse_args()
+    logging.getLogger("oomguard").setLevel(logging.CRITICAL)
+    device = Device()
+    print(device)
+    if options.planning:
+        planning()
+    for name in () if options.planning else options.names or JOBS:
+        compare(device, name, options.xla, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
