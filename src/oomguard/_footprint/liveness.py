@@ -53,6 +53,9 @@ class Timeline:
 
     def bytes_of(self, tensor: Tensor) -> int:
         """Returns what `tensor` takes if it shares with no other. For a list, that is its items."""
+        if tensor.is_container and tensor.consumers:
+            # A loop's lists share their items, and each one alone keeps them all alive.
+            return sum(buffer.size for buffer in self._held[tensor])
         is_read = tensor.producer and tensor.producer.op in kernels.VARIABLE_READS
         if tensor.is_container or (is_read and not self.sized.program.compiled):
             return sum(buffer.size for buffer in self._held[tensor] if buffer.tensor is tensor)

@@ -146,6 +146,7 @@ def two_batches():
 
 # Keras 2 draws its dropout masks in a way that XLA does not let a seed repeat.
 REPEATABLE = networks.residual if KERAS3 else deep
+one_long_series = partial(series, 1, 8192, samples=1)
 recurrent = partial(series, 64, length=96, samples=128)
 
 JOBS = {
@@ -154,7 +155,7 @@ JOBS = {
     "application": Job(application, images),
     "two-updates": Job(partial(network, deep, kind=Alternating, metrics=None), series),
     "second-derivative": Job(
-        partial(network, networks.tower, kind=Penalised, metrics=None), two_batches
+        partial(network, deep, kind=Penalised, metrics=None), two_batches
     ),
     "branch-and-loop": Job(partial(network, lambda x: deep(Branching()(deep(x)))), series),
     "float16": Job(partial(mixed, "mixed_float16"), series),
@@ -186,7 +187,7 @@ def test_the_result_is_that_of_plain_keras(pool, name):
     assert run.report.failed_allocations == 0
 
 
-def test_checkpoints_stay_within_what_the_hosts_cgroup_can_spare(pool, tmp_path, monkeypatch):
+def test_checkpoints_go_to_the_host_only_if_its_cgroup_has_the_room(pool, tmp_path, monkeypatch):
     group = tmp_path / "sys/fs/cgroup"
     files = {
         tmp_path / "proc/self/cgroup": "0::/",
@@ -198,18 +199,17 @@ def test_checkpoints_stay_within_what_the_hosts_cgroup_can_spare(pool, tmp_path,
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(str(content))
     monkeypatch.setattr(slots, "host_memory", partial(host_memory, tmp_path))
-    job = Job(partial(network, deep), two_batches)
-    reference, peak = plain_run_and_peak(job)
+    job = Job(partial(network, partial(networks.tower, depth=24), length=8192), one_long_series)
+    reference, data = job.plain(), job.data()
+    mib = oomguard.estimate(job.model(), data["x"], data["y"], 1).exact_peak / 0.85 / memory.MIB
+    with pool.leaving(mib, for_data=1):
+        run = job.guarded()
+    (group / "memory.current").write_text(str(1023 * memory.MIB))
+    with pool.leaving(mib, for_data=1), pytest.raises(oomguard.OutOfMemoryError):
+        job.guarded()
 
-    def host_bytes():
-        with pool.leaving(peak * 0.33, for_data=1):
-            run = job.guarded()
-        assert_recomputed_exactly(job, run, reference)
-        return run.report.plan.recompute.host_bytes
-
-    with_plenty = host_bytes()
-    (group / "memory.current").write_text(str(1024 * memory.MIB - with_plenty))
-    assert with_plenty > 0 and host_bytes() <= with_plenty / 2
+    assert_recomputed_exactly(job, run, reference)
+    assert run.report.plan.recompute.host_bytes > memory.MIB
 
 
 def test_a_builder_keeps_its_images_where_recomputation_fits_them(pool):
