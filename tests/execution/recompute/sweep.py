@@ -154,9 +154,7 @@ JOBS = {
     "subclassed": Job(lambda: compiled(Subclassed()), series),
     "application": Job(application, images),
     "two-updates": Job(partial(network, deep, kind=Alternating, metrics=None), series),
-    "second-derivative": Job(
-        partial(network, deep, kind=Penalised, metrics=None), two_batches
-    ),
+    "second-derivative": Job(partial(network, deep, kind=Penalised, metrics=None), two_batches),
     "branch-and-loop": Job(partial(network, lambda x: deep(Branching()(deep(x)))), series),
     "float16": Job(partial(mixed, "mixed_float16"), series),
     "bfloat16": Job(partial(mixed, "mixed_bfloat16"), series),
@@ -205,11 +203,12 @@ def test_checkpoints_go_to_the_host_only_if_its_cgroup_has_the_room(pool, tmp_pa
     with pool.leaving(mib, for_data=1):
         run = job.guarded()
     (group / "memory.current").write_text(str(1023 * memory.MIB))
-    with pool.leaving(mib, for_data=1), pytest.raises(oomguard.OutOfMemoryError):
-        job.guarded()
+    with pool.leaving(mib, for_data=1):
+        crowded = job.guarded()
 
     assert_recomputed_exactly(job, run, reference)
     assert run.report.plan.recompute.host_bytes > memory.MIB
+    assert crowded.report.plan.recompute.host_bytes == 0
 
 
 def test_a_builder_keeps_its_images_where_recomputation_fits_them(pool):
