@@ -7,7 +7,7 @@ UV := .venv/uv/bin/uv
 KERAS3 := .venv/keras3/bin
 KERAS2 := .venv/keras2/bin
 
-.PHONY: demo test test-quick test-recompute test-horovod lint bench clean
+.PHONY: demo test test-quick test-recompute test-sweeps test-horovod lint bench clean
 
 demo: .venv/keras3/ready
 	$(KERAS3)/python examples/keras/digits.py
@@ -24,6 +24,10 @@ test-recompute: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/pytest -q -n 4 tests/execution/recompute/sweep.py
 	$(KERAS2)/pytest -q -n 4 tests/execution/recompute/sweep.py
 
+test-sweeps: .venv/keras3/ready .venv/keras2/ready
+	$(KERAS3)/pytest -q -n 4 --sweep
+	$(KERAS2)/pytest -q -n 4 --sweep
+
 lint: .venv/keras3/ready
 	$(KERAS3)/ruff check .
 	$(KERAS3)/ruff format --check .
@@ -37,6 +41,7 @@ bench: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/python -m benchmarks.tiling
 	$(KERAS2)/python -m benchmarks.language_model
 	$(KERAS3)/python -m benchmarks.recompute
+	$(KERAS3)/python -m benchmarks.two_pass
 	$(KERAS3)/python -m benchmarks.backups
 
 # Horovod is built from source, against the TensorFlow beside it. That needs CMake and C++.

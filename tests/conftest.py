@@ -19,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail tests/gpu instead of skipping it"
     )
+    parser.addoption("--sweep", action="store_true", help="run only the tests marked `sweep`")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--sweep")
+    items[:] = [item for item in items if bool(item.get_closest_marker("sweep")) == wanted]
 
 
 @pytest.fixture(scope="session")

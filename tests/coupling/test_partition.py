@@ -1,0 +1,153 @@
+"""Where the analysis cuts a step: how many passes it takes, and what it keeps for the batch."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.passes import Passes
+from oomguard._execution.step import Step
+from oomguard._execution.traces import traces_for
+from tests.support import losses
+from tests.support.jobs import keras, layers, only_keras2, only_keras3
+from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
+
+WIDE = SAMPLES * 512 * 4  # The bytes of the widest layer.
+
+
+def narrow(inputs):
+    return layers.Dense(8)(layers.Dense(512, "tanh")(inputs))
+
+
+def through(function):
+    return lambda x: layers.Dense(8)(layers.Lambda(function, output_shape=(8,))(narrow(x)))
+
+
+def tokens():
+    """The first micro-batch is all padding."""
+    x = np.random.default_rng(0).integers(1, 30, (SAMPLES, 6), "int32")
+    return x * (np.arange(6) < np.linspace(-3, 6, SAMPLES)[:, None])
+
+
+def attending(x):
+    h = layers.Dense(16)(layers.Reshape((2, 2))(x))
+    h = layers.LayerNormalization()(h + layers.MultiHeadAttention(2, 8)(h, h, use_causal_mask=True))
+    return narrow(layers.GlobalAveragePooling1D()(h))
+
+
+@pytest.mark.parametrize(
+    ("body", "passes"),
+    [
+        (attending, 1),
+        (through(lambda h: h - tf.reduce_mean(h, 0)), 2),
+        (through(lambda h: h / tf.reduce_max(h)), 2),
+        (lambda x: layers.Attention()([narrow(x)] * 2), 2),
+        (layers.Dense(8, activity_regularizer=keras.regularizers.OrthogonalRegularizer()), 2),
+    ],
+    ids=["transformer", "centred", "maximum", "attention-on-a-matrix", "orthogonal"],
+)
+def test_only_what_joins_samples_is_kept_for_the_batch(body, passes):
+    partition, _ = checked_partition(model_of((4,), body), growing(4), growing(8))
+
+    assert partition.model_passes == passes
+    assert partition.stage_bytes < WIDE / 4
+
+
+@pytest.mark.parametrize("loss", losses.OF_TOKENS)
+def test_a_mean_over_labelled_tokens_takes_one_pass_and_joins_no_logits(loss):
+    model = model_of(
+        (None,), lambda x: layers.Dense(512)(layers.Embedding(30, 8)(x)), loss, "int32"
+    )
+    partition, _ = checked_partition(model, tokens(), np.where(tokens(), tokens(), losses.IGNORED))
+
+    assert partition.model_passes == 1
+    assert partition.stage_bytes < WIDE / 4
+
+
+def test_a_masked_recurrent_layer_and_its_metric_take_one_pass():
+    def body(x):
+        states = layers.GRU(64, return_sequences=True)(layers.Embedding(30, 8, mask_zero=True)(x))
+        return layers.Dense(3, "softmax")(states)
+
+    model = model_of(
+        (None,), body, "sparse_categorical_crossentropy", "int32", metrics=["accuracy"]
+    )
+    partition, _ = checked_partition(model, tokens(), tokens() % 3)
+
+    assert partition.model_passes == 1
+    assert partition.stage_bytes < WIDE / 4
+
+
+def test_batch_norm_is_named_and_keeps_its_activations_whole():
+    def body(x):
+        return layers.Dense(8)(layers.BatchNormalization(name="norm")(layers.Dense(512)(x)))
+
+    partition, _ = checked_partition(model_of((4,), body), growing(4), growing(8))
+
+    assert partition.stage_bytes > WIDE
+    assert "/norm" in partition.meeting.name
+
+
+def test_broadcasting_labels_against_predictions_is_noticed_and_a_pairwise_loss_is_not():
+    mistaken = model_of((4,), lambda x: layers.Reshape((1, 8))(narrow(x)))
+    pairwise = model_of((4,), narrow, losses.batch_hard_triplet)
+
+    assert checked_partition(mistaken, growing(4), growing(8))[0].outer_product
+    assert not checked_partition(pairwise, growing(4), growing(8))[0].outer_product
+
+
+def test_an_input_with_a_row_for_each_sample_may_be_a_table():
+    ids, table = keras.Input((), dtype="int32"), keras.Input((4,))
+    rows = layers.Lambda(lambda it: tf.gather(*it), output_shape=(4,))([table, ids])
+    model = keras.Model([ids, table], narrow(rows))
+    model.compile("sgd", "mse")
+    inputs = np.arange(SAMPLES, dtype="int32")[::-1], growing(4)
+
+    assert checked_partition(model, inputs, growing(8))[0].model_passes == 1
+
+
+def test_a_python_function_that_returns_other_rows_than_guessed_is_still_right():
+    def fewer_rows(x):
+        rows = tf.ensure_shape(tf.numpy_function(lambda it: it[:5], [x], x.dtype), [None, 4])
+        return x + tf.reduce_mean(rows, 0)
+
+    model = model_of((4,), lambda x: narrow(layers.Lambda(fewer_rows, output_shape=(4,))(x)))
+
+    assert checked_partition(model, growing(4), growing(8))[1] == []
+
+
+def test_both_passes_draw_the_same_numbers():
+    """The derivative of a norm by its scale is that norm, if they do."""
+    weight, dropout = tf.Variable(1.0), layers.Dropout(0.5)
+
+    def norm_and_gradient(x):
+        with tf.GradientTape() as tape:
+            norm = tf.norm(dropout(weight * x, training=True))
+        return norm, tape.gradient(norm, weight)
+
+    batch = Batch(tf.constant(growing(64)))
+    step = Step(function=norm_and_gradient, name="step", phase="train", device="/CPU:0")
+    passes = Passes(traces_for(step, batch, []).whole)
+    (norm, gradient), (next_norm, _) = (passes(batch, 3).outputs for _ in range(2))
+
+    assert passes.partition(batch).model_passes == 2 and passes.partition(batch).draws_in_parts
+    assert float(gradient) == pytest.approx(float(norm), 1e-5)
+    assert float(next_norm) != pytest.approx(float(norm), 1e-5)
+
+
+@only_keras2
+def test_a_layer_that_takes_the_first_axis_for_time():
+    def body(x):
+        return layers.LSTM(8, time_major=True, return_sequences=True)(layers.Dense(4)(x))
+
+    assert checked_partition(model_of((3, 4), body), growing(3, 4), growing(3, 8))[1] == []
+
+
+@only_keras3
+def test_float8_scales_and_correlations_follow_the_whole_batch():
+    metrics = [keras.metrics.PearsonCorrelation(axis=0)]
+    model = model_of((4,), narrow)
+    model.quantize("float8")
+    model.compile("sgd", "mse", metrics=metrics)
+
+    assert checked_partition(model, growing(4), growing(8))[1] == []

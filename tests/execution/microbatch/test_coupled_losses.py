@@ -1,0 +1,117 @@
+"""Losses that join samples end at the uncapped run's weights, with a batch four times too large."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from tests.support import losses
+from tests.support.jobs import LENGTH, Job, codes, compiled, hidden, keras, layers, sequences
+from tests.support.memory import MIB
+
+BATCH = 256
+
+
+def model_for(loss, xla):
+    inputs = keras.Input((None, 4))
+    if loss in losses.OF_VECTORS:
+        outputs = layers.Dense(8)(layers.GlobalAveragePooling1D()(hidden(inputs)))
+    elif loss in losses.OF_MASKS:
+        outputs = layers.Dense(1)(hidden(inputs))
+    else:  # The logits are what does not fit.
+        outputs = layers.Dense(256)(layers.Dense(8, "tanh")(inputs))
+    model = keras.Model(inputs, outputs)
+    return compiled(model, keras.optimizers.SGD(0.05), loss, metrics=None, jit_compile=xla)
+
+
+def data_for(loss):
+    """Sorted, so that the first micro-batches have small values and no labelled token."""
+    ramp = np.tile(np.linspace(-0.5, 1, BATCH, dtype="float32"), 2)[:, None, None]
+    x = sequences(2 * BATCH)[0] * (1 + ramp)
+    if loss in losses.OF_VECTORS:
+        y = x[:, :2].reshape(-1, 8)
+    elif loss in losses.OF_MASKS:
+        y = (x[..., :1] > 1 - ramp).astype("float32")
+    else:
+        y = np.where(np.arange(LENGTH) < LENGTH * ramp[..., 0], x.argmax(-1), losses.IGNORED)
+    return {"x": x, "y": y, "batch_size": BATCH, "shuffle": False, "epochs": 1}
+
+
+def job_for(loss, xla=False):
+    return Job(partial(model_for, loss, xla), partial(data_for, loss))
+
+
+def cases():
+    quick = (losses.dice, False), (losses.simclr, True), (losses.selected_tokens, False)
+    for loss in losses.OF_MASKS + losses.OF_VECTORS + losses.OF_TOKENS:
+        for xla in (False, True):
+            marks = () if (loss, xla) in quick else pytest.mark.sweep
+            yield pytest.param(loss, xla, id=loss.__name__ + "-xla" * xla, marks=marks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loss", "xla"), list(cases()))
+def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
+    job, before = job_for(loss, xla), pool.in_use()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    reference = job.plain()
+    quarter = (tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 4 / MIB
+    with pool.leaving(quarter, for_data=1):
+        job.assert_plain_fails()
+    with pool.leaving(quarter, for_data=1):
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.exact, run.report.caveats
+    assert run.report.micro_batch_size <= BATCH / 3
+    assert run.report.plan.two_pass == (loss not in losses.OF_TOKENS)
+
+
+def test_evaluate_logs_the_whole_batchs_loss(pool):
+    job, guard = job_for(losses.info_nce), oomguard.OOMGuard()
+    model, data = job.model(), job.data()
+    expected = model.evaluate(data["x"], data["y"], BATCH, 0)
+    with pool.leaving(8, for_data=1):
+        loss = oomguard.evaluate(model, data["x"], data["y"], BATCH, 0, callbacks=[guard])
+
+    assert loss == pytest.approx(expected, 1e-5)
+    assert guard.report.exact and guard.report.micro_batch_size < BATCH
+
+
+def test_labels_that_broadcast_against_every_prediction_get_a_warning(pool):
+    def build():
+        inputs = keras.Input((None, 4))
+        pooled = layers.GlobalAveragePooling1D(keepdims=True)(hidden(inputs))
+        return compiled(keras.Model(inputs, layers.Dense(2)(pooled)), loss="mse", metrics=None)
+
+    job = Job(build, lambda: (data := data_for(losses.rmse)) | {"y": data["y"][:, :2]})
+    with pool.leaving(12, for_data=1):
+        run = job.guarded()
+
+    job.assert_same(run, job.plain())
+    assert run.report.exact and "outer-product" in codes(run.report.events)
+
+
+def test_a_float16_overflow_of_the_whole_batch_skips_the_update(pool):
+    """Each sample's gradient is within float16's range, and so is each micro-batch's sum."""
+
+    def build():
+        inputs = keras.Input((None, 4))
+        wide = layers.Dense(256, "tanh", dtype="mixed_float16")(inputs)
+        pooled = layers.GlobalAveragePooling1D(dtype="mixed_float16")(wide)
+        outputs = layers.Dense(1, dtype="mixed_float16")(pooled)
+        optimizer = keras.mixed_precision.LossScaleOptimizer(
+            keras.optimizers.SGD(), initial_scale=1.2e5
+        )
+        model = keras.Model(inputs, layers.Rescaling(1.0, dtype="float32")(outputs))
+        return compiled(model, optimizer, lambda _, it: tf.reduce_mean(it), metrics=None)
+
+    job = Job(build, partial(data_for, losses.rmse), {"steps_per_epoch": 1})
+    with pool.leaving(6, for_data=1):
+        run = job.guarded()
+
+    assert run.report.micro_batch_size <= BATCH / 2
+    np.testing.assert_array_equal(job.plain().weights, job.initial_weights())
+    np.testing.assert_array_equal(run.weights, job.initial_weights())

@@ -1,0 +1,72 @@
+"""Running one step whole and by its partition, with no planner and no cap in between."""
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._compat.keras.models import optimizers_of, uses_autograph
+from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.splitter import Splitter
+from oomguard._execution.rollback import Snapshot
+from oomguard._execution.step import Step
+from oomguard._execution.traces import traces_for
+from tests.support.jobs import keras
+
+SAMPLES = 13
+
+
+def growing(*shape, seed=0):
+    """Rows that grow in scale, so that no micro-batch is like the batch."""
+    scales = np.linspace(0.5, 2, SAMPLES).reshape(-1, *[1] * len(shape))
+    return (np.random.default_rng(seed).normal(size=(SAMPLES, *shape)) * scales).astype("float32")
+
+
+def model_of(shape, body, loss="mse", dtype=None, **options):
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input(shape, dtype=dtype)
+    model = keras.Model(inputs, body(inputs))
+    model.compile(keras.optimizers.SGD(0.1), loss, **options)
+    return model
+
+
+def checked_partition(model, *data, count=3, xla=False):
+    """Returns the partition of a training step, and its caveats.
+
+    With no caveat, the gradients, the logs and all the state must be the whole batch's.
+    """
+    step = Step(
+        function=model.train_step,
+        name="train_step",
+        phase="train",
+        optimizers=optimizers_of(model),
+        jit_compile=xla,
+        autograph=uses_autograph(model),
+        device="/CPU:0",
+    )
+    batch = Batch(
+        tf.nest.map_structure(lambda it: it if tf.is_tensor(it) else tf.constant(it), data)
+    )
+    traces = traces_for(step, batch, [])
+    trace, splitter = traces.whole, Splitter(traces)
+
+    def effects(run):
+        with Snapshot(trace.written).restored():
+            gradients, logs = run()
+            groups = gradients, logs, [variable.read_value() for variable in trace.written]
+            flat = (tf.nest.flatten(group, expand_composites=True) for group in groups)
+            return [[np.asarray(it, "float64") for it in group if it is not None] for group in flat]
+
+    whole, split = (
+        effects(lambda: trace(batch.tensors)),
+        effects(lambda: splitter.passes(batch, count)),
+    )
+    caveats = splitter.caveats(batch, partitioned=True)
+    # A gradient that should be zero is all rounding, so the largest sets the scale for each.
+    scale = max(
+        (np.abs(np.nan_to_num(it)).max(initial=0) for it in whole[0] if it.ndim > 1), default=0
+    )
+    for expected, found, floor in zip(whole, split, (1e-4 * scale, 0, 0), strict=True):
+        assert [it.shape for it in found] == [it.shape for it in expected]
+        for wanted, got in () if caveats else zip(expected, found, strict=True):
+            tolerance = floor + 1e-6 + 1e-4 * np.abs(np.nan_to_num(wanted)).max(initial=0)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
+    return splitter.partition(batch), caveats
