@@ -72,7 +72,14 @@ def memory(device, size, budget):
         report = oomguard.fit(model, data, verbose=0, shuffle=False).report
     error = distance(flat(model.weights), flat(reference.weights), initial)
     times = peak / (budget or peak / 32)
-    row(size, f"{peak / MIB:.0f} MiB", f"{times:.0f}×", report.micro_batch_size, report.exact, f"{error:.0e}")
+    row(
+        size,
+        f"{peak / MIB:.0f} MiB",
+        f"{times:.0f}×",
+        report.micro_batch_size,
+        report.exact,
+        f"{error:.0e}",
+    )
     return peak / 32
 
 
@@ -98,7 +105,9 @@ def analysis_seconds():
 def main():
     logging.getLogger("oomguard").setLevel(logging.CRITICAL)
     print(device := Device())
-    print("\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds()))
+    print(
+        "\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds())
+    )
     table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
     budget = memory(device, 512, None)
     memory(device, 128, budget)

@@ -52,9 +52,9 @@ SPECIAL = {
 }
 # Base classes, cells, wrappers of other frameworks, and what takes no batch of tensors.
 LEFT_OUT = """
-    AbstractRNNCell DenseFeatures FlaxLayer GRUCell InputLayer InputSpec JaxLayer Layer Loss LSTMCell
-    MaxNumBoundingBoxes Mean MeanTensor Metric Reduction Regularizer SimpleRNNCell StackedRNNCells Sum
-    TFSMLayer TorchModuleWrapper Wrapper
+    AbstractRNNCell DenseFeatures FlaxLayer GRUCell InputLayer InputSpec JaxLayer Layer Loss
+    LSTMCell MaxNumBoundingBoxes Mean MeanTensor Metric Reduction Regularizer SimpleRNNCell
+    StackedRNNCells Sum TFSMLayer TorchModuleWrapper Wrapper
 """
 ON_INTEGERS = "CategoryEncoding Embedding HashedCrossing Hashing IntegerLookup ReversibleEmbedding"
 SHAPES = [(6, 6, 3), (6, 3), (3,), (4, 4, 4, 3), (2, 3, 3, 3, 3), (16,), (16, 1)]

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import losses
-from tests.support.jobs import Job, arrays, classifier, hidden, keras, layers
+from tests.support.jobs import Job, arrays, hidden, keras, layers
 from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
 
 WIDTH = 8
