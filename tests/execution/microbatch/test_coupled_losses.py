@@ -7,11 +7,18 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from tests.support import losses
+from tests.support import isolation, losses, memory
 from tests.support.jobs import LENGTH, Job, codes, compiled, hidden, keras, layers, sequences
-from tests.support.memory import MIB
+from tests.support.networks import plain_run_and_peak
 
 BATCH = 256
+PLAIN_XLA = """
+import sys
+from tests.execution.microbatch.test_coupled_losses import job_for, losses, memory
+
+with memory.Pool().leaving(float(sys.argv[2]), for_data=1):
+    job_for(getattr(losses, sys.argv[1]), xla=True).plain()
+"""
 
 
 def model_for(loss, xla):
@@ -44,7 +51,7 @@ def job_for(loss, xla=False):
 
 
 def cases():
-    quick = (losses.dice, False), (losses.simclr, True), (losses.selected_tokens, False)
+    quick = (losses.dice, False), (losses.simclr, False), (losses.selected_tokens, False)
     for loss in losses.OF_MASKS + losses.OF_VECTORS + losses.OF_TOKENS:
         for xla in (False, True):
             marks = () if (loss, xla) in quick else pytest.mark.sweep
@@ -54,12 +61,15 @@ def cases():
 @pytest.mark.slow
 @pytest.mark.parametrize(("loss", "xla"), list(cases()))
 def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
-    job, before = job_for(loss, xla), pool.in_use()
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    reference = job.plain()
-    quarter = (tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 4 / MIB
-    with pool.leaving(quarter, for_data=1):
-        job.assert_plain_fails()
+    job = job_for(loss, xla)
+    reference, peak = plain_run_and_peak(job)
+    quarter = peak / 4
+    if xla:  # Apart, since plain XLA may abort the process after a failed allocation.
+        control = isolation.python("-c", PLAIN_XLA, loss.__name__, quarter, env=memory.CAPPED_CPU)
+        assert control.returncode != 0 and "ran out of memory" in control.stderr
+    else:
+        with pool.leaving(quarter, for_data=1):
+            job.assert_plain_fails()
     with pool.leaving(quarter, for_data=1):
         run = job.guarded()
 
