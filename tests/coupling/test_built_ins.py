@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.jobs import keras, layers
+from tests.support.jobs import KERAS3, keras, layers
 from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
 
 pytestmark = pytest.mark.sweep
@@ -157,6 +157,8 @@ def test_metric(kind):
 @pytest.mark.parametrize("kind", classes_in(keras.regularizers))
 def test_regularizer(kind):
     penalty = kind(0.1)
-    layer = layers.Dense(2, kernel_regularizer=penalty, activity_regularizer=penalty)
+    # Keras 2 cannot apply the orthogonal one to a batch of unknown size.
+    on_outputs = penalty if KERAS3 or "Orthogonal" not in kind.__name__ else None
+    layer = layers.Dense(2, kernel_regularizer=penalty, activity_regularizer=on_outputs)
 
     assert checked_partition(model_of((4,), layer), growing(4), growing(2))[1] == []

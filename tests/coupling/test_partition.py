@@ -42,7 +42,11 @@ def attending(x):
         (through(lambda h: h - tf.reduce_mean(h, 0)), 2),
         (through(lambda h: h / tf.reduce_max(h)), 2),
         (lambda x: layers.Attention()([narrow(x)] * 2), 2),
-        (layers.Dense(8, activity_regularizer=keras.regularizers.OrthogonalRegularizer()), 2),
+        pytest.param(
+            layers.Dense(8, activity_regularizer=keras.regularizers.OrthogonalRegularizer()),
+            2,
+            marks=only_keras3,
+        ),
     ],
     ids=["transformer", "centred", "maximum", "attention-on-a-matrix", "orthogonal"],
 )

@@ -7,10 +7,12 @@ import pytest
 import tensorflow as tf
 
 from tests.support import losses
-from tests.support.jobs import Job, arrays, hidden, keras, layers
+from tests.support.jobs import KERAS3, Job, arrays, hidden, keras, layers
 from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
 
 WIDTH = 8
+# Keras 2 cannot apply the orthogonal one to a batch of unknown size.
+PENALTY = keras.regularizers.OrthogonalRegularizer(1.0) if KERAS3 else "l2"
 
 
 def count(h):
@@ -67,9 +69,7 @@ FUNCTIONS = [
 ]
 LAYERS = [
     lambda h: layers.Dense(WIDTH, "gelu", activity_regularizer="l1")(h),
-    lambda h: layers.Dense(
-        WIDTH, activity_regularizer=keras.regularizers.OrthogonalRegularizer(1.0)
-    )(h),
+    lambda h: layers.Dense(WIDTH, activity_regularizer=PENALTY)(h),
     lambda h: layers.LayerNormalization()(h),
     lambda h: layers.BatchNormalization()(h),
     lambda h: layers.Attention()([h, h]),

@@ -97,6 +97,8 @@ class Rewriter:
             times, over = self._made[kind]
             product = tf.raw_ops.Mul(x=tf.raw_ops.Cast(x=shape, DstT=tf.int64), y=times)
             quotient = tf.raw_ops.FloorDiv(x=product, y=over)
+            if to_batch:  # Scaling up takes an open length below -1.
+                quotient = tf.maximum(quotient, -1)
             self._made[key] = tf.raw_ops.Cast(x=quotient, DstT=shape.dtype)
         return self._made[key]
 
