@@ -23,7 +23,7 @@ from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
 
-IMAGE, BATCH, ROUNDS = (32, 32, 3), 64, 3
+IMAGE, BATCH, ROUNDS = (32, 32, 3), 32, 3
 
 
 def build(xla=False):
@@ -108,12 +108,12 @@ def main():
     print(
         "\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds())
     )
-    table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
-    budget = memory(device, 512, None)
-    memory(device, 128, budget)
     table("With a quarter of the memory", "XLA", "Micro-batch", "Time against the plain step")
     for xla in (False, True):
         speed(device, xla)
+    table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
+    budget = memory(device, 256, None)
+    memory(device, 64, budget)
 
 
 if __name__ == "__main__":
