@@ -59,8 +59,8 @@ def batch_too_large(case: Case) -> Iterator[str]:
         yield 'Run the data source\'s own operations on fewer samples, or under `tf.device("CPU")`.'
         yield "Splitting a batch after it is made will not help."
     elif size == 1 or (not size and clues.shape and clues.shape[0] == 1):
-        if not (case.is_guarded or case.is_graph_mode or case.is_inference):
-            yield "Use `oomguard run` or `oomguard.fit`, which recompute activations to fit."
+        if not (case.is_guarded or case.is_graph_mode):
+            yield from _guards_for_one_sample(case)
         yield f"The batch is already one sample, so make each one cheaper: {_cheaper_samples(case)}"
     elif size:
         yield f"Run fewer than {size} samples at a time."
@@ -80,6 +80,13 @@ def batch_too_large(case: Case) -> Iterator[str]:
             yield f"Or keep the batch: `oomguard run` and `{call}` run it {how}."
         elif not case.facts.is_guarded:
             yield "Or keep the batch: in your own loop, `@oomguard.step` runs it as micro-batches."
+
+
+def _guards_for_one_sample(case: Case) -> Iterator[str]:
+    if not case.is_inference:
+        yield "Use `oomguard run` or `oomguard.fit`, which recompute activations to fit."
+    elif case.has_images:
+        yield "Use `oomguard.predict`, which runs a large image in overlapping tiles."
 
 
 def _cheaper_samples(case: Case) -> str:
