@@ -17,6 +17,7 @@ from tests.support.jobs import (
     flat,
     keras,
     layers,
+    on_batch,
     sequences,
 )
 
@@ -84,21 +85,21 @@ def test_later_calls_make_no_new_plan_and_no_new_trace(pool):
 
 @pytest.mark.parametrize("toggles", [True, False], ids=["toggled", "frozen after one call"])
 def test_a_gan_trains_each_of_its_parts_as_in_plain_keras(toggles):
-    def train(on_batch):
+    def train(train_on_batch):
         keras.utils.set_random_seed(0)
         noise, ones = np.random.default_rng(0).normal(size=(8, 2)), np.ones((8, 1))
         maker = keras.Sequential([keras.Input((2,)), layers.Dense(3)])
         critic = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
         critic.compile("sgd", "mse")
-        on_batch(critic, maker.predict_on_batch(noise), ones)
+        train_on_batch(critic, maker.predict_on_batch(noise), ones)
         critic.trainable = False
         both = keras.Sequential([maker, critic])
         both.compile("sgd", "mse")
         for _ in range(13):  # After ten batches, the guard traces the step for their size.
             critic.trainable = toggles
-            on_batch(critic, maker.predict_on_batch(noise), -ones)
+            train_on_batch(critic, maker.predict_on_batch(noise), -ones)
             critic.trainable = False
-            on_batch(both, noise, ones)
+            train_on_batch(both, noise, ones)
         return flat([*maker.weights, *critic.weights])
 
     np.testing.assert_allclose(train(oomguard.train_on_batch), train(PLAIN[0]), rtol=1e-5)
@@ -112,6 +113,14 @@ def test_threads_can_share_a_model():
 
     np.testing.assert_allclose(np.concatenate(list(rows)), expected, atol=1e-6)
     assert model.predict_function is unguarded
+
+
+def test_a_callback_can_train_on_a_batch_in_the_middle_of_a_guarded_fit():
+    model, (x, y) = Job().model(), sequences(8)
+    replay = on_batch(1, lambda: oomguard.train_on_batch(model, x, y))
+    oomguard.fit(model, x, y, batch_size=2, verbose=0, callbacks=[replay])
+
+    assert int(model.optimizer.iterations.numpy()) == 5
 
 
 def test_a_model_with_its_own_function_runs_unguarded_and_says_so_once():

@@ -1,6 +1,7 @@
 """`oomguard.train_on_batch`, `test_on_batch` and `predict_on_batch`."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,11 +12,13 @@ from oomguard._compat.keras.version import keras_of
 from oomguard._images.scaling import TRAINED_SCALES
 from oomguard._integrations.keras.builder import placed
 from oomguard._integrations.keras.callback import OOMGuard
-from oomguard._integrations.keras.steps import GuardedFunction
+from oomguard._integrations.keras.steps import PHASES, GuardedFunction, why_unguardable
 from oomguard._patching import patched
 from oomguard._policy import Policy, policy_or_default
-from oomguard._report import Report, report_or_new
+from oomguard._report import Report, Reporter, report_or_new
 from oomguard._types import Model
+
+_TOLD_UNGUARDED: weakref.WeakKeyDictionary[Model, set[str]] = weakref.WeakKeyDictionary()
 
 
 def train_on_batch(
@@ -73,16 +76,22 @@ def guarding(
     if not is_model(model):
         raise TypeError(f"`model` should be a Keras model. Received: {model!r}")
     name = f"{mode}_function"
-    if getattr(model, name) is None:
-        getattr(model, f"make_{name}")()
+    if reason := why_unguardable(model, mode):
+        if mode not in (told := _TOLD_UNGUARDED.setdefault(model, set())):
+            told.add(mode)
+            Reporter(report_or_new(report), PHASES[mode]).event("unguarded", reason=reason)
+        yield
+        return
+    getattr(model, f"make_{name}")()
     # Kept with Keras' own function, so that it goes when the model is compiled again.
     function = getattr(model, name)
     calls = function if isinstance(function, _Calls) else vars(function).get("_oomguard_calls")
     calls = calls or vars(function).setdefault("_oomguard_calls", _Calls(model, mode))
     with calls.lock:
-        if getattr(model, name) is calls or not calls.prepare(policy_or_default(policy), report):
+        if getattr(model, name) is calls:
             yield
             return
+        calls.prepare(policy_or_default(policy), report)
         with patched(model, name, calls), placed(model), single_batches_on_host(keras_of(model)):
             yield
 
@@ -100,8 +109,8 @@ class _Calls:
         self._function: GuardedFunction | None = None
         self.lock = threading.RLock()
 
-    def prepare(self, policy: Policy, report: Report | None) -> bool:
-        """Begins a new run if the settings have changed. Returns whether it can be guarded."""
+    def prepare(self, policy: Policy, report: Report | None) -> None:
+        """Begins a new run if the settings have changed."""
         settings = policy, id(report), TRAINED_SCALES.get(self._model)
         if settings != self._settings:
             self._guard = guard = OOMGuard(policy)
@@ -109,7 +118,6 @@ class _Calls:
             guard.set_model(self._model)
             guard._begin(self._mode)
             self._function, self._settings = guard._guard(self._mode), settings
-        return self._function is not None
 
     def __call__(self, source: Any) -> Any:
         assert self._function
