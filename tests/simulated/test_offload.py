@@ -64,17 +64,24 @@ def move_slots_that_exist():
 
     job = jobs.Job(deep(depth=8), rows(batches=2), {"epochs": 1})
     with tf.device("CPU"):
-        reference, initial = job.plain(epochs=4), job.initial_weights()
+        reference, initial = job.plain(epochs=6), job.initial_weights()
     model, places = job.model(), []
 
     def fit(method):
         method(model, **job.arguments())
         places.append({slot.device[-5:] for slot in slots_of([model.optimizer])})
 
+    def on_batches():
+        data = job.data()
+        for start in (0, 8):
+            oomguard.train_on_batch(model, *(data[it][start : start + 8] for it in "xy"))
+
     fit(type(model).fit)
+    on_batches()
     with tf.device("GPU"):
         ballast = [tf.zeros([MIB // 4]) for _ in range(64)]
     fit(oomguard.fit)
+    on_batches()  # Its plan was made for slots on the GPU.
     ballast.clear()
     fit(type(model).fit)
     fit(oomguard.fit)

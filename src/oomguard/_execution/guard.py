@@ -18,6 +18,8 @@ from oomguard._execution.history import History
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.offload.slots import Moves, is_on_host
+from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._execution.update import UpdateCutShortError
@@ -93,6 +95,7 @@ class GuardedStep:
         self.batch_axes: Callable[[], Sequence[int]] = list
         self._largest_batch = 0
         self.slots_have_moved = False
+        self._moves_seen = Moves.count
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
         """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
@@ -106,6 +109,8 @@ class GuardedStep:
             tf.config.experimental.set_synchronous_execution(False)
 
     def _see_through(self, data: Nest, variant: Hashable) -> Nest:
+        if self._moves_seen != Moves.count:
+            self._follow_slots()
         failed: list[Plan] = []
         done: _Done = []
         cause = None
@@ -223,8 +228,17 @@ class GuardedStep:
         self._adopted[key] = _Adopted(executor, plan, now.budget - variables, is_estimated)
         return self._adopted[key]
 
+    def _follow_slots(self) -> None:
+        """Plans again if another step has moved this one's slots, and leaves them where it did."""
+        self._moves_seen = Moves.count
+        for executor in self._executors:
+            if executor.forget_moved_slots():
+                on_host = [it for it in executor.slots() if is_on_host(it, self.step.device)]
+                self._history.offloaded, self._adopted = size_of(on_host), {}
+
     def _place_slots(self, executor: Executor, offload: Offload) -> None:
         self.slots_have_moved |= executor.place_slots(offload)
+        self._moves_seen = Moves.count
         if offload.slot_bytes != self._history.offloaded:
             # Other plans, and the failures that shaped them, had another amount of free memory.
             self._history.offloaded, self._adopted = offload.slot_bytes, {}

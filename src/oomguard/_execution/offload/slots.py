@@ -29,6 +29,12 @@ _HOST = "CPU:0"
 _SHARE_OF_HOST = 3 / 4
 
 
+class Moves:
+    """Counts the slots that have changed their device, so that other steps can notice."""
+
+    count = 0
+
+
 def why_not_offload_from(device: str) -> str | None:
     memory = measure(device)
     # Unless it is capped, the CPU's allocator takes from the host's memory itself.
@@ -70,6 +76,7 @@ def send_to_host(slot: tf.Variable) -> None:
         restore_value(slot, to_host_memory(shared_value(slot)))
     else:
         move_variable(slot, _HOST)
+        Moves.count += 1
 
 
 def bring_to_device(slot: tf.Variable, device: str) -> None:
@@ -77,6 +84,7 @@ def bring_to_device(slot: tf.Variable, device: str) -> None:
         restore_value(slot, tf.raw_ops.DeepCopy(x=shared_value(slot)))
     else:
         move_variable(slot, device)
+        Moves.count += 1
 
 
 @contextmanager
