@@ -24,7 +24,9 @@ from oomguard._sizes import format_size
 
 # What copies reach in practice on 16 lanes of PCIe 4, whose nominal rate is 31.5 GB/s.
 PCIE_BYTES_PER_SECOND = 25e9
-DEPTH, WIDTH = 24, 512
+DEPTH = 24
+# The layers' width, the batch size, and the memory to spare as a multiple of the weights.
+JOBS = ((512, 256, 1.3), (512, 256, 0.2), (1024, 512, 0.2))
 logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 
@@ -32,10 +34,10 @@ def adamw():
     return keras.optimizers.AdamW(1e-4, epsilon=1e-4, global_clipnorm=1.0)
 
 
-def stack():
-    x = inputs = keras.Input((WIDTH,))
+def stack(width):
+    x = inputs = keras.Input((width,))
     for _ in range(DEPTH):
-        x = x + layers.Dense(WIDTH, "tanh")(x)
+        x = x + layers.Dense(width, "tanh")(x)
     return keras.Model(inputs, layers.Dense(CLASSES)(x))
 
 
@@ -67,13 +69,13 @@ def step_seconds(fit, model, data):
     return np.median(np.diff(starts[2:], axis=0), axis=0)
 
 
-def time_one(size, spare, options):
+def time_one(width, size, spare, options):
     """Times plain Keras, then oomguard, then plain Keras again as the control.
 
     The cap leaves the activations what they need, and `spare` times the weights.
     """
-    device, data = Device(), batches((size, WIDTH), options.steps)
-    plain, model = build(stack, options.xla), build(stack, options.xla)
+    device, data = Device(), batches((size, width), options.steps)
+    plain, model = (build(partial(stack, width), options.xla) for _ in range(2))
     footprint, updates = oomguard.estimate(model, batch_size=size), []
 
     def watch(call, update, gradients):
@@ -92,13 +94,14 @@ def time_one(size, spare, options):
     what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
     times = [f"{it:.2f} ({noise:.2f})" for it, noise in zip(ratios, control, strict=True)]
     moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-    row(size, what, f"{1000 * before[1]:.0f} ms", *times, *moved)
+    row(width, size, what, f"{1000 * before[1]:.0f} ms", *times, *moved)
 
 
 def timed(device, options):
-    columns = "Batch", "Offloaded", "Plain step", "Processor time (control)", "Wall time (control)"
-    table("Time", *columns, "To the device", "To the host", "Over PCIe 4, calculated")
-    for job in ((256, 1.3), (256, 0.2), (1024, 1.0)):
+    columns = "Offloaded", "Plain step", "Processor time (control)", "Wall time (control)"
+    moved = "To the device", "To the host", "Over PCIe 4, calculated"
+    table("Time", "Width", "Batch", *columns, *moved)
+    for job in JOBS:
         # A process each, since a pool that has been used cannot be filled exactly.
         spawn = multiprocessing.get_context("spawn")
         process = spawn.Process(target=time_one, args=(*job, options))
