@@ -43,7 +43,7 @@ def batches(size, steps):
 def step_time(fit, model, data):
     starts = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: starts.append(time.process_time())
+        on_train_batch_begin=lambda batch, logs: starts.append(time.process_time())
     )
     history = fit(model, data, callbacks=[clock])
     return np.diff(starts[2:]).mean(), history
