@@ -2,7 +2,7 @@
 
 python -m benchmarks.two_pass
 
-Times are processor time. The model is a convnet with a contrastive loss over the batch.
+Times are processor time. The model has dense layers on each pixel, and a contrastive loss.
 """
 
 import logging
@@ -28,9 +28,10 @@ IMAGE, BATCH, ROUNDS = (32, 32, 3), 32, 3
 
 def build(xla=False):
     keras.utils.set_random_seed(0)
-    convolutions = [layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(3)]
+    # On a CPU, the gradient of a convolution takes 27 MiB of scratch space at any batch size.
+    per_pixel = [layers.Dense(96, "relu") for _ in range(3)]
     head = [layers.GlobalAveragePooling2D(), layers.Dense(32)]
-    model = keras.Sequential([keras.Input(IMAGE), *convolutions, *head])
+    model = keras.Sequential([keras.Input(IMAGE), *per_pixel, *head])
     model.compile(keras.optimizers.SGD(0.1), info_nce, jit_compile=xla)
     return model
 
