@@ -11,6 +11,8 @@ from oomguard._sizes import format_size
 
 Remedy = Callable[[Situation], Plan | None]
 
+_WORTH_A_SAFE_UPDATE = 1.5
+
 
 def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
     """Returns the first plan of `remedies` with the slots on the host, less those that fit.
@@ -40,7 +42,13 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
         return None
 
     def staged(base: Plan) -> Plan | None:
-        return freed.recomputing(base) if now.host_has_room(base) else None
+        if not now.host_has_room(base):
+            return None
+        # A step leaves small tensors scattered over all the memory that it uses. The update needs
+        # large blocks, and cannot be undone, so the step keeps out of its share if it can.
+        apart = replace(freed, budget=now.budget - (now.memory.update(base) or 0)).recomputing(base)
+        is_cheap = apart and apart.recompute and apart.recompute.slowdown <= _WORTH_A_SAFE_UPDATE
+        return apart if is_cheap else freed.recomputing(base)
 
     # Each micro-batch sends all its gradients to the host, so the fewest are best.
     if plan := staged(whole):
@@ -54,9 +62,14 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
 def leanest_offloads(now: Situation) -> Iterator[Plan]:
     """Yields the plans with offload that need the least of the device, and that the host holds."""
     if freed := _with_most_offloaded(now):
+        yield from (freed.smallest, freed.whole)
         whole, *splits = _gradient_bases(freed)
-        tightest = map(now.memory.tightest, filter(now.host_has_room, [whole, *splits[-1:]]))
-        yield from (freed.smallest, freed.whole, *filter(None, tightest))
+        for base in filter(now.host_has_room, [whole, *splits[-1:]]):
+            # No plan needs less than its update, and a search for the tightest takes a while.
+            if plan := now.memory.recomputing(base, now.memory.peak(base, with_step=False)):
+                yield plan
+                return
+            yield from filter(None, [now.memory.tightest(base)])
 
 
 def why_offload_was_no_help(now: Situation) -> str | None:
