@@ -202,3 +202,10 @@ def test_only_as_many_slots_are_offloaded_as_the_whole_batch_needs():
 
     assert [plan.offload.slot_bytes for plan in plans] == [0, 1000, 3000, 4000]
     assert {plan.micro_batch_size for plan in plans} == {8}
+
+
+def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():
+    costs = Formula(slots=40, gradients=20, host_budget=10**6)
+    start = situation(costs, 10_000, StepTraits(batch_size=8, why_not_offload=None))
+
+    assert not any(plan.offload for plan, _ in attempts(start))

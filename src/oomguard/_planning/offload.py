@@ -11,7 +11,8 @@ from oomguard._sizes import format_size
 
 Remedy = Callable[[Situation], Plan | None]
 
-_WORTH_A_SAFE_UPDATE = 1.5
+_WORTH_A_SAFE_UPDATE = 1.5  # Times the plain step's time.
+_WORTH_ANOTHER_TRY = 1 / 8  # Of the budget.
 
 
 def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
@@ -20,7 +21,7 @@ def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
     Freeing just enough for micro-batches of one sample would slow the step more than the copies do.
     """
     freed = _with_most_offloaded(now)
-    if freed is None or freed is now:
+    if freed is None or _is_too_little(freed.step.offloaded - now.step.offloaded, now):
         return None
     plan = next(filter(None, (remedy(freed) for remedy in remedies)), None)
     if plan is None or now.failed:  # After a failure, the estimates are not trusted that far.
@@ -34,7 +35,7 @@ def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
 def with_gradients_offloaded(now: Situation) -> Plan | None:
     """Returns a plan whose stages send each gradient to the host, beside all the slots."""
     freed = _with_most_offloaded(now)
-    if freed is None:
+    if freed is None or _is_too_little(now.memory.costs.gradients, now):
         return None
     freed = replace(freed, step=replace(freed.step, failed_pool=None))
     whole, *splits = _gradient_bases(freed)
@@ -86,6 +87,12 @@ def why_offload_was_no_help(now: Situation) -> str | None:
         f"Offloading the slots and gradients needs {format_size(needed)} of host memory, and "
         f"only {format_size(now.memory.costs.host_budget)} can be spared there."
     )
+
+
+def _is_too_little(freed: int, now: Situation) -> bool:
+    """Whether freeing so many bytes is no reason to try again what has run out of memory."""
+    has_failed = now.failed or now.step.failed_size or now.step.failed_pool
+    return freed <= (now.budget * _WORTH_ANOTHER_TRY if has_failed else 0)
 
 
 def _with_most_offloaded(now: Situation) -> Situation | None:
