@@ -27,11 +27,17 @@ _BRANCHES = ("then_branch", "else_branch")
 
 @dataclass(frozen=True)
 class Stage:
-    """Operations that run as one function. Its `outputs` are those that later stages read."""
+    """Operations that run as one function.
+
+    Attributes:
+        outputs: The results that later stages read.
+        weights: The names of the inputs that are large variables, and not the optimizer's.
+    """
 
     operations: list[tf.Operation]
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor]
+    weights: set[str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpda
         operations = dict.fromkeys(op for turn in group for op in (*turns.repeated(turn), turn))
         inputs = [tensor for tensor in needed.values() if tensor.op not in own]
         outputs = [t for op in group for t in op.outputs if last_use.get(t.name, place) > place]
-        steps.append(Stage(list(operations), inputs, outputs))
+        variables = {t.name for t in inputs if t.dtype == tf.resource and bytes_of(t) >= LARGE}
+        steps.append(Stage(list(operations), inputs, outputs, variables - slots))
     return StagedUpdate(graph, steps)
 
 

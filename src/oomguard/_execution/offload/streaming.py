@@ -114,10 +114,30 @@ def _trace(stage: Stage, jit_compile: bool) -> ConcreteFunction:
         for op in stage.operations:
             # In order, or TensorFlow would hold the temporaries of all the variables at once.
             inputs = [values[tensor.name] for tensor in inputs_of(op)]
-            copy = copy_operation(op, inputs, previous if inputs else [])
+            if not jit_compile and _replaces_a_weight(op, stage):
+                with tf.control_dependencies(previous):
+                    copy = _assign_in_place(*inputs)
+            else:
+                copy = copy_operation(op, inputs, previous if inputs else [])
             previous = [copy] if inputs else previous
             values.update(zip((tensor.name for tensor in op.outputs), copy.outputs, strict=True))
         return [values[tensor.name] for tensor in stage.outputs]
 
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in stage.inputs]
     return tf.function(run, autograph=False, jit_compile=jit_compile).get_concrete_function(*specs)
+
+
+def _replaces_a_weight(op: tf.Operation, stage: Stage) -> bool:
+    if op.type != "AssignVariableOp":
+        return False
+    handle, value = inputs_of(op)
+    return handle.name in stage.weights and value.dtype in (tf.float32, tf.float64)
+
+
+def _assign_in_place(handle: tf.Tensor, value: tf.Tensor) -> tf.Operation:
+    """Assigning, as weight decay does, would move every weight and scatter the free memory.
+
+    The difference of two floats within a factor of two is exact, so weight decay is unchanged.
+    """
+    change = value - tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
+    return tf.raw_ops.AssignAddVariableOp(resource=handle, value=change)
