@@ -112,12 +112,15 @@ def timed(device, options):
 def resnet152(device, options):
     """Two steps with memory to spare, and then in 1.6 times the size of the weights."""
     shape = (4, 64, 64, 3)
-    network = partial(
-        keras.applications.ResNet152,
-        weights=None,
-        input_shape=shape[1:],
-        classifier_activation=None,
-    )
+
+    def network():
+        # BatchNorm is frozen, as is usual in fine-tuning with a small batch.
+        options = {"weights": None, "input_shape": shape[1:], "classifier_activation": None}
+        model = keras.applications.ResNet152(**options)
+        for layer in model.layers:
+            layer.trainable = not isinstance(layer, layers.BatchNormalization)
+        return model
+
     model, data = build(network, options.xla), batches(shape, 2)
     initial, count = flat(model), model.count_params()
     plain_fit(model, data)
