@@ -28,6 +28,7 @@ def test_the_demo_fails_plain_and_learns_guarded():
     bool(importlib.util.find_spec("tensorflow_estimator")),
     reason="on 2.15, a convolution's scratch space finds no free block under this cap",
 )
+@pytest.mark.sweep
 def test_batch_norm_fails_plain_and_ends_at_the_uncapped_weights():
     output = output_of("keras/batch_norm.py")
 

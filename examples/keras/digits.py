@@ -11,7 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Hides the allocator's dump
 
 import oomguard
 
-oomguard.configure(memory_limit="144MiB")
+oomguard.configure(memory_limit="128MiB")
 
 import numpy as np
 import tensorflow as tf

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.functions import PhaseFunctions
 from tests.support import isolation, memory
 from tests.support.jobs import (
     BATCH,
@@ -132,18 +132,18 @@ def test_recovers_under_xla(pool):
 
 @pytest.mark.slow
 def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
-    """By then the metrics are in buffers from the first micro-batch, which XLA would free."""
-    ballast, split = [], Batch.split
+    """By then the first micro-batch has added to the sums."""
+    ballast, run_pass = [], PhaseFunctions.run_pass
 
-    def squeezed_after_the_first(batch, count):
-        for part in split(batch, count):
-            yield part
-            if batch.size == BATCH and not ballast:
-                ballast.append(pool.ballast(leaving=3))
+    def squeezed_after_the_first(functions, index, *arguments):
+        results = run_pass(functions, index, *arguments)
+        if functions.phases[index].sums and not ballast:
+            ballast.append(pool.ballast(leaving=3))
+        return results
 
     job = xla_job()
     reference = job.plain()
-    monkeypatch.setattr(Batch, "split", squeezed_after_the_first)
+    monkeypatch.setattr(PhaseFunctions, "run_pass", squeezed_after_the_first)
     with pool.leaving(20):
         run = job.guarded()
         ballast.clear()

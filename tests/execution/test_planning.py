@@ -50,8 +50,12 @@ def job_of(middle, lengths, **options):
 
 
 @pytest.mark.slow
-def test_what_short_batches_took_saves_a_long_one_from_failing(pool):
-    job = job_of(underestimated, [120, 128, 128, 640])
+def test_what_short_batches_took_saves_a_long_one_from_failing(pool, monkeypatch):
+    def a_quarter(memory, shapes, estimate=StepMemory.peak_and_pool):
+        return [size // 4 for size in estimate(memory, shapes)]
+
+    monkeypatch.setattr(StepMemory, "peak_and_pool", a_quarter)
+    job = job_of(lambda x: hidden(layers.Dense(1024, "tanh")(x)), [120, 128, 128, 640])
     reference = job.plain()
     with pool.leaving(FREE_MIB, for_data=2):
         with pytest.raises(tf.errors.OpError, match="OOM when allocating"):

@@ -88,6 +88,7 @@ def move_slots_that_exist():
     return jobs.distance(jobs.flat(model.weights), reference.weights, initial), places
 
 
+@pytest.mark.sweep
 def test_slots_move_off_the_gpu_and_back_and_plain_keras_trains_in_between(one_gpu):
     distance, places = one_gpu.run(move_slots_that_exist)
 

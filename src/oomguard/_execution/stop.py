@@ -17,7 +17,7 @@ from oomguard._report import Reporter
 from oomguard._types import Optimizer
 
 # No `Policy` setting helps against the other causes.
-_CAUSES_OF_SIZE = ("model-too-large", "batch-too-large", "unknown-oom", "fragmentation")
+_CAUSES_OF_SIZE = ("model-too-large", "batch-too-large", "unknown-oom", "fragmentation", "leak")
 
 
 def stop_run(

@@ -76,6 +76,7 @@ def test_under_xla(pool):
     assert assert_offloads(job, pool, 1.05).report.plan.offload.gradients
 
 
+@pytest.mark.sweep
 def test_slots_that_fit_stay_and_so_do_the_gradients(pool):
     offload = assert_offloads(Job(deep(), rows(), {"epochs": 1}), pool, 3.5).report.plan.offload
 
@@ -83,6 +84,7 @@ def test_slots_that_fit_stay_and_so_do_the_gradients(pool):
     assert not offload.gradients
 
 
+@pytest.mark.sweep
 def test_with_micro_batches(pool):
     plan = assert_offloads(Job(deep(), rows(512, 2), {"epochs": 1}), pool, 3.2).report.plan
 
@@ -109,6 +111,7 @@ def test_a_step_with_no_memory_for_a_copy_of_its_gradients_stays_guarded(pool):
     assert plan.guarded and plan.offload.gradients
 
 
+@pytest.mark.sweep
 def test_loss_scaling_and_a_sparse_table(pool):
     def build():
         inputs = keras.Input((), dtype="int32")

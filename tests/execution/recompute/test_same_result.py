@@ -65,7 +65,7 @@ def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimate
     assert_recomputed_exactly(TOWER, run, reference)
     assert (run.report.micro_batch_size, run.report.failed_allocations) == (1, 0)
     schedule = json.loads(run.report.to_json())["plan"]["recompute"]
-    assert schedule["host_bytes"] > 0 and "stages" not in schedule
+    assert schedule["slowdown"] > 1 and "stages" not in schedule
 
 
 def test_a_failed_stage_is_undone_and_the_next_plan_is_tighter(pool):

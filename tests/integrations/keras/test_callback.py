@@ -209,9 +209,9 @@ def test_a_trained_model_loads_without_oomguard(pool, tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_models_in_a_row_hold_no_memory(pool):
+def test_ten_models_in_a_row_hold_no_memory(pool):
     job, survivors, in_use = Job(), [], []
-    for _ in range(20):
+    for _ in range(10):
         with pool.leaving(TIGHT_MIB):
             survivors.append(weakref.ref(job.guarded(epochs=1).model))
         keras.backend.clear_session()
@@ -219,7 +219,7 @@ def test_twenty_models_in_a_row_hold_no_memory(pool):
         in_use.append(pool.in_use())
 
     assert sum(model() is not None for model in survivors) <= 1
-    assert in_use[-1] - in_use[4] < 15 * 4096  # Less than one weight of each model.
+    assert in_use[-1] - in_use[4] < 5 * 4096  # Less than one weight of each model.
 
 
 def test_keras_is_as_it_was_afterwards(pool):

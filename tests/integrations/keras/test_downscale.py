@@ -55,7 +55,7 @@ def unet(shape):
 @pytest.mark.parametrize("shape", [(None, None, 1), (HEIGHT, WIDTH, 1)], ids=["free", "fixed"])
 def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     x, y = images()
-    with pool.leaving(FREE_MIB):
+    with pool.leaving(FREE_MIB, for_data=1):
         budget, before = FREE_MIB * 2**20, pool.in_use()
         run = Job(lambda: pooled(shape), data).guarded(
             SHRINK, validation_data=(x, y), validation_batch_size=1

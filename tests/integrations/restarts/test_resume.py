@@ -169,6 +169,7 @@ def test_what_cannot_be_restored_is_a_caveat(case, expected, tmp_path):
     assert sorted(codes(resumed(case, tmp_path).report.caveats)) == expected
 
 
+@pytest.mark.sweep
 def test_slots_that_do_not_fit_are_restored_on_the_host(pool, tmp_path):
     x = np.ones((8, 512), "float32")
     case = job(lambda: model(*map(layers.Dense, [512] * 8), shape=(512,)), x=x, y=x[:, :4])
