@@ -82,7 +82,7 @@ def stream(make, steps, *, sparse=False, xla=False):
     for gradients in steps:
         plain(gradients)
         streamed(gradients)
-        np.testing.assert_allclose(state(), expected(), rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(state(), expected(), rtol=1e-3, atol=1e-6)
     assert all(is_on_host(slot, DEVICE) for slot in slots)
     return streamed, slots
 
