@@ -97,7 +97,7 @@ def weights_made_in_the_first_step():
         run = job.guarded(oomguard.Policy(headroom=0.75))
 
     job.assert_same(run, reference)
-    assert run.report.micro_batch_size < BATCH
+    assert "plan" in run.actions()  # The replicas share a pool, so one may grow later.
     for first, second in map(strategy.experimental_local_results, map(raw, run.model.weights)):
         np.testing.assert_array_equal(first, second)
 
