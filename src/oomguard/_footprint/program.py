@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow.graphs import called_graph
 from oomguard._footprint import kernels
-from oomguard._graph.walk import ancestors, reach
+from oomguard._graph.walk import ancestors, each_after_its_needs, reach
 
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
@@ -219,15 +219,10 @@ def _in_dependency_order(
 ) -> list[tf.Operation]:
     """The operations that `ends` need, in the order of their creation where that is possible."""
     needed = ancestors(ends, given, control=True)
-    ordered, seen = [], set(given)
-    stack = [(op, False) for op in reversed(graph.get_operations()) if op in needed]
-    while stack:
-        operation, ready = stack.pop()
-        if ready:
-            ordered.append(operation)
-        elif operation not in seen:
-            seen.add(operation)
-            earlier = [tensor.op for tensor in _forward_inputs(operation)]
-            stack.append((operation, True))
-            stack += [(op, False) for op in earlier + _awaited(operation)]
-    return ordered
+
+    def needs(operation: tf.Operation) -> list[tf.Operation]:
+        earlier = [*(tensor.op for tensor in _forward_inputs(operation)), *_awaited(operation)]
+        return [op for op in reversed(earlier) if op not in given]
+
+    traced = (op for op in graph.get_operations() if op in needed and op not in given)
+    return each_after_its_needs(traced, needs)
