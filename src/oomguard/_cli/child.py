@@ -111,9 +111,9 @@ def _report(error: BaseException) -> Diagnosis | None:
 
 def _note_the_end(notebook: Notebook, error: BaseException, diagnosis: Diagnosis) -> None:
     notebook.note(ending="host" if diagnosis.cause == "host-memory" else "device")
-    if diagnosis.cause in ("leak", "gpu-busy", "callback"):  # The size was not at fault.
+    if diagnosis.cause in ("leak", "gpu-busy", "callback"):  # The batch size was not at fault.
         notebook.note(micro_batch_size=None)
-    # The guard has tried every plan on a process that was still fresh.
+    # Every plan failed in a fresh process, so a restart would fail the same way.
     is_final = getattr(error, "weights_intact", False) and not notebook.read().has_trained
     if is_final and diagnosis.cause in ("model-too-large", "batch-too-large", "limit-too-low"):
         notebook.note(obstacle="the job does not fit, and would not in a new process")

@@ -78,7 +78,7 @@ def explain_death(number: int, recent_output: str, kills: KillWatch) -> str | No
 
 
 def diagnose_crash(number: int, recent_output: str) -> Diagnosis | None:
-    """Returns None unless the signal is one that a process brings on itself."""
+    """Diagnoses a crash such as SIGABRT or SIGSEGV. Returns None for any other signal."""
     return diagnose(recent_output) if number in _CRASHES else None
 
 

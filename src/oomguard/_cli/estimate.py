@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Sizing needs no GPU memory, and TensorFlow would otherwise claim all of it.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
-    # First, since they may choose the Keras. What they print must not end up in the JSON.
+    # Imported first: they may select Keras 2 or 3. Their output must stay out of the JSON.
     with redirect_stdout(sys.stderr):
         modules = [_imported(name) for name in arguments.modules]
     from oomguard._compat.keras.sizing import custom_objects_of

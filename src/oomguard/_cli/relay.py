@@ -77,7 +77,7 @@ class Relay:
 
 
 def _write(chunk: bytes) -> bool:
-    """Returns False if standard error takes no more."""
+    """Writes all of `chunk` to standard error. Returns False if that fails."""
     while chunk:
         try:
             chunk = chunk[os.write(_STDERR, chunk) :]

@@ -11,13 +11,13 @@ from oomguard._diagnosis.facts import LAUNCH
 from oomguard._integrations.restarts.folder import BackupFolder
 from oomguard._integrations.restarts.notes import Ending, Notebook, Notes, Orders
 
-# After a death on the device, plans may use this share of what they used before.
+# Each OOM on the device multiplies the next start's memory budget by this.
 _TIGHTER = 0.8
 
 
 @dataclass(frozen=True)
 class Death:
-    """An end for lack of memory, and where the script was."""
+    """Which memory the script ran out of, and how far it had got."""
 
     ending: Ending
     notes: Notes
@@ -77,7 +77,7 @@ def why_not_restart(death: Death, earlier: Sequence[Death], most: int) -> str | 
 
 
 def tightened(orders: Orders, deaths: Sequence[Death], most: int, headroom: float) -> Orders:
-    """Returns the orders for the start that follows `deaths`."""
+    """Returns `orders` for the next start, with more headroom for each OOM on the device."""
     on_device = [death.notes for death in deaths if death.ending == "device"]
     return replace(
         orders,

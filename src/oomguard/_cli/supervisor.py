@@ -45,7 +45,7 @@ class Supervisor:
     """Runs a child at a time, and passes on the signals that this process gets.
 
     Attributes:
-        was_told_to_stop: Whether one of those asked for the end of the run.
+        was_told_to_stop: Whether a signal such as SIGINT or SIGTERM asked the run to end.
     """
 
     def __init__(self) -> None:
@@ -98,12 +98,12 @@ def say(text: str) -> None:
 
 
 def adopt_orphans() -> None:
-    """Has Linux make this process the parent of any that outlive the script."""
+    """Has Linux make this process the parent of any process that outlives the script."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def end_orphans() -> None:
-    """Kills those, such as a dead script's data workers, which would keep their memory."""
+    """Kills the script's leftover processes, such as data workers, to free their memory."""
     orphans = psutil.Process().children(recursive=True)
     for orphan in orphans:
         with suppress(psutil.Error):

@@ -156,7 +156,7 @@ def largest_limit(gpu: Gpu) -> int | None:
 
 
 def default_limit(gpu: Gpu) -> int | None:
-    """The limit when none is asked for. Of unified memory, it leaves the host a share."""
+    """The limit when none is asked for. With unified memory, it leaves a share for the host."""
     largest = largest_limit(gpu)
     if largest and gpu.unified:
         return int(largest * (1 - _HOSTS_SHARE_OF_UNIFIED)) // MIB * MIB
@@ -173,8 +173,8 @@ def pool_size(before: Gpu, free: int, own: int | None, highest: int) -> int:
     """
     if own is not None:
         return max(highest, own - reserve(before, own + free))
-    # What has gone since the start may be a neighbour's. The pool's regions double in size, so
-    # no more than twice its highest use is taken to be its own.
+    # Memory taken since the start may be another process's. The pool's regions double in size, so
+    # at most twice its peak use is counted as its own.
     gone = (before.free or 0) - free
     return max(highest, min(gone - reserve(before, free=0), 2 * highest))
 

@@ -32,7 +32,7 @@ def _uuids(driver: ctypes.CDLL) -> list[str] | None:
     count = ctypes.c_int()
     if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return None
-    # The second version tells MIG instances apart.
+    # Only `cuDeviceGetUuid_v2` tells MIG instances apart.
     get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
     uuids = []
     for ordinal in range(count.value):

@@ -10,7 +10,7 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(gpus: list[Gpu]) -> list[Gpu]:
-    """Returns the GPUs that this process may use, in CUDA's order where that is decided."""
+    """Returns the GPUs that this process may use, in CUDA's order if that is already fixed."""
     gpus = sorted((gpu for gpu in gpus if gpu.uuid), key=lambda gpu: gpu.pci_bus_id or "")
     if not gpus:
         return []

@@ -37,7 +37,7 @@ class Case:
 
     @property
     def is_guarded(self) -> bool:
-        """Whether oomguard has had its chance at the steps that it can guard."""
+        """Whether oomguard was already in use, so that it need not be recommended."""
         in_the_log = self.clues.log.has("oomguard: ", "oomguard.OutOfMemoryError")
         return self.facts.is_guarded or self.is_supervised or in_the_log
 
@@ -76,7 +76,7 @@ class Case:
 
     @property
     def has_images(self) -> bool | None:
-        """None if nothing says."""
+        """Whether the model works on images, or None if that is unknown."""
         if self.facts.has_images is not None:
             return self.facts.has_images
         if re.search("conv[23]d|pool|resize", self.clues.operation, re.IGNORECASE):
@@ -89,7 +89,7 @@ class Case:
 
 
 def rounded_up(size: float) -> str:
-    """Returns a size to type, which is no smaller than `size`."""
+    """Formats `size` for a flag or an argument, rounding up."""
     if size < GIB:
         return f"{math.ceil(size / MIB)}MiB"
     return f"{math.ceil(10 * size / GIB) / 10:g}GiB"

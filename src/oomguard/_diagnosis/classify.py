@@ -34,7 +34,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def may_hide_out_of_memory(error: BaseException) -> bool:
-    """Whether a library reports failed allocations, among other faults, as it did `error`."""
+    """Whether `error` is a cuDNN or cuFFT failure that may be an OOM without saying so."""
     if diagnosis_of(error) or not _has_an_oom_class(error):
         return False
     log = log_of(error)

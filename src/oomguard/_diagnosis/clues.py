@@ -112,7 +112,7 @@ class Clues:
 
     @property
     def demand(self) -> int:
-        """The least that the job needs."""
+        """A lower bound on the job's memory: what was in use, plus the failed request."""
         return (self.in_use or 0) + (self.requested or 0)
 
     @property
@@ -195,7 +195,7 @@ def _request(log: Log, symptom: Symptom, tensor_size: int | None) -> int | None:
 
 def _operation(log: Log, symptom: Symptom) -> tuple[str, bool]:
     """Returns the operation that failed, and whether it may have run eagerly."""
-    # An error in the data source ends with the node that fetched the batch, which is not the one.
+    # A data source's error ends with the node that fetched the batch, not the node that failed.
     in_source = symptom.kind is Kind.DATA_SOURCE
     node = log.earliest(_NODES, start=0 if in_source else symptom.position)
     if node:

@@ -9,14 +9,14 @@ Facts = dict[str, Any]
 
 @dataclass
 class Launch:
-    """What `oomguard run` is doing for a script, and so need not be advised."""
+    """What `oomguard run` already does for the script, so that no remedy suggests it again."""
 
     is_supervised: bool = False
     has_restarts: bool = False
 
 
 LAUNCH = Launch()
-"""That of this process. `oomguard run` sets it."""
+"""How this process was launched. `oomguard run` sets it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,14 +39,14 @@ class LiveFacts:
         largest_layers: The layers with the most weights, as (name, bytes), largest first.
         activations: What `micro_batch_size` samples need beside the weights, slots and gradients.
         update: What the optimizer's update needs, gradients included, if that is what does not fit.
-        needed: The peak that the job needs, where that is known otherwise than as their sum.
+        needed: The job's peak, if it is known directly and not as a sum of the fields above.
         limit_needed: The limit under which the planner expects the job to fit, with its margin.
         micro_batch_size: The size of the smallest micro-batch that failed or cannot fit.
         growth: What the allocator has gained since the run began, beside slots and gradients.
         steps: How many batches had run since then.
         finished_an_epoch: Whether those made up an epoch of a Keras `fit`, or more.
         live_models: How many Keras models the process holds.
-        other_models: What those but the largest take, with their optimizers.
+        other_models: The size of all those models but the largest, with their optimizers.
         embeddings: The names of their `Embedding` layers.
         has_images: Whether one has a layer that works on images; None if there is no model.
         mixed_precision: Whether one computes in 16 bits.
@@ -86,7 +86,7 @@ class LiveFacts:
 
     @property
     def model(self) -> int:
-        """What no smaller batch shrinks."""
+        """The memory needed at any batch size: weights, slots, and gradients or the update."""
         variables = (self.parameters or 0) + (self.optimizer_slots or 0)
         return variables + max(self.gradients or 0, self.update or 0)
 

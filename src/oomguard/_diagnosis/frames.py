@@ -8,7 +8,7 @@ from oomguard._diagnosis.log import Log
 
 
 class Activity(enum.Enum):
-    """The first that a traceback shows is the one that counts."""
+    """In order of precedence, for a traceback that shows several."""
 
     UPDATE = "creating or updating the optimizer's state"
     LOADING = "loading weights"
@@ -65,8 +65,8 @@ class Frames:
     def activity(self, *, eager: bool) -> Activity | None:
         """Returns what the frames show. `eager` is False if a graph's node failed.
 
-        A node's traceback is that of the code that defined it. There, a script's own `build`
-        defines activations too, and a line of source may be long past.
+        A graph node's traceback shows where it was defined, not what was running. So a script's own
+        `build` function and the quoted source lines count only for eager operations.
         """
         shown = {
             activity

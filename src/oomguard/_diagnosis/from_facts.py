@@ -31,7 +31,7 @@ def suspects_in_facts(facts: LiveFacts, requested: int | None) -> Iterator[Suspe
 
 
 def _leak(facts: LiveFacts) -> Iterator[Suspect]:
-    """Memory that the process has piled up comes first: without it, the same work had fitted."""
+    """Suspects a leak if old models, or growth during the run, take a quarter of the memory."""
     telling = (facts.limit or facts.in_use or math.inf) / 4
     if facts.live_models >= _MANY_MODELS and facts.other_models > telling:
         reason = (
@@ -72,7 +72,7 @@ def _job(facts: LiveFacts) -> Iterator[Suspect]:
         yield Suspect("batch-too-large", LIKELY if facts.micro_batch_size else POSSIBLE)
         return
     odds = LIKELY if facts.limit_is_users and facts.on_gpu else CERTAIN
-    # Updating the weights takes temporaries, so a model can be too large at under the whole budget.
+    # The update needs temporaries too, so a model smaller than the budget can still be too large.
     outweighs_a_sample = facts.micro_batch_size == 1 and facts.model > (facts.activations or 0)
     if facts.update is not None or facts.model > (0.5 if outweighs_a_sample else USABLE) * budget:
         yield Suspect("model-too-large", odds)

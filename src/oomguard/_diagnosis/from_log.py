@@ -78,7 +78,7 @@ def _pool(clues: Clues, role: Role) -> Iterator[Suspect]:
 def _growth(clues: Clues, role: Role) -> Iterator[Suspect]:
     """Suspects a leak if the failure came late: after many runs, epochs, steps or models built."""
     progress = clues.progress
-    # A late failure is no sign of growth if the work is new, or its one request is outsized.
+    # A late failure is weak evidence of a leak if the work is new, or the request itself is huge.
     new_work = role in (Role.PREDICTIONS, Role.HISTOGRAM, Role.SQUARE) or (
         clues.activity in (Activity.INFERENCE, Activity.CALLBACK)
         and (progress.epoch < 3 or clues.frames.ran("predict"))
@@ -126,7 +126,7 @@ def _tensor(clues: Clues, role: Role) -> Iterator[Suspect]:
     what = f"The tensor that failed is {role.value}"
     small = clues.requested is not None and clues.requested < min(_SMALL, (clues.limit or GIB) / 20)
     if small and not clues.limit and clues.on_gpu:
-        # Before the first batch, little of this process's own can have filled the GPU.
+        # Before the first batch this process holds little, so another must have filled the GPU.
         odds = LIKELY if role in (Role.WEIGHT, Role.SLOT) and not clues.compiled else POSSIBLE
         yield Suspect("gpu-busy", odds, "So small a request fails only on a GPU already full.")
     if role in (Role.WEIGHT, Role.SLOT, Role.WEIGHT_SHAPED):

@@ -119,7 +119,7 @@ class Log:
         return self.first_of(phrases) is not None
 
     def matches(self, phrase: str, then: str = "", after: str = "") -> Iterator[Found]:
-        """Yields the matches of `then` wherever a `Wording` of these three occurs."""
+        """Yields each match of `then` that follows `phrase`, where `after` precedes the phrase."""
         length = len(phrase.replace(" ", ""))
         for position in self.positions(phrase):
             match = _compile(then).match(self._lower, position, position + _REACH)

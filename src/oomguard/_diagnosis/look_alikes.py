@@ -40,12 +40,12 @@ _ERROR = re.compile(
 )
 # These exceptions report that another process died, and not why.
 _SECOND_HAND = r"BrokenP|Terminated|CalledProcess|ConnectionReset|EOFError|Unavailable|DeadKernel"
-# An error in words that no table knows is not evidence against memory, if it speaks of it.
+# An unrecognised error that mentions memory may still be an OOM.
 _MAY_BE_MEMORY = r"(?i)^(?!.*static TLS).*(?:memory|allocat|\bOOM\b)"
 
 
 def diagnose_look_alike(log: Log, symptom: Symptom) -> Diagnosis:
-    """Says "not memory" only if the log shows another cause, and otherwise that it shows none."""
+    """Diagnoses a log with no OOM. Rules memory out only if the log shows another cause."""
     open_causes: list[Cause] = []
     if shown := _another_cause(log, symptom):
         reason, remedy = shown

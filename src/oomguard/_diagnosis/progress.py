@@ -1,4 +1,4 @@
-"""How far a run had got when it failed. What has fitted many times does not fail for its size."""
+"""How far a run had got when it failed. A late failure suggests a leak, not too large a step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

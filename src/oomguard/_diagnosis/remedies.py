@@ -35,7 +35,7 @@ def remedies_for(cause: Cause, other_causes: list[Cause], case: Case) -> list[st
     if "limit-too-low" in other_causes and case.facts.limit_is_users:
         remedies.append(f"Or raise the limit{_a_limit_that_fits(case)}.")
         other_causes = [other for other in other_causes if other != "limit-too-low"]
-    if case.facts.micro_batch_size == 1:  # that check has been made
+    if case.facts.micro_batch_size == 1:  # a batch of 1 has been tried already
         other_causes = [other for other in other_causes if other != "batch-too-large"]
     if _grows_on_demand(case):
         other_causes = [other for other in other_causes if other != "library-init"]

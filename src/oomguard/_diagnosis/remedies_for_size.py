@@ -43,7 +43,7 @@ def _shrink_the_layer(case: Case) -> str:
         how = "a smaller vocabulary, hashing, or fewer dimensions"
         return f"Shrink {layer or 'the embedding'}{size}: {how}."
     size = f", which takes {rows:,} inputs" if rows >= _MANY_INPUTS else ""
-    # A flattened image has a multiple of its channels, and a vocabulary any number of words.
+    # A flattened image's length is a multiple of its channel count; a vocabulary's is arbitrary.
     may_be_flat = rows >= _MANY_INPUTS / 5 and rows % 4 == 0 and case.has_images is not False
     how = "fewer units or inputs"
     if may_be_flat or (case.has_images and not rows):

@@ -46,7 +46,7 @@ _HISTOGRAM_BUCKETS = 30
 
 
 def role_of(clues: Clues) -> Role:
-    """Names and frames say more than a shape does, so they come first."""
+    """Guesses the failed tensor's role. Names and frames are better evidence than its shape."""
     return _by_name(clues) or _by_shape(clues, clues.shape or []) or _by_place(clues)
 
 
@@ -115,7 +115,7 @@ def _by_shape(clues: Clues, shape: list[int]) -> Role | None:
 
 
 def _by_place(clues: Clues) -> Role:
-    """With no shape to go by, an operation inside the network asks for an activation."""
+    """With no telling shape, assumes that an operation in the network wanted an activation."""
     if clues.log.has(COPY) or clues.compiled:
         return Role.UNKNOWN
     large = (clues.requested or 0) >= min(GIB, (clues.limit or 10 * GIB) / 10)

@@ -47,7 +47,7 @@ def memory_withheld(clues: Clues) -> Iterator[Suspect]:
 
 
 def _least_default_pool(total: int | None) -> float:
-    """Well under what an idle GPU gives, after a desktop's share and TensorFlow's reserve."""
+    """A pool size well under what an idle GPU gives, even with a desktop running on it."""
     return 0.6 * (0.85 * total - 1.5 * GIB) if total and total > 4 * GIB else 0.9 * GIB
 
 

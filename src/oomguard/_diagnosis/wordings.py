@@ -43,7 +43,7 @@ POOL = (
     "ExhaustedError: Out of memory",
     "RESOURCE_EXHAUSTED: Out of memory",
 )
-# The allocator's dump, where the line that led to it is cut off.
+# Lines of the allocator's dump, for a log in which the error above it is cut off.
 DUMP = ("Sum Total of in-use chunks", "MaxAllocSize:", "MaxInUse:", "BFCAllocator dump for")
 # These say where a failure happened, and count only beside one from `POOL` or `HOST`.
 DATA_SOURCE = (
@@ -139,7 +139,7 @@ ANY_ALLOCATION = (
     Wording("out of memory", FATAL, after=r"(?<!ran)(?<!_MEMORY:)(?<!Not)"),
     Wording("OutOfMemory", after="(?:Error|_)"),
     "cudaErrorMemoryAllocation",
-    "cudaSuccess (2 vs. 0)",  # its number, in a failed check
+    "cudaSuccess (2 vs. 0)",  # the code of cudaErrorMemoryAllocation, in a failed check
     "E_OUTOFMEMORY",
     "failed with 0x8007000e",
     "insufficient memory",
@@ -150,12 +150,12 @@ ANY_ALLOCATION = (
     Wording("could not allocate", r"[\w.]{0,20}(?:memory|bytes|buffer|tensor)"),
     Wording("unable to allocate", r"[\w.]{0,20}(?:memory|bytes|buffer|tensor|iB)"),
 )
-# A pattern for the last lines, where white space is kept: what shells and launchers say of SIGKILL.
+# How shells and launchers report SIGKILL. Matched against `Log.ending`, which keeps white space.
 KILLED = (
     r"(?<![\w/.-])killed(?![\w/-])|SIGKILL|(?:code|status):? \(?(?:137|-9)\b|signal:? 9\b"
     r"|Getötet|Processus arrêté|Ucciso|Убито|已杀死|強制終了|죽었음"
 )
-# The same for an end with no reason at all. It counts as a kill only after one of `HOST_WARNINGS`.
+# A log that ends with no reason given. It counts as a kill only after one of `HOST_WARNINGS`.
 VANISHED = r"\^C\W*$|kernel (?:died|appears to have died|restart)|restarting kernel|session crashed"
 HOST_WARNINGS = {
     "Filling up shuffle buffer": "A shuffle buffer was being filled in host memory.",
