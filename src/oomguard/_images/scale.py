@@ -1,4 +1,4 @@
-"""Shrinking the images of a batch, and whatever in it must keep their size."""
+"""Downscaling a batch's images, and the labels that must match them, such as masks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _MOST_CHANNELS_OF_BYTES = 4
 
 
 class CannotDownscaleError(Exception):
-    """Gives the reason, as a clause that completes a sentence."""
+    """The images cannot be downscaled. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Scale:
 
     Attributes:
         original: The size that the choice was made for. Other sizes shrink in proportion.
-        blended: The flat positions of the image-shaped labels that are not class masks.
+        blended: The flat positions of the labels to interpolate: image-shaped, but not class masks.
     """
 
     original: ImageSize
@@ -85,7 +85,7 @@ def choose_scale(
     objection: Callable[[Scale], str | None],
     below: float = 1,
 ) -> Scale:
-    """Returns the first scale near `factor`, and under `below`, that meets no `objection`."""
+    """Returns the first scale near `factor`, and under `below`, that `objection` accepts."""
     original, blended = inspect_images(data)
     refusal = f"min_scale={min_scale} allows no smaller size"
     for size in smaller_sizes(original, factor, min_scale):
@@ -98,7 +98,7 @@ def choose_scale(
 
 
 def inspect_images(data: Nest) -> tuple[ImageSize, frozenset[int]]:
-    """Returns the images' size and the labels to blend, unless shrinking might corrupt `data`."""
+    """Returns the images' size and the labels to interpolate. Raises if resizing is unsafe."""
     inputs, labels = _parts(data)
     size = image_size(inputs)
     if size is None:
@@ -143,7 +143,7 @@ def _is_image(leaf: AnyTensor, size: tuple[int, ...]) -> bool:
 
 
 def _ratio_to_images(leaf: AnyTensor, size: ImageSize) -> float | None:
-    """For a label that covers the image at its resolution, or at a power of two of it."""
+    """Returns a per-pixel label's size over the images', if that is a power of two."""
     if not isinstance(leaf, tf.Tensor) or _rank(leaf) not in (3, 4):
         return None
     height, width = leaf.shape[1:3]

@@ -10,7 +10,7 @@ from oomguard._report import Reporter
 from oomguard._types import Nest
 
 TRAINED_SCALES: WeakKeyDictionary[object, Scale] = WeakKeyDictionary()
-"""The size that each downscaled model or Estimator was trained at, kept off its own state."""
+"""The size that each downscaled model or Estimator was trained at, stored outside the model."""
 
 NEEDS_A_BUILDER = (
     "the model takes one size. Pass a builder, `build(input_shape)`, in its place, which can be "

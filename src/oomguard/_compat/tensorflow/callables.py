@@ -70,7 +70,7 @@ def forward_of(model: Any) -> Forward:
         positional, named = declared
         if not positional:
             return Forward(target, "signature", tuple(sorted(named)), named, by_keyword=True)
-        # An argument that was no tensor at the time of the trace is part of it.
+        # Non-tensor arguments are baked into the trace, so they are left out.
         given = zip(target.function_type.parameters, positional, strict=False)
         specs = {key: it for key, it in given if isinstance(tf.nest.flatten(it)[0], tf.TypeSpec)}
         return Forward(target, "signature", tuple(specs), specs)
@@ -83,7 +83,7 @@ def forward_of(model: Any) -> Forward:
     specs = dict(zip(required or "x", getattr(target, "input_signature", None) or (), strict=False))
     if not specs and len(required) <= 1 and _DEFAULT_SIGNATURE in getattr(model, "signatures", ()):
         named = signature_of(model).structured_input_signature[1]
-        specs = named if len(named) == 1 else {}  # Several need not be in the order of the call's.
+        specs = named if len(named) == 1 else {}  # Several may not match the arguments' order.
     return Forward(target, name, required, specs)
 
 

@@ -1,4 +1,4 @@
-"""What TensorFlow's eager context knows and its public settings do not tell or allow."""
+"""Reading and changing state of the eager context that `tf.config` does not expose."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def allocators_exist() -> bool:
 
 
 def onednn_enabled() -> bool:
-    """TensorFlow reads `TF_ENABLE_ONEDNN_OPTS` once, and this call may be that once."""
+    """Whether oneDNN is on. Asking may lock it in: `TF_ENABLE_ONEDNN_OPTS` is read only once."""
     return _pywrap_util_port.IsMklEnabled()
 
 

@@ -1,4 +1,4 @@
-"""Stepping between an Estimator and its `model_fn`, and between a graph and its gradients."""
+"""Intercepting an Estimator's calls of its `model_fn`, and a graph's gradient computations."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -81,7 +81,7 @@ def gradients_through(handler: Function) -> Iterator[None]:
 def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractContextManager[None]:
     """Multiplies what flows back through some operations, named by type and first input's `ref()`.
 
-    A tape shows its gradient functions no more of an operation than that.
+    A tape passes gradient functions a mock operation, so nothing else can identify it.
     """
     types = {op_type for op_type, _ in factors}
 

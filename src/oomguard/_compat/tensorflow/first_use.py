@@ -1,4 +1,4 @@
-"""The moments just before and just after TensorFlow takes its devices."""
+"""Hooks that run just before and just after TensorFlow initialises its devices."""
 
 import functools
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def before_devices_are_used(action: Callable[[], object]) -> None:
                 return door(*args, **kwargs)
             patches.close()
             pending.pop()()
-            return getattr(owner, name)(*args, **kwargs)  # with what the action has put there
+            return getattr(owner, name)(*args, **kwargs)  # the action may have patched it
 
         return enter
 

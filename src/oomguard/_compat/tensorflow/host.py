@@ -31,7 +31,7 @@ def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
     start = -memory.ctypes.data % _ALIGNMENT
     joined = np.concatenate(parts, out=memory[start : start + size].view(dtype).reshape(shape))
     _BUFFERS_BY_ADDRESS[joined.ctypes.data] = joined
-    # Any other way in copies the buffer into the allocator's pool.
+    # Only DLPack avoids copying the buffer into TensorFlow's allocator.
     return tf.experimental.dlpack.from_dlpack(joined.__dlpack__())
 
 
@@ -46,7 +46,7 @@ def to_host_memory(tensor: tf.Tensor) -> tf.Tensor:
 def to_device(tensor: tf.Tensor) -> tf.Tensor:
     """Returns a copy on the current device, which lives no longer than the result does."""
     with tf.device("CPU"):
-        # TensorFlow keeps each copy that it makes with the object that it was asked to copy.
+        # An eager tensor caches its device copies, so the copy is made from a short-lived alias.
         alias = tf.identity(tensor)
     moved = tf.identity(alias)
     # A CPU would read the tensor where it lies, and the cap on its memory would not count it.

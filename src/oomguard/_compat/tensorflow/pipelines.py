@@ -1,4 +1,4 @@
-"""Learning about a `tf.data` pipeline without moving it on."""
+"""Inspecting a `tf.data` pipeline without advancing it."""
 
 import tensorflow as tf
 

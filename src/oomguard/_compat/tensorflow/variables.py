@@ -54,7 +54,7 @@ def variables_created_eagerly() -> Iterator[None]:
 def shared_value(variable: tf.Variable) -> tf.Tensor:
     """Returns the variable's buffer itself, which TensorFlow then copies before any write.
 
-    A variable that was ever gathered from hands out copies instead, until told to stop.
+    After a gather, TensorFlow copies a variable on every read. `DisableCopyOnRead` stops that.
     """
     with tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=variable.handle)]):
         return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

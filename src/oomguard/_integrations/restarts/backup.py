@@ -54,7 +54,7 @@ class Run:
 
 
 class Backup(CallbackForAnyKeras):
-    """Goes last, so that it restores after the others have reset, and saves what they have done.
+    """Runs after the other callbacks, to restore once they have reset, and to save their state.
 
     Args:
         others: The script's callbacks, and Keras' `History`.
@@ -154,7 +154,7 @@ class Backup(CallbackForAnyKeras):
             ) from error
 
     def _stateful_callbacks(self) -> list[str]:
-        """Names the script's callbacks whose attributes have changed, or could have unseen."""
+        """Names the script's callbacks whose attributes have changed, or are mutable objects."""
         names = set(self._state.unrestored)
         for callback, before in zip(self._others, self._attributes_at_start, strict=True):
             now = backups.own_attributes(callback)
@@ -163,7 +163,7 @@ class Backup(CallbackForAnyKeras):
         return sorted(names)
 
     def _exit_for_a_restart(self) -> NoReturn:
-        """Ends as a kill would. An exception would run code that takes the training for done."""
+        """Exits without unwinding: the script's handlers could treat the training as finished."""
         self._run.notebook.note(ending="growth")
         logging.shutdown()
         for stream in (sys.stdout, sys.stderr):
@@ -173,7 +173,7 @@ class Backup(CallbackForAnyKeras):
 
 
 def _in_brief(error: Exception) -> str:
-    """HDF5's and TensorFlow's messages run to several lines around the system's reason."""
+    """Returns one line for `error`. HDF5 and TensorFlow bury "disk full" in long messages."""
     reasons = (os.strerror(code) for code in _FULL_DISK)
     first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return next((reason for reason in reasons if reason in str(error)), first_line)

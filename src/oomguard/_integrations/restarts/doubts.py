@@ -35,7 +35,10 @@ def data_caveats(model: Model, arguments: Mapping[str, Any]) -> Iterator[Caveat]
 def catch_up(
     model: Model, arguments: Mapping[str, Any], epochs_done: int
 ) -> tuple[dict[str, Any], list[Caveat]]:
-    """With `steps_per_epoch`, an epoch starts where the last ended. Returns arguments that do."""
+    """Returns the arguments for `fit` that skip the batches already trained on, and caveats.
+
+    With `steps_per_epoch`, each epoch continues the data where the last one stopped.
+    """
     x, steps = arguments.get("x"), arguments.get("steps_per_epoch") or 0
     lost = [caveat("resumed-data", reason="the position in the data is not restored")]
     is_whole = _is_read_whole(arguments.get("validation_data"), arguments.get("validation_steps"))

@@ -53,7 +53,7 @@ class BackupFolder:
 
     @classmethod
     def of(cls, parent: str, script: str, arguments: Sequence[str]) -> "BackupFolder":
-        """Returns a folder in `parent` that no other script, text or arguments would get."""
+        """Returns a folder in `parent` unique to the script's path, contents and arguments."""
         command = json.dumps([os.getcwd(), os.path.abspath(script), *arguments])
         digest = hashlib.sha256(command.encode() + Path(script).read_bytes()).hexdigest()
         return cls(Path(parent, f"{Path(script).stem[:50]}-{digest[:16]}").expanduser().absolute())
@@ -79,7 +79,7 @@ class BackupFolder:
 
     @contextmanager
     def writing(self, fit: int, state: State) -> Iterator[Path]:
-        """Yields a folder for the other files. Only a finished one takes the latest's place."""
+        """Yields a draft folder for a backup. Once complete, it replaces the last backup."""
         older, draft = self._backups(fit), self.path / f"fit-{fit}" / "draft"
         shutil.rmtree(draft, ignore_errors=True)  # left by a process that died here
         try:

@@ -1,4 +1,4 @@
-"""Foresees the kernel's kill, from how host memory grows with each epoch. No TensorFlow."""
+"""Predicts an OOM kill from how host memory grows with each epoch. No TensorFlow."""
 
 from collections.abc import Sequence
 from contextlib import suppress

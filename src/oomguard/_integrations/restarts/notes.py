@@ -44,7 +44,7 @@ class Notes:
         epoch: The epoch under way, counted from 1. It is 0 before the first; None outside `fit`.
         micro_batch_size: The size that training runs at.
         has_trained: Whether this process has finished an epoch.
-        ending: The memory that the script is exiting for lack of, if it knows.
+        ending: Which memory ran out, if the script knows. "growth" is an exit ahead of an OOM kill.
         obstacle: Why the script must not be started again, if it must not.
     """
 

@@ -50,7 +50,7 @@ def resumable_fit(orders: Orders, fit: Function, model: Model, arguments: _Argum
 
 @contextmanager
 def _tightened(guard: OOMGuard, run: Run) -> Iterator[None]:
-    """Tells the guard what earlier deaths have ruled out, and notes what it tries now."""
+    """Gives the guard the limits learned from earlier OOMs, and records each size it tries."""
     policy = replace(guard.policy, headroom=max(guard.policy.headroom, run.orders.headroom))
     sizes = (size for number, size in run.orders.fatal_sizes if number == run.fits)
     with (
@@ -105,10 +105,10 @@ def _fit(run: Run, guard: OOMGuard, fit: Function, model: Model, arguments: _Arg
 
 
 def _opening(run: Run, model: Model, state: State) -> Callback:
-    """Returns a callback to go first. It notes the epoch before any other can die in it."""
+    """Returns a callback to run first, so that the epoch is recorded before others can crash."""
 
     def supply_last_logs(logs: dict[str, Any]) -> None:
-        if state.finished:  # Keras has none, since no epoch ran.
+        if state.finished:  # No epoch ran, so Keras has no logs.
             logs.update(backups.decoded(state.logs))
 
     return keras_of(model).callbacks.LambdaCallback(

@@ -44,7 +44,8 @@ class GraphAccumulation:
 
     def __call__(self, run: Run, feeds: Feeds, bounds: Bounds) -> Feeds:
         """Returns the feeds under which the graph's update and loss are the whole batch's."""
-        # Surveying costs a forward pass. Most batches have the counts and divisors of the last.
+        # `_survey` costs a forward pass, so reuse the last batch's counts and divisors while they
+        # hold steady. If that guess proves wrong, the batch runs again.
         last = self._last[1] if self._last and self._last[0] == bounds else None
         guess = last if self._is_steady else None
         survey = guess or self._survey(run, feeds, bounds)
@@ -91,8 +92,8 @@ class GraphAccumulation:
         measures, rows = [], []
         run(self._clear, {sums.share: 0.0})
         for index, (start, stop) in enumerate(bounds):
-            # Micro-batches are averaged by their share, which counts a regulariser once. What comes
-            # through a reduction is multiplied so that the same average is right for it too.
+            # Each gradient is scaled by its micro-batch's share, so a regulariser counts once.
+            # `factor` corrects that scale for the gradient that flows through each reduction.
             share = (stop - start) / size
             own = {sums.share: share, **self._window.at((start, stop))}
             for total in self._totals:

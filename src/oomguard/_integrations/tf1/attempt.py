@@ -146,7 +146,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         progress.runs += 1
         if progress.runs == 1:
             progress.stride = int(run(self._global_step)) - progress.step
-            # Not earlier: an attempt that makes no update leaves no mark on the result.
+            # Reported only now: an attempt that fails before its first update changes nothing.
             self._say(*self._caveats)
         if progress.runs == 1 or self._monitor.is_due():
             self._monitor.read(self._device)

@@ -1,4 +1,4 @@
-"""The batch that a TF1 graph reads, and a window onto it that a feed can move."""
+"""The batch that a TF1 graph reads, and a slice of it whose bounds are fed at run time."""
 
 import re
 from typing import Any
@@ -38,7 +38,7 @@ class GraphBatch:
         declared = next(iter(known)) if len(known := sizes - {None}) == 1 else None
         if (declared and len(sizes) == 1) or len(self._sources) != 1:
             return declared
-        # Beside open sizes, a fixed one may be that of a table that comes with every batch.
+        # If other first dimensions are dynamic, a static one may be a table's and not the batch's.
         return _size_given_to(self._sources[0]) or declared
 
     @property
@@ -51,7 +51,7 @@ class GraphBatch:
 
 
 class Window:
-    """Some consecutive samples of a batch; all of them, in a run that does not say which.
+    """A slice of a batch's samples. It is the whole batch unless its bounds are fed.
 
     Args:
         fixed_size: The number of samples, for a model that must know it when it is built.

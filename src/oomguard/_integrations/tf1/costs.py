@@ -43,7 +43,7 @@ class GraphCosts(Costs):
         return StepPeak(self._temporaries(plan.micro_batch_size) + sums)
 
     def step_for_good(self, plan: Plan) -> StepPeak:
-        """For a scale that cannot change later, so the sums count even if a batch fits whole."""
+        """Sizes a step at a final image size, with gradient sums in case of a later split."""
         if not self.batch_size:
             return StepPeak(_COPIES_WITHOUT_ESTIMATE * self.guard_overhead)
         live = self._temporaries(plan.micro_batch_size) + self.guard_overhead
@@ -64,7 +64,7 @@ class GraphCosts(Costs):
 
 
 class ScaledCosts(Costs):
-    """The `present` costs at the present `scale`. Any other takes a graph of its own."""
+    """Costs at any image scale: `present` at `scale`, and a newly built graph's at others."""
 
     def __init__(
         self, present: GraphCosts, scale: float, at: Callable[[float], GraphCosts | None]

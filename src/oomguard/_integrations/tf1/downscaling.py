@@ -47,12 +47,12 @@ class Downscaler:
         self.resizing: Resizing | None = None
 
     def costs_near(self, factor: float) -> GraphCosts | None:
-        """Returns None for a scale that is out of the question."""
+        """Returns the costs at a scale near `factor`, or None if no such scale can be used."""
         try:
             costs = self._costs(self._scaling.nearest(self._sample, factor, self._cannot_build))
         except CannotDownscaleError:
             return None
-        # Staying within the checkpoint's shapes finds the size that an earlier run chose.
+        # Rejecting variables larger than the checkpoint's leads back to an earlier run's scale.
         return None if _outgrows(costs.graph, self._saved_shapes()) else costs
 
     def shrink(self, factor: float, reporter: Reporter, reason: str) -> bool:
@@ -98,7 +98,7 @@ class Downscaler:
         return None
 
     def _saved_shapes(self) -> _Shapes:
-        """Returns those in the latest checkpoint, if that holds anything worth keeping."""
+        """Returns the latest checkpoint's variable shapes, unless it holds only initial weights."""
         checkpoint = self._estimator.latest_checkpoint()
         # An Estimator saves its initial weights ahead of the first step, which then fails.
         if not checkpoint or (self._began_afresh and checkpoint.endswith("-0")):

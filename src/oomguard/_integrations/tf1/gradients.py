@@ -1,4 +1,4 @@
-"""Putting sums over micro-batches in the place of a TF1 graph's gradients, as the graph is built.
+"""Gradient accumulation for TF1: replaces a graph's gradients with sums, as it is built.
 
 Whatever the model does with its gradients, be it clipping or any optimizer, then happens once for
 each batch. The sums are in no collection, so no checkpoint holds them.
@@ -21,7 +21,7 @@ from oomguard._types import Gradient, Nest, Variable
 
 @dataclass(frozen=True)
 class Total:
-    """A reduction, with what measures it for a micro-batch and what multiplies its gradient."""
+    """A reduction, its value and count on a micro-batch, and its gradient's scale factor."""
 
     reduction: Reduction
     value: tf.Tensor
@@ -144,7 +144,7 @@ class GradientSums:
     def _store(self, gradient: Gradient, variable: Variable) -> Variable | tf.IndexedSlices:
         share = tf.cast(self.share, gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
-            # Made dense, it would move the rows and slots that a sparse update leaves alone.
+            # Kept sparse: a dense gradient would also update the rows and slots of unused indices.
             rows = tf.IndexedSlices(gradient.values * share, gradient.indices)
             values = tf.compat.v1.placeholder(gradient.dtype, [None, *variable.shape[1:]])
             indices = tf.compat.v1.placeholder(gradient.indices.dtype, [None])

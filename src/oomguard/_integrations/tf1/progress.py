@@ -44,7 +44,8 @@ class Progress:
         batch: How many batches of the input had been trained on by then.
         runs: How many updates it has made since, each adding `stride` to the global step.
         batch_size: The number of samples in the largest batch seen.
-        fingerprint: Of the input's first batch.
+        fingerprint: A hash of the input's first batch, to check that a new attempt sees the same
+            data.
     """
 
     first_step: int | None = None
@@ -75,7 +76,7 @@ class Progress:
 
 
 class AbandonedError(Exception):
-    """Leaves `Estimator.train` with a graph that is built, and is not going to run."""
+    """Raised to leave `Estimator.train` once its graph is built, without running the graph."""
 
 
 class CannotSplitError(Exception):

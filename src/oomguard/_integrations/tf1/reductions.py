@@ -47,10 +47,10 @@ class Reduction:
 def find_reductions(
     losses: Sequence[tf.Tensor], inputs: Collection[tf.Operation], fixed_size: int | None
 ) -> tuple[list[Reduction], list[tf.Operation]]:
-    """Returns the reductions of `losses` over the samples of `inputs`, and those that mix samples.
+    """Returns the reductions of `losses` over the samples, and the ops that mix samples.
 
-    The latter, such as BatchNorm's, pass gradients from one sample to another, so they can only be
-    left to each micro-batch.
+    Mixing ops, such as BatchNorm's mean, pass gradients between samples. They cannot be fed a
+    total, so each micro-batch computes its own.
     """
     upstream = ancestors(losses, inputs)
     per_sample = reach(
@@ -84,7 +84,7 @@ def _reduces(op: tf.Operation, fixed_size: int | None) -> bool:
         return False
     if op.type == "Cast":
         return result.shape.rank == 0 and _counts(values.op)
-    # Where the number of samples is left open, a shape that is known has no sample axis.
+    # With a dynamic batch size, a fully defined shape has no batch axis.
     if values.shape.rank == 0 or (values.shape.is_fully_defined() and not fixed_size):
         return False
     if result.shape.rank == 0:
@@ -94,7 +94,7 @@ def _reduces(op: tf.Operation, fixed_size: int | None) -> bool:
 
 
 def _counts(op: tf.Operation) -> bool:
-    """Whether `op` is a whole number that the micro-batches add up to."""
+    """Whether `op` is an integer count, such as the batch size, that sums over micro-batches."""
     if op.type in ("Cast", "Identity"):
         return _counts(op.inputs[0].op)
     if op.type == "Mul":
@@ -131,7 +131,7 @@ def _depends_on_weights(reduction: tf.Operation, inputs: Collection[tf.Operation
 def _is_divided_by(
     op: tf.Operation, inputs: Collection[tf.Operation], fixed_size: int | None
 ) -> bool:
-    """In a graph built for one size, the count that makes a sum a mean has become a constant."""
+    """Whether the sum `op` is really a mean: a fixed-size graph divides it by a constant count."""
     if not fixed_size:
         return False
     for later in consumers(op):

@@ -1,4 +1,4 @@
-"""The loop that sees an Estimator's training through: try a plan, and if it fails the next."""
+"""The loop that trains an Estimator: it tries a plan, and after an OOM the next one."""
 
 import math
 from collections.abc import Callable
@@ -191,7 +191,10 @@ class GuardedRun:
             self._split(plan)
 
     def _adapt(self, attempt: Attempt, error: Exception) -> bool:
-        """Tries another way if `error` may come from splitting. If it does not, it comes again."""
+        """Handles an `error` that splitting may have caused, and returns whether to try again.
+
+        It tries micro-batches of a fixed size, then whole batches. An unrelated error just recurs.
+        """
         is_first_step = attempt.stage == "step" and self._progress.runs == 0
         is_about_shapes = is_first_step and isinstance(error, tf.errors.InvalidArgumentError)
         if attempt.layout.count == 1 or not (attempt.stage == "model" or is_about_shapes):

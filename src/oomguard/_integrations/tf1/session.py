@@ -75,9 +75,9 @@ class _Check:
         if self._device is None or count == self._checked:
             return
         variables, memory = GraphVariables(self._graph, self._device), measure(self._device)
-        # What has come into use since the session opened may be these very variables.
+        # Memory allocated since the session opened may be these variables, so it is left out.
         others = min(self._held_by_others, memory.in_use or 0)
-        # Where the allocator keeps no count, its capacity is only what is still free.
+        # Without allocator statistics, capacity is just free memory: add back our own variables.
         own = self._passed if memory.in_use is None else 0
         if variables.on_device > memory.capacity - others + own:
             stop = Stop(micro_batch_size=0, variables=variables.on_device)
