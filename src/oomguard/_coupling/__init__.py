@@ -1,4 +1,4 @@
-"""Finding where a step's samples meet, from its traced graph alone. Nothing here runs the step.
+"""Finding where a traced step combines samples (where they "meet"). Nothing here runs it.
 
 `rules` says along which axes each operation can run on a part of its operands. `flow` follows the
 batch axis through those rules, and `partition` cuts the step into passes, which run on each

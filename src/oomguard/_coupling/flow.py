@@ -1,7 +1,7 @@
 """Following the batch axis through a graph, from operands to results and back again.
 
-It flows back because a gradient starts as one number, which is spread over the batch long before
-it meets anything that came from the samples.
+It must flow backwards too: a gradient starts as a scalar, and is broadcast over the batch before it
+is combined with any tensor that came from the samples.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +23,8 @@ _IDLE = frozenset({"Const", "Identity", "NoOp"})
 class Flow:
     """Finds a split for each node that the batch axis reaches, and that a rule allows.
 
-    Each split is right by itself. Where two neighbours disagree on a tensor's layout, samples meet.
+    Each split is valid by itself. Where a tensor's producer and consumer disagree on its layout,
+    the micro-batches must be joined.
 
     Attributes:
         layouts: What each tensor's producer gives or, failing that, what a consumer asked for.
@@ -127,7 +128,7 @@ class Flow:
         return Split(operands_, tuple(results), bodies=tuple(filter(None, bodies)))
 
     def _closed(self, arguments: Sequence[Layout], results: Sequence[Layout]) -> Body | None:
-        """Returns the body, if each tensor in it is made in the layout in which it is used."""
+        """Returns the split body, or None if a tensor's producer and consumer differ in layout."""
         program = self.program
         made = dict(zip(program.inputs, arguments, strict=True))
         for node in program.nodes:
@@ -135,7 +136,7 @@ class Flow:
             if node.op in SHAPE_READERS and any(given):
                 self.splits[node] = reading_shapes(node, given)
             split = self.splits.get(node) or whole(node)
-            # Every micro-batch would draw the same numbers.
+            # A random op cannot be split here: every micro-batch would draw the same numbers.
             if (
                 split.operands != given
                 or split.selection
@@ -188,7 +189,7 @@ def layout_of(tensor: Tensor, splits: Mapping[Node, Split]) -> Layout:
 
 
 def _without_zeros(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> tuple[Layout, ...]:
-    """Zeros are a partial sum of themselves, so they serve as they are."""
+    """Drops the `Total.SUM` layout of all-zero tensors: every micro-batch can add them whole."""
     pairs = zip(tensors, layouts, strict=True)
     return tuple(None if it is Total.SUM and _is_zero(tensor) else it for tensor, it in pairs)
 

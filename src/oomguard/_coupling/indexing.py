@@ -1,7 +1,7 @@
 """The rules for operations that take indices.
 
-Indices into the batch axis can reach any sample. Those that come from `tf.where` or `tf.range`
-usually stay with their own, as in `tf.boolean_mask`. They are taken to, and checked on every batch.
+Indices into the batch axis can reach any sample. Those from `tf.where` or `tf.range` usually stay
+within their own sample, as in `tf.boolean_mask`. That is assumed, and checked on every batch.
 """
 
 from collections.abc import Iterable, Iterator

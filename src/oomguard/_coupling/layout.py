@@ -56,7 +56,7 @@ class Split:
     """How one operation runs on a micro-batch.
 
     Attributes:
-        squeezed: The axes that a `Squeeze` drops. Left to itself, it would drop a lone sample's.
+        squeezed: The axes that a `Squeeze` drops, so that it keeps a batch axis of length 1.
     """
 
     operands: tuple[Layout, ...]

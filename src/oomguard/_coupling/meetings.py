@@ -9,7 +9,7 @@ from oomguard._footprint.program import Node, Tensor
 
 
 def first_meeting(placement: Placement) -> Node | None:
-    """The first operation on the way to the largest tensor that a stage makes from the samples."""
+    """Returns the first operation that combines samples, upstream of the largest whole tensor."""
     shapes, splits = placement.shapes, placement.splits
     origins: dict[Node, Node | None] = {}
     from_samples = set(placement.batch)
@@ -28,8 +28,8 @@ def first_meeting(placement: Placement) -> Node | None:
 def outer_product(placement: Placement) -> Node | None:
     """An operation that broadcasts predictions and labels to a row and a column for each sample.
 
-    Losses over pairs compare predictions with predictions, and labels with labels. This is rather
-    what comes of labels of shape (N, 2) and predictions of shape (N, 1, 2).
+    That is usually a shape bug, such as labels of shape (N, 2) against predictions of (N, 1, 2). A
+    real pairwise loss compares predictions with predictions, and labels with labels.
     """
 
     def batch_axis(tensor: Tensor) -> int | None:

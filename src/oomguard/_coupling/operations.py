@@ -38,7 +38,7 @@ ROW_BY_ROW = {
 FILTER_GRADIENTS = names("""
     Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter
 """)
-# These work on the last so many axes of their first operand.
+# Each key is the number of trailing axes of the first operand that the operations work on.
 ON_LAST_AXES = {
     1: names("""
         DenseBincount FFT HSVToRGB IFFT IRFFT LogSoftmax RFFT RGBToHSV Softmax TopKV2
@@ -70,8 +70,8 @@ STATE_READERS = names("""
     LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd VariableShape
 """)
 
-# TensorFlow cannot tell how many rows these return. It is taken to be one for each sample, and
-# that is checked on every batch.
+# TensorFlow cannot infer how many rows these return. One for each sample is assumed, and checked on
+# every batch.
 GUESSED = names("""
     EagerPyFunc PyFunc PyFuncStateless RaggedTensorToTensor SegmentMean SegmentSum
     SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum SparseTensorDenseMatMul SparseToDense

@@ -20,8 +20,8 @@ class Partition:
     """Running these phases in order gives the whole batch's result, for any micro-batch size.
 
     Attributes:
-        sizes: The tensors that are read from shapes. One that counts selected rows has those rows
-            too, and its value for a mask that selects everything.
+        sizes: The tensors computed from shapes alone, and their values. One that counts masked rows
+            also has their `Rows`, and its value assumes that the mask selects everything.
         shapes: The shapes of what passes between phases, of what was guessed, and of the tables
             that samples index.
         model_passes: How often the most repeated part of the model runs on each micro-batch.

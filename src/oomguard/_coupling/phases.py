@@ -51,7 +51,7 @@ class _Cutter:
         self._level = self._levels((), max((cheap[node] for node in model), default=0))
 
     def _constant_nodes(self) -> set[Node]:
-        """Those that have nothing to do with the samples, so that any phase can run them."""
+        """Returns the nodes that do not depend on the samples, which any phase can run."""
         placement, found = self.placement, set()
 
         def is_constant(tensor: Tensor) -> bool:
@@ -135,7 +135,7 @@ class _Cutter:
         return Phase(is_pass, ordered, list(arguments), made, sums)
 
     def _shape_of_sum(self, need: Need) -> Shape | None:
-        """A shape that may change with the batch's would take new functions for each."""
+        """Returns the shape of a partial sum, or None if it may vary and so force retracing."""
         tensor, shapes = need.tensor, self.placement.shapes
         shape = shapes.of(tensor)
         is_fixed = shape == tensor.traced_shape or shape in shapes.of_weights

@@ -1,4 +1,4 @@
-"""Which of the nodes that could run on micro-batches do, and what each node waits for."""
+"""Decides which splittable nodes really run on micro-batches, and what each node waits for."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
 from oomguard._footprint.program import Node, Tensor
 
-# Up to this share of the largest tensor is kept for the whole batch wherever that has a use: random
-# numbers are then the very ones of the plain step, and a metric needs no further pass.
+# A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
+# step's exactly, and a metric needs no extra pass.
 _SMALL_SHARE = 1 / 128
 
 
@@ -144,7 +144,7 @@ class Placement:
         return late
 
     def _join_what_follows_a_meeting(self) -> None:
-        """Stays with the whole batch until tensors grow, or until they cannot be cut."""
+        """Keeps nodes after a meeting whole until tensors grow, and any with uncuttable inputs."""
         stages = (node for node in self.nodes if node not in self.splits)
         joined = {
             tensor for node in stages for tensor in node.inputs if node.op not in SHAPE_READERS
@@ -166,7 +166,7 @@ class Placement:
         return not tensor.is_container and self.shapes.bytes(tensor) <= self._small
 
     def _join_what_lies_between_meetings(self) -> None:
-        """Each further meeting would cost another pass through the model."""
+        """Keeps the nodes between two meetings whole: splitting them would cost another pass."""
         feeds_a_pass: set[Node] = set()
         joined_for_a_pass: set[Node] = set()
         used_in_parts: set[Node] = set()
@@ -174,7 +174,8 @@ class Placement:
         for node in reversed(self.nodes):
             if split := self.splits.get(node):
                 is_between = node in self.late and node in joined_for_a_pass
-                # Such as a mask of pairs of labels, or the first gradients of a loss that is whole.
+                # Splitting saves nothing for, say, a pairwise label mask or a whole loss's first
+                # gradients.
                 is_pointless = (
                     node not in self.learned
                     and node not in used_in_parts

@@ -43,7 +43,10 @@ def _bitcast(call: Call) -> Iterable[Way]:
 
 
 def _row_by_row(letters: str, results: int | None = None) -> Rule:
-    """The results have the rows too, or the first so many do and the others are sums."""
+    """The rule for an operation that treats each row alone. `letters` is as in `ROW_BY_ROW`.
+
+    Only the first `results` outputs (by default all) have rows. The others are sums over them.
+    """
     operands = [{"r": [0], "s": Counts([0]), "-": []}[letter] for letter in letters]
     if results is None:
         return lambda call: call.ways(operands, [[0]] * len(call.node.outputs))
@@ -78,7 +81,7 @@ def _bias(call: Call) -> Iterable[Way]:
 
 
 def _batch_norm(call: Call) -> Iterable[Way]:
-    """In training it joins all but the channels, where Keras 2's LayerNorm puts the samples."""
+    """In training, only the channel axis splits. Keras 2's LayerNorm puts the samples on it."""
     is_gradient = "Grad" in call.node.op
     if not call.node.attribute("is_training"):
         return _row_by_row("rr", 1)(call) if is_gradient else call.ways([[0]], [[0]])
@@ -141,7 +144,7 @@ def _einsum(call: Call) -> Iterable[Way]:
 
 
 def _reshape(call: Call) -> Iterator[Way]:
-    """The elements stay in order, so they run through the batch as often as before."""
+    """A reshape keeps the elements' order, so the batch axis maps to an axis of the result."""
     old, new, result = call.shape(0), call.shape(call.result), call.result
     squeezed: tuple[int, ...] = ()
     if call.node.op == "Squeeze":
@@ -170,7 +173,7 @@ def _stack(call: Call) -> Iterable[Way]:
 
 
 def _concatenate(call: Call) -> Iterator[Way]:
-    """Along the batch axis, each part brings its blocks."""
+    """Any axis splits. Concatenating along the batch axis adds up the parts' `Rows.blocks`."""
     parts = [*range(call.result - 1), call.result]
     return (Way(dict.fromkeys(parts, axis)) for axis in call.axes(0))
 
@@ -232,11 +235,11 @@ def _from_a_shape(call: Call) -> Iterable[Way]:
     return call.ways([Counts(axes)], [axes])
 
 
-# The lists in which loops keep a tensor for each iteration
+# TensorLists, in which loops keep a tensor for each iteration
 
 
 def _list(letters: str) -> Rule:
-    """A letter a slot: an `e`lement or a list, their `s`hape, a `t`ensor of them, or none."""
+    """One letter per slot: `e` element or list, `s` element shape, `t` stacked, `-` whole."""
 
     def rule(call: Call) -> Iterable[Way]:
         axes = call.axes(letters.rindex("e"))

@@ -49,7 +49,7 @@ class Shapes:
         return cast(Shape, fact.shape) if fact.known else None
 
     def varying_axes(self, tensor: Tensor) -> set[int]:
-        """Those whose length the data decides."""
+        """Returns the axes whose length depends on the data, as after `tf.where`."""
         most, fewest = self.of(tensor) or (), _content(self.fewest, tensor).shape or ()
         return {axis for axis, length in enumerate(most) if fewest[axis : axis + 1] != (length,)}
 
@@ -83,7 +83,7 @@ def _content(sized: Sized, tensor: Tensor) -> Fact:
 
 
 class _CertainShapes(ShapeInference):
-    """Leaves unknown what a memory estimate would only assume."""
+    """Shape inference that leaves a shape unknown where the memory estimate would guess it."""
 
     def __init__(
         self, program: Program, samples: int, selected: int | None, distrusted: Collection[Node]

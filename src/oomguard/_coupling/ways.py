@@ -11,7 +11,7 @@ from oomguard._footprint.program import Node, Tensor
 from oomguard._types import Shape
 
 Labels: TypeAlias = Sequence[Hashable]
-"""A label for each axis of a tensor, as in `einsum`. An axis with None, or none, stays whole."""
+"""A label for each axis, as in `einsum`. An unlabelled axis, or one labelled None, stays whole."""
 
 
 class Counts(tuple[Hashable, ...]):
@@ -31,8 +31,8 @@ class Way:
     Attributes:
         axes: The axis of each slot that takes part.
         counts: For each shape operand, the entries that count those rows.
-        total: How the results that take no part combine. With None, each micro-batch has them all.
-        spans: For each slot, a number in proportion to its blocks; by default, its axis' length.
+        total: How the results not in `axes` combine. With None, each micro-batch has them whole.
+        spans: For each slot, a number proportional to its `Rows.blocks`; by default, axis length.
         offset: Where a slice starts, which must be where a block does.
         indices: A slot of indices, and the slot whose rows they point into.
         selection: The mask that those indices come from, if any.

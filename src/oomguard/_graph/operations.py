@@ -3,7 +3,7 @@
 import re
 
 COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
-"""Prefixes of those that wait for other workers."""
+"""Prefixes of the operations that wait for other workers."""
 
 RANDOM = re.compile(r"Random(?!Dataset|\w+Grad$)\w+|Multinomial|(Parameterized)?TruncatedNormal")
-"""Those that keep their random state in the kernel."""
+"""The random operations that keep their state in the kernel."""

@@ -90,7 +90,7 @@ def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpda
 
 
 def origin(tensor: tf.Tensor) -> tf.Tensor:
-    """Looks through identities. Keras passes all the gradients through one, which ties them up."""
+    """Skips identities. Keras passes all gradients through one, which would keep them all alive."""
     while tensor.op.type in ("Identity", "IdentityN"):
         tensor = tensor.op.inputs[tensor.value_index]
     return tensor
@@ -112,7 +112,7 @@ def bytes_of(tensor: tf.Tensor, rows: int = LARGE) -> int:
 
 
 class _Turns:
-    """The operations that run exactly once, in order, and what each needs."""
+    """The update's "turns": the operations that run exactly once, in order, and their inputs."""
 
     def __init__(self, graph: tf.Graph) -> None:
         operations = graph.get_operations()
@@ -135,7 +135,7 @@ class _Turns:
         return [tensor for tensor in read if tensor.op in self._once]
 
     def _earlier(self, op: tf.Operation) -> list[tf.Operation]:
-        # Only between these do control inputs order the reads and writes of a variable.
+        # Only control edges between stateful operations order a variable's reads and writes.
         controls = op.control_inputs if op.op_def.is_stateful else ()
         after = [other for other in controls if other.op_def.is_stateful]
         return [*(tensor.op for tensor in inputs_of(op)), *after]

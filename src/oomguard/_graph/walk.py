@@ -50,7 +50,7 @@ def reach(
 def each_after_its_needs(
     ends: Iterable[_Vertex], needs: Callable[[_Vertex], Sequence[_Vertex]]
 ) -> list[_Vertex]:
-    """Returns `ends` in their order, and what they need as late as it can be."""
+    """Sorts topologically: `ends` keep their order, and each dependency comes as late as it can."""
     pending = [(end, False) for end in ends][::-1]
     ordered, seen = [], set()
     while pending:

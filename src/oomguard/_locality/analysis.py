@@ -56,7 +56,7 @@ class Locality:
                 self._through(node, course)
             except (NotLocalError, UnknownError):
                 return Course(Axis(length), obstacle=node)
-            if course.axis.most_cut < course.axis.stride:  # It sees all of the axis by now.
+            if course.axis.most_cut < course.axis.stride:  # The receptive field spans the axis.
                 return Course(Axis(length), obstacle=node)
 
         overlap = 0
@@ -72,7 +72,7 @@ class Locality:
     def _arguments(self, index: int, length: int) -> dict[Tensor, Track]:
         """Guesses which inputs share the axis, perhaps at a lower resolution, as a mask might.
 
-        A wrong guess cannot give a wrong result: it ends where the two inputs meet.
+        A wrong guess is safe: the axis is found not to be local where the two inputs are combined.
         """
         rank, tracks = len(self._inputs[self.largest]), {}
         for tensor, shape in zip(self.program.inputs, self._inputs, strict=False):
@@ -82,9 +82,8 @@ class Locality:
         return tracks
 
     def _through(self, node: Node, course: Course) -> None:
-        if not is_repeatable(
-            node
-        ):  # Each tile would draw other numbers, or write a variable again.
+        # Each tile would draw different random numbers, or write a variable again.
+        if not is_repeatable(node):
             raise NotLocalError
         tracks = course.tracks
         given = {slot: tracks[it] for slot, it in enumerate(node.inputs) if it in tracks}
@@ -119,7 +118,7 @@ class Locality:
 
 
 def _note(course: Course, tracks: dict[Tensor, Track]) -> None:
-    """Makes tiles start on a whole element of each tensor, and leave it one that is correct."""
+    """Records `tracks`, keeping tiles aligned to each and long enough for one correct element."""
     course.tracks.update(tracks)
     for track in tracks.values():
         axis = course.axis

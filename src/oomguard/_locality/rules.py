@@ -1,4 +1,4 @@
-"""For each operation that slides, pads, crops, resizes or reshapes: what becomes of a track.
+"""How each operation that slides, pads, crops, resizes or reshapes changes a `Track`.
 
 A rule gets the track of the operand that `DATA_SLOTS` names, or of the first. It returns the first
 result's, and the edits that a tile needs. None passes the operation on to `index_by_index`.
@@ -201,7 +201,7 @@ def _resize(call: Call, track: Track) -> Outcome | None:
 
 
 def _batch_norm(call: Call, track: Track) -> Outcome:
-    """Frozen, it treats each position alone. In training, each channel: see `filled_operands`."""
+    """Frozen BatchNorm is local along all axes but the channels; in training, only along those."""
     channels = 1 if _has_channels_first(call) else len(call.shape(0)) - 1
     is_training = call.node.attribute("is_training")
     if (track.axis == channels) != is_training or any(it.consumers for it in call.node.outputs[1:]):
@@ -212,7 +212,8 @@ def _batch_norm(call: Call, track: Track) -> Outcome:
 def filled_operands(call: Call) -> range:
     """Returns the slots that must hold one value, repeated along the first operand's track.
 
-    Keras 2 normalises a layer as a batch of one, with a channel and a scale of 1 for each position.
+    Keras 2 runs LayerNorm as a fused BatchNorm with one channel for each position, and fills its
+    scale and offset with constants.
     """
     is_training = RULES.get(call.node.op) is _batch_norm and call.node.attribute("is_training")
     return range(1, 3) if is_training else range(0)
@@ -235,7 +236,7 @@ def repetition(split: Call) -> tuple[Node, int, int] | None:
 
 
 def _reshape(call: Call, track: Track) -> Outcome:
-    """The elements stay in order, so they run through the input's axis as often as before."""
+    """A reshape keeps the elements' order, so the track moves to one axis of the result."""
     old, new = call.shape(0), call.shape(call.result)
     runs = math.prod(old[: track.axis + 1]) // track.length
     axis = next(it for it in range(len(new)) if math.prod(new[: it + 1]) > runs)

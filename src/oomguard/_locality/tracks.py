@@ -51,7 +51,7 @@ class Track:
         return self._with(length, Fraction(stride), before, after)
 
     def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Track":
-        """For a result that has `factor` elements for each, and reads `reach` beyond them."""
+        """For a result `factor` times as long, which reads `reach` more elements on each side."""
         before, after = ((Fraction(reach) + wrong) * factor for wrong in self.wrong)
         return self._with(length, factor, before, after)
 

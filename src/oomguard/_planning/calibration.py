@@ -33,7 +33,7 @@ class Failure:
     pool: int | None = None
 
     def rules_out(self, sample_bytes: float) -> int | None:
-        """Returns how many other samples cost no less, whether cost is linear or quadratic."""
+        """Returns how many samples of `sample_bytes` would fail, at linear or quadratic cost."""
         ratio = sample_bytes / self.sample_bytes if self.sample_bytes else 1.0
         return math.ceil(self.samples / min(ratio, ratio**2)) if ratio else None
 
@@ -64,7 +64,7 @@ def is_worth_switching(batch_size: int, old: Plan, new: Plan | Stop, *, compiles
 
 @dataclass
 class Calibration:
-    """Corrects the estimates for one trace of a step, and saves making those that cannot matter.
+    """Corrects one traced step's estimates by measurement, and skips estimates that cannot matter.
 
     Attributes:
         correction: The last measured peak over its estimate; None until one was measured.
@@ -88,7 +88,7 @@ class Calibration:
         self._fitted = shapes, peak
 
     def surely_fits(self, shapes: Sequence[Shape], budget: int) -> bool:
-        """Whether that peak settles it, even for attention's quadratic growth."""
+        """Whether an earlier batch's peak shows that `shapes` fit, even with quadratic growth."""
         if self._fitted is None:
             return False
         earlier, peak = self._fitted

@@ -13,7 +13,7 @@ from oomguard._planning.recompute.scheduler import Scheduler
 _Answer = TypeVar("_Answer")
 
 FINAL_SIZE_UNCERTAINTY = 1.3
-"""For an image size that cannot change later: the pool fragments as training goes on."""
+"""The margin for an image size that cannot change later, as the pool fragments in training."""
 
 
 class StepPeak(NamedTuple):
@@ -35,7 +35,7 @@ class Costs:
     """An integration's estimates for one batch, with no margin. None stands for "unknown".
 
     Attributes:
-        gradients: The size of one copy of them.
+        gradients: The size of one copy of the gradients.
         guard_overhead: The most that guarding adds to the unguarded step.
         host_budget: The host memory that checkpoints, slots and gradients may take.
     """
@@ -120,7 +120,7 @@ class MemoryModel:
         step = (self.step(plan) if with_step else None) or StepPeak(0)
         variables, margin = self.variables(plan) or 0, max(self._margin, step.uncertainty)
         temporary = self.estimate(plan, with_step=with_step) - variables
-        # A remedy for a batch that fits has a price. A little more of a remedy has next to none.
+        # No pool margin for a whole batch: a needless split is costly, a finer one is cheap.
         has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute or plan.tile
         pool = step.pool * (margin if has_remedy else 1)
         return variables + math.ceil(max(temporary * margin, pool))

@@ -11,14 +11,15 @@ from oomguard._sizes import format_size
 
 Remedy = Callable[[Situation], Plan | None]
 
-_WORTH_A_SAFE_UPDATE = 1.5  # Times the plain step's time.
-_WORTH_ANOTHER_TRY = 1 / 8  # Of the budget.
+_WORTH_A_SAFE_UPDATE = 1.5  # The largest slowdown accepted to reserve memory for the update.
+_WORTH_ANOTHER_TRY = 1 / 8  # After an OOM, offload must free this share of the budget.
 
 
 def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
-    """Returns the first plan of `remedies` with the slots on the host, less those that fit.
+    """Returns the first plan of `remedies` with slots offloaded, keeping on the device what fits.
 
-    Freeing just enough for micro-batches of one sample would slow the step more than the copies do.
+    The plan is chosen with as many slots offloaded as possible. Offloading just enough for
+    micro-batches of one sample would slow the step more than the copies do.
     """
     freed = _with_most_offloaded(now)
     if freed is None or _is_too_little(freed.step.offloaded - now.step.offloaded, now):
@@ -45,8 +46,8 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
     def staged(base: Plan) -> Plan | None:
         if not now.host_has_room(base):
             return None
-        # A step leaves small tensors scattered over all the memory that it uses. The update needs
-        # large blocks, and cannot be undone, so the step keeps out of its share if it can.
+        # A step fragments the memory that it uses. The update needs large blocks and cannot be
+        # undone, so its memory is left out of the step's budget if that costs little time.
         apart = replace(freed, budget=now.budget - (now.memory.update(base) or 0)).recomputing(base)
         is_cheap = apart and apart.recompute and apart.recompute.slowdown <= _WORTH_A_SAFE_UPDATE
         return apart if is_cheap else freed.recomputing(base)
@@ -90,7 +91,7 @@ def why_offload_was_no_help(now: Situation) -> str | None:
 
 
 def _is_too_little(freed: int, now: Situation) -> bool:
-    """Whether freeing so many bytes is no reason to try again what has run out of memory."""
+    """Whether `freed` bytes are too few to be worth a try. After an OOM, it takes more."""
     has_failed = now.failed or now.step.failed_size or now.step.failed_pool
     return freed <= (now.budget * _WORTH_ANOTHER_TRY if has_failed else 0)
 

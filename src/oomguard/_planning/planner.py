@@ -33,7 +33,7 @@ def next_plan(now: Situation) -> Plan | Stop:
 
 
 def is_only_smaller(plan: Plan | Stop, now: Situation) -> bool:
-    """Whether `plan` just has smaller micro-batches, which is worth trying on a mere suspicion."""
+    """Whether `plan` only shrinks the micro-batches, which is worth trying on a suspected OOM."""
     return isinstance(plan, Plan) and plan == now.plan(plan.micro_batch_size)
 
 

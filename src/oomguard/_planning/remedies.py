@@ -23,7 +23,7 @@ def whole_batch(now: Situation) -> Plan | None:
 
 
 def micro_batches(now: Situation) -> Plan | None:
-    """The fewest micro-batches that fit, unless they change a result that recomputing keeps."""
+    """The fewest micro-batches that fit, unless they are inexact and recomputation is possible."""
     if now.update_is_tight or now.avoids_splitting:
         return None
     return now.largest(now.peak, now.budget)
@@ -37,7 +37,7 @@ def recompute(now: Situation) -> Plan | None:
 
 
 def exact_without_margin(now: Situation) -> Plan | None:
-    """The whole batch, if only its margin is missing: a failure can be undone, a caveat cannot."""
+    """An exact plan that lacks only its margin: an OOM can be undone, an inexact update cannot."""
     if not now.avoids_splitting or (now.update_is_tight and unguarded(now)):
         return None
     return _whole_without_margin(now) or recompute_without_margin(now)
@@ -52,7 +52,7 @@ def offload_gradients(now: Situation) -> Plan | None:
 
 
 def offload_as_well(now: Situation) -> Plan | None:
-    """A remedy that lacks a margin or changes the result, where it fits only with offload."""
+    """Slot offload, combined with a remedy that lacks a margin or changes the result."""
     return with_slots_offloaded(now, exact_without_margin, inexact_micro_batches, without_margin)
 
 
@@ -79,8 +79,8 @@ def unguarded(now: Situation) -> Plan | None:
         # A failed update cannot be undone, so a tight one is reason enough.
         is_needed = now.update_is_tight or without_margin(now) is None
         return plan if is_needed and now.estimate(plan) <= now.budget else None
-    # The smallest micro-batch failed, so it took at least what the guard left it. The batch takes
-    # that in proportion, but has the guard's memory too.
+    # The smallest micro-batch failed, so it needs at least `free - overhead`. The whole batch needs
+    # that in proportion to its size, and unguarded it has all of `free`.
     free, overhead = now.budget - (now.memory.variables(plan) or 0), now.memory.costs.guard_overhead
     may_fit = (free - overhead) * now.step.batch_size <= free * now.smallest.micro_batch_size
     return plan if may_fit else None
@@ -146,7 +146,7 @@ def downscale(now: Situation) -> Plan | None:
     limit = max(now.budget, memory.peak(at(least), with_step=False))
     if now.sizes and memory.peak(now.smallest) <= limit:
         return None
-    # A failure shows that the estimates are too low, so it takes a large step.
+    # After a failure the estimates are known to be too low, so the area is at least halved.
     low, high = least, present * (_LEAST_SHRINK if now.sizes else _HALF_THE_AREA)
     for _ in range(_SCALE_SEARCH_STEPS if low < high else 0):
         middle = (low + high) / 2
@@ -156,7 +156,7 @@ def downscale(now: Situation) -> Plan | None:
 
 
 def against_the_estimate(now: Situation) -> Plan | None:
-    """The smallest plan all the same: estimates can be wrong, so a real allocation decides."""
+    """The smallest plan, even if it is not expected to fit: the estimate may be wrong."""
     if now.sizes and now.floor(now.smallest) <= now.budget:
         return _nearly_smallest(now)
     is_worth_a_try = now.update_is_tight and now.floor(now.unguarded) <= now.budget

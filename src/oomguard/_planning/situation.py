@@ -12,7 +12,7 @@ from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._planning.tiles import MOST_WORK, tile_shapes, work_ratio
 from oomguard._policy import Policy
 
-# A job is refused on an estimate alone only if this share of its update does not fit either.
+# An estimate may be too high, so an unguarded step is tried if this share of its update fits.
 _BENEFIT_OF_DOUBT = 0.8
 # After a failure, a schedule may take at most this share of the estimate that proved too low.
 _TIGHTER = 0.8

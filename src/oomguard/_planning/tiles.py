@@ -8,7 +8,7 @@ from typing import NamedTuple
 from oomguard._types import Shape
 
 MOST_WORK = 20
-"""Tiles that overlap more do so many times the input's work that the call would seem to hang."""
+"""The largest `work_ratio` allowed. With more overlap, the call would seem to hang."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Axis:
         return [*range(0, last, self._advance(tile) * self.stride), last] if last else [0]
 
     def shorter(self, tile: int) -> int | None:
-        """Returns the next shorter tile that is worth having, since it takes more of them."""
+        """Returns the next shorter tile length: the shortest that needs the next higher count."""
         if (advance := self._advance(tile)) <= 1:
             return None
         count = math.ceil(self._strides / (advance - 1))

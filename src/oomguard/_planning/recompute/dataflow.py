@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-# Together, the tensors that count as small take this share of the largest working set.
+# The smallest tensors are never evicted, up to this share of the largest working set in total.
 _SMALL_SHARE = 1 / 16
 
 
@@ -102,9 +102,9 @@ class Dataflow:
     def order(self) -> list[Operation]:
         """The operations, with each that reduces a large tensor to a small one as early as can be.
 
-        The backward pass asks many activations for nothing but their shape. Left in place, those
-        questions would keep the activations alive. The last touches to an exported gradient, such
-        as adding a regularizer's, would keep it on the device, so they come early too.
+        The backward pass reads only the shape of many activations, and reading it late would keep
+        them alive. The last operations on an exported gradient, such as adding a regularizer's
+        term, also move early, so that the gradient can leave the device.
         """
         places: dict[Operation, int] = {}
         for place, op in enumerate(self.operations):

@@ -59,7 +59,7 @@ def play(flow: Dataflow, target: int, host_budget: int, most_cost: float) -> lis
 
 
 class _Player:
-    """Time is a depth in the stack of pending operations: the deeper, the later."""
+    """Simulates the step. Time is depth in the stack of pending operations: deeper is later."""
 
     def __init__(self, flow: Dataflow, target: int, host_budget: int) -> None:
         self._flow, self._target, self._host_free = flow, target, host_budget
@@ -102,7 +102,7 @@ class _Player:
             tensor = wanted.pop()
             producer = self._flow.producers[tensor]
             is_there = tensor in self._on_device or tensor in self._on_host
-            # What cannot be rebuilt, or is not worth it, turns out to have been kept all along.
+            # Small and unrepeatable tensors are never rebuilt: the schedule keeps them instead.
             is_kept = tensor in self._flow.small or not producer.repeatable
             if not (is_there or is_kept or producer in missing):
                 missing.add(producer)
@@ -168,7 +168,7 @@ class _Player:
             self._rebuilt_from[source].append(tensor)
 
     def _offer(self, tensor: int) -> _Offer | None:
-        """The price is the time that eviction costs, for each byte and each turn that it frees."""
+        """Returns the cheapest way to evict `tensor`, priced in time per byte and turn freed."""
         flow = self._flow
         if tensor not in self._on_device or tensor in flow.small or tensor in flow.results:
             return None

@@ -19,7 +19,7 @@ _SCRATCH = "scratch"
 
 
 def pool_needed(flow: Dataflow, stages: Sequence[Stage]) -> int:
-    """Returns how far into one endless free block the schedule's allocations reach."""
+    """Returns the high-water mark of the schedule's allocations in an unbounded pool."""
     pool = _Pool(negligible=int(flow.bottleneck.size * _NEGLIGIBLE_SHARE))
     by_number = {op.number: op for op in flow.operations}
     for stage in stages:
@@ -71,7 +71,7 @@ class _Pool:
                 size = gap
         else:
             start, self._top = self._top, self._top + size
-            # Near the end of a real pool, it may take all that is left, which others may need.
+            # A real pool's last block is not split if little would remain, so allow for that.
             self.reach = max(self.reach, self._top + min(size, WORTH_KEEPING) // 2)
         self._taken[owner] = start, size
 

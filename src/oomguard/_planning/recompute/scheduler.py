@@ -14,11 +14,11 @@ MOST_SLOWDOWN = 3.0
 
 # Past this, recomputation alone is not enough, and checkpoints on the host are considered.
 _FAIR_SLOWDOWN = 1.25
-# Each aim is a little below the one before: the pool, the stages' peak, and eviction's target.
-# With nothing to spare between the last two, each stage would be a single operation.
+# The stages' peak is aimed at this share of the pool, and eviction at this share of that peak.
+# Without the second gap, each stage would be a single operation.
 _BELOW = 0.95
 _TRIES = 5
-# A schedule that is ready to run saves tracing another, unless it leaves this much unused.
+# An already traced schedule is reused if it takes at least this share of the limit.
 _LEAST_USE = 0.8
 _PRECISION = 1.05
 

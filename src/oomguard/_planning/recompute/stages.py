@@ -61,9 +61,9 @@ def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Sched
 def _stage_length(
     flow: Dataflow, ahead: list[tuple[Turn, dict[int, _Fate]]], held: int, budget: int
 ) -> int:
-    """Finds how far a stage can go, then ends it in its later half where it returns least.
+    """Finds the longest stage that fits, then cuts its later half where the outputs are smallest.
 
-    What a stage returns is stored, where it could have been fused away or overwritten.
+    A stage's outputs must be stored. Inside a stage they could be fused away or overwritten.
     """
     allowance = max(budget * _STAGE_SHARE, 2 * flow.bottleneck.size)
     draft = _Draft(flow, held)
