@@ -1,5 +1,6 @@
 """Small networks that are deep enough for recomputation to halve their activations."""
 
+import gc
 from functools import partial
 
 import numpy as np
@@ -111,6 +112,7 @@ def plain_run_and_peak(job):
     held = []
 
     def start_measuring():
+        gc.collect()  # An earlier test's tensors, freed during the run, would hide the peak.
         held.append(tf.config.experimental.get_memory_info("CPU:0")["current"])
         tf.config.experimental.reset_memory_stats("CPU:0")
 
