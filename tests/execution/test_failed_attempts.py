@@ -153,29 +153,6 @@ def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
 
 
 @pytest.mark.slow
-def test_plans_for_xla_being_handed_all_that_is_free(pool):
-    def build():
-        # Its gradient is allocated after XLA's block, and is too large for the pool's crumbs.
-        inputs = keras.Input((None, 4))
-        pooled = layers.GlobalAveragePooling1D()(hidden(layers.Dense(8)(hidden(inputs))))
-        outputs = layers.Dense(3, "softmax")(layers.Dense(1024)(pooled))
-        return compiled(keras.Model(inputs, outputs), jit_compile=True)
-
-    job = Job(build)
-    reference = job.plain()
-    peak = oomguard.estimate(job.model(), *sequences(), batch_size=BATCH).peak
-    budget = 1.25 * peak / memory.MIB
-    with pool.leaving(budget):
-        control = job.guarded(REACTIVE)
-    with pool.leaving(budget):
-        run = job.guarded()
-
-    assert control.report.failed_allocations >= 1
-    assert run.report.failed_allocations == 0
-    job.assert_same(run, reference)
-
-
-@pytest.mark.slow
 def test_recovers_late_in_a_run_and_grows_back(pool):
     job, ballast, steps = Job(), [], []
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 import oomguard
 from oomguard._footprint.peak import StepMemory
 from oomguard._planning.calibration import Calibration
-from tests.support.jobs import TIGHT_MIB, Job, classifier, codes, hidden, layers
+from tests.support.jobs import TIGHT_MIB, Job, classifier, codes, compiled, hidden, keras, layers
 from tests.support.memory import take
 
 SAMPLES = 16
@@ -51,8 +51,8 @@ def job_of(middle, lengths, **options):
 
 @pytest.mark.slow
 def test_what_short_batches_took_saves_a_long_one_from_failing(pool, monkeypatch):
-    def a_quarter(memory, shapes, estimate=StepMemory.peak_and_pool):
-        return [size // 4 for size in estimate(memory, shapes)]
+    def a_quarter(memory, *arguments, estimate=StepMemory.peak_and_pool):
+        return [size // 4 for size in estimate(memory, *arguments)]
 
     monkeypatch.setattr(StepMemory, "peak_and_pool", a_quarter)
     job = job_of(lambda x: hidden(layers.Dense(1024, "tanh")(x)), [120, 128, 128, 640])
@@ -79,6 +79,7 @@ def test_a_split_that_proves_needless_is_given_up(pool):
 def test_xla_compiles_larger_micro_batches_only_if_they_are_far_fewer(
     pool, monkeypatch, measured_share, actions
 ):
+    monkeypatch.setattr(Calibration, "compiled", lambda *_: None)
     monkeypatch.setattr(
         Calibration, "learn", lambda it, *_: setattr(it, "correction", measured_share)
     )
@@ -114,9 +115,9 @@ def test_corrections_from_many_lengths_do_not_multiply(pool):
 def test_lengths_far_from_the_limit_are_not_sized_one_by_one(pool, monkeypatch):
     sized, peak = [], StepMemory.peak_and_pool
 
-    def counted(memory, shapes):
+    def counted(memory, shapes, samples):
         sized.append(shapes)
-        return peak(memory, shapes)
+        return peak(memory, shapes, samples)
 
     monkeypatch.setattr(StepMemory, "peak_and_pool", counted)
     job_of(hidden, list(range(1, 101))).guarded()
@@ -133,3 +134,24 @@ def test_an_estimate_that_fails_is_said_once_and_a_real_failure_decides(pool, mo
 
     assert codes(run.report.events) == ["no-estimate", "split-after-oom"]
     job.assert_same(run, job.plain())
+
+
+class Bags(keras.Model):
+    """Takes a ragged or a sparse batch, whose first tensor has a row for each value."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.head = layers.Dense(1024, "tanh"), layers.Dense(3, "softmax")
+
+    def call(self, x):
+        dense = x.to_tensor() if isinstance(x, tf.RaggedTensor) else tf.sparse.to_dense(x)
+        return self.head(self.wide(tf.ensure_shape(dense, [None, 12])))
+
+
+@pytest.mark.parametrize("packed", [tf.RaggedTensor.from_tensor, tf.sparse.from_dense])
+def test_a_ragged_or_sparse_batch_is_sized_by_its_samples(pool, packed):
+    batch = packed(tf.ones([4096, 12])), tf.zeros([4096], tf.int32)
+    with pool.leaving(28, for_data=2):  # The hidden layer and its gradient take 32 MiB.
+        history = oomguard.fit(compiled(Bags()), tf.data.Dataset.from_tensors(batch), verbose=0)
+
+    assert (history.history["pieces"], history.report.failed_allocations) == ([2], 0)

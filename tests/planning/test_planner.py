@@ -182,6 +182,17 @@ def test_the_margin_is_applied_once():
     assert [MemoryModel(Uncertain(), 8, it).peak(Plan(8)) for it in (0.1, 0.5)] == [1250, 2000]
 
 
+def test_a_size_from_xla_gets_a_margin_only_if_split_or_if_the_user_asks_for_more():
+    class Compiled(Costs):
+        def step(self, plan):
+            return StepPeak(900, is_exact=True)
+
+    def peak(size, headroom):
+        return MemoryModel(Compiled(), 8, headroom).peak(Plan(size))
+
+    assert [peak(8, 0.1), peak(4, 0.1), peak(8, 0.6)] == [900, 1000, 1800]
+
+
 def test_a_cost_that_cannot_be_estimated_is_unknown_and_reported():
     errors = []
     memory = MemoryModel(Formula(sample=None), 8, 0.1, errors.append)

@@ -4,7 +4,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 
 import tensorflow as tf
@@ -58,11 +59,26 @@ def measure(device: str | None = None) -> Memory:
     return _measure_gpu(name) if name.startswith("GPU") else _measure_cpu(name)
 
 
+def remeasure(earlier: Memory) -> Memory:
+    """Reads only the allocator's own counters again. Unlike `measure`, it makes no NVML call."""
+    if earlier.in_use is None:
+        return earlier
+    in_use, peak = _statistics("CPU:0" if "CPU" in earlier.device else earlier.device)
+    return replace(earlier, in_use=in_use, peak=peak)
+
+
 def reset_peak(device: str | None = None) -> None:
     """Lowers `peak` to what is in use. `highest_since_mark` goes on remembering it."""
     name = _short_name(device)
-    if measure(name).peak is not None and context.eager_started():
-        tf.config.experimental.reset_memory_stats(name)
+    if measure(name).peak is not None:
+        forget_peak(name)
+
+
+def forget_peak(device: str) -> None:
+    """As `reset_peak`, for a peak that was no part of the job, and so is remembered nowhere."""
+    if context.eager_started():
+        with suppress(ValueError, tf.errors.OpError):  # The allocator keeps no statistics.
+            tf.config.experimental.reset_memory_stats(_short_name(device))
 
 
 def mark() -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from oomguard._devices.memory import forget_peak
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.microbatch.approximation import FACTORS
@@ -10,14 +11,12 @@ from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._execution.update_costs import UpdateCosts
+from oomguard._footprint.peak import StepMemory, compiled_peak
 from oomguard._planning.memory import Costs, StepPeak
 from oomguard._planning.plan import Plan
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._policy import Policy
 from oomguard._types import ConcreteFunction, Shape
-
-# XLA makes copies that the graph does not show, and estimates for it often run a fifth low.
-_XLA_UNCERTAINTY = 1.25
 
 
 class StepCosts(Costs):
@@ -62,46 +61,59 @@ class StepCosts(Costs):
         return self.gradients - max((size_of([it]) for it in self._trace.weights), default=0)
 
     def step(self, plan: Plan) -> StepPeak | None:
-        executor, trace, batch, size = (
-            self._executor,
-            self._trace,
-            self._batch,
-            plan.micro_batch_size,
-        )
-        if trace.function is None:
+        executor, batch, size = self._executor, self._batch, plan.micro_batch_size
+        if self._trace.function is None:
             return None
         if plan.tile:
-            return self._tile(plan.tile)
+            tiler = executor.tiler(batch)
+            return self._peak(plan, tiler.function, tiler.memory, tiler.argument_shapes(plan.tile))
         if plan.recompute:
             beside = self.beside_schedule(plan)
             return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
-        is_split, xla = size < batch.size, executor.step.jit_compile
+        is_split = size < batch.size
         function, shapes = executor.traces.whole.function, batch.shapes_at(size)
         held = size_of(executor.traces.whole.written)
         if is_split and plan.accumulate:
             (function, shapes), held = self._micro_batch(plan), self._held_by_split(plan)
-        # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
-        live, pool = executor.sizer.memory_of(function, cautious=is_split).peak_and_pool(shapes)
-
         if "CPU" in executor.step.device:  # The batch is in use on the device already.
             held -= batch.bytes * size // max(batch.size, 1)
-        correction = executor.calibration.correction
-        live, pool = (max(part + held, 1) for part in (live, pool))
-        live = round(live * (correction or 1))
-        # XLA's largest tensor is nearly all of the peak, so what corrects one corrects the other.
-        pool = round(pool * (correction or 1)) if xla else min(pool, 2 * live)
-        if plan.scale != self._scale:
-            # All but the gradients goes with the images' area.
-            activations = max(live - self.gradients, 0)
-            live, pool = live - round(activations * (1 - (plan.scale / self._scale) ** 2)), 0
-        return StepPeak(live, pool, _XLA_UNCERTAINTY if xla and is_split and not correction else 1)
+        # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
+        memory = executor.sizer.memory_of(function, cautious=is_split)
+        peak = self._peak(plan, function, memory, shapes, held)
+        if plan.scale == self._scale:
+            return peak
+        # All but the gradients goes with the images' area.
+        activations = max(peak.live - self.gradients, 0)
+        return StepPeak(peak.live - round(activations * (1 - (plan.scale / self._scale) ** 2)))
 
-    def _tile(self, tile: Shape) -> StepPeak:
-        executor, tiler = self._executor, self._executor.tiler(self._batch)
-        live, pool = tiler.memory.peak_and_pool(tiler.argument_shapes(tile))
-        correction = executor.calibration.correction
-        uncertainty = _XLA_UNCERTAINTY if executor.step.jit_compile and not correction else 1
-        return StepPeak(round(live * (correction or 1)), min(pool, 2 * live), uncertainty)
+    def _peak(
+        self,
+        plan: Plan,
+        function: ConcreteFunction,
+        memory: StepMemory,
+        shapes: list[Shape],
+        held: int = 0,
+    ) -> StepPeak:
+        """One call of `function`, while `held` bytes stay on the device beside it."""
+        step, calibration = self._executor.step, self._executor.calibration
+        simulated = memory.peak_and_pool(shapes, plan.micro_batch_size)
+        live, pool = (max(part + held, 1) for part in simulated)
+        if not step.jit_compile:
+            live = round(live * (calibration.correction or 1))
+            return StepPeak(live, min(pool, 2 * live))
+
+        def ask_xla() -> int | None:
+            peak = compiled_peak(function, shapes, step.device)
+            forget_peak(step.device)  # Autotuning has tried out every workspace.
+            return peak and max(peak + held, 1)
+
+        free = self._budget - (self.variables(plan) or 0)
+        is_split = plan.micro_batch_size < self._batch.size or bool(plan.tile)
+        is_close = calibration.is_too_close_to_call(live, free, is_split=is_split)
+        asks = is_close and self._policy.plan_ahead
+        if asks and (exact := calibration.compiled((function, *shapes), live, ask_xla)):
+            return StepPeak(exact, is_exact=True)
+        return StepPeak(round(live * (calibration.correction or 1)))
 
     def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
         """A function that needs what a micro-batch does, and the shapes of its arguments."""

@@ -286,10 +286,14 @@ class GuardedStep:
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if self.step.phase == "train":
             self._monitor.most_micro_batches = max(self._monitor.most_micro_batches, count)
+        if self.step.jit_compile and adopted.runs <= 2:
+            run = self.step.device, self.step.phase, batch.bytes
+            self._monitor.note_xla_run(*run, is_first=adopted.runs == 1)
         if not (count > 1 or adopted.runs <= 2 or self._monitor.is_due()):
             return
-        memory = self._monitor.read(self.step.device)
+        # Only a plan that could be relaxed needs to know what other processes have freed.
         is_restricted = count > 1 or plan.recompute or plan.tile or not plan.guarded
+        memory = (self._monitor.read if is_restricted else self._monitor.glance)(self.step.device)
         if is_restricted and has_eased(adopted.budget, memory.available):
             self._forget_plans(key)
         elif (

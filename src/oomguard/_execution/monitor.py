@@ -2,11 +2,12 @@
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import psutil
 
-from oomguard._devices.memory import Memory, measure, reset_peak
+from oomguard._devices.memory import Memory, forget_peak, measure, remeasure, reset_peak
 from oomguard._report import Report, Reporter
 from oomguard._sizes import MIB, format_size
 
@@ -35,7 +36,10 @@ class Monitor:
     ) -> None:
         self.report, self.fatal_size, self.on_size = report, fatal_size, on_size
         self.most_micro_batches = 1
-        self._devices: set[str] = set()
+        self._latest: dict[str, Memory] = {}
+        self._peak = report.peak or 0
+        self._first_run_peaks: dict[tuple[str, int], int] = {}  # By phase and bytes of the batch.
+        self._largest_rerun: Counter[str] = Counter()
         self._last_reading = 0.0
         self._epoch_peak = 0
         self._held: dict[str, list[int]] = {place: [] for place in _LEAK_BYTES}
@@ -46,27 +50,49 @@ class Monitor:
 
     def read(self, device: str, *, new_peak: bool = False) -> Memory:
         """Measures `device`. With `new_peak`, the next reading's peak counts from now."""
-        memory = measure(device)
-        if device not in self._devices:
-            # An earlier peak is not this run's.
-            self._devices.add(device)
-            reset_peak(device)
-            memory = measure(device)
-        self._last_reading = time.monotonic()
+        if device not in self._latest:
+            reset_peak(device)  # An earlier peak is not this run's.
+        memory = self._record(device, measure(device))
+        if new_peak:
+            forget_peak(device)
+        return memory
+
+    def glance(self, device: str) -> Memory:
+        """As `read`, but it keeps the last capacity, so it does not ask the GPU's driver."""
+        return self._record(device, remeasure(self._latest[device]))
+
+    def note_xla_run(self, device: str, phase: str, batch_bytes: int, *, is_first: bool) -> None:
+        """Keeps compiling and autotuning, which are part of a shape's first run, out of the peak.
+
+        That run's peak stands only until a batch at least as large has run for a second time.
+        """
+        if is_first:
+            self._first_run_peaks[phase, batch_bytes] = remeasure(self._latest[device]).peak or 0
+            forget_peak(device)
+        else:
+            self._largest_rerun[phase] = max(self._largest_rerun[phase], batch_bytes)
+        self._first_run_peaks = {
+            (phase, size): peak
+            for (phase, size), peak in self._first_run_peaks.items()
+            if size > self._largest_rerun[phase]
+        }
+
+    def read_all(self, *, new_peak: bool = False) -> list[Memory]:
+        return [self.read(device, new_peak=new_peak) for device in sorted(self._latest)]
+
+    def _record(self, device: str, memory: Memory) -> Memory:
+        self._latest[device], self._last_reading = memory, time.monotonic()
         if memory.in_use is None or memory.peak is None:
             in_use = peak = _resident()
             budget = memory.capacity + in_use
         else:
-            in_use, peak, budget = memory.in_use, memory.peak, memory.capacity
-            self.report.peak = max(self.report.peak or 0, peak)
-        self._epoch_peak = max(self._epoch_peak, peak)
+            in_use, budget = memory.in_use, memory.capacity
+            self._peak = max(self._peak, memory.peak)
+            peak = max([memory.peak, *self._first_run_peaks.values()])
+            self.report.peak = max(self._peak, peak)
+        self._epoch_peak = max(self._epoch_peak, memory.peak or peak)
         Reporter(self.report).reading(in_use, peak, budget)
-        if new_peak:
-            reset_peak(device)
         return memory
-
-    def read_all(self, *, new_peak: bool = False) -> list[Memory]:
-        return [self.read(device, new_peak=new_peak) for device in sorted(self._devices)]
 
     def begin_epoch(self) -> None:
         self.read_all(new_peak=True)
@@ -83,8 +109,9 @@ class Monitor:
                 rate = format_size((history[-1] - history[0]) / _LEAK_EPOCHS)
                 reporter = Reporter(self.report, "train", step)
                 reporter.event("leak", place=place, rate=rate, epochs=_LEAK_EPOCHS)
+        peak = max([self._epoch_peak, *self._first_run_peaks.values()])
         return {
-            "peak_memory_mib": round(self._epoch_peak / MIB, 1),
+            "peak_memory_mib": round(peak / MIB, 1),
             "pieces": self.most_micro_batches,
         }
 

@@ -65,10 +65,8 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
     other tensors outgrow the freed blocks while it is alive.
     """
     if program.compiled:
-        # XLA takes one block for all its temporaries, and its results only afterwards.
-        temporaries = [it for it in buffers if it.freed < len(program.nodes)]
-        block = allocator_peak(temporaries, program)
-        return allocator_peak(buffers, program) + min(block, WORTH_KEEPING)
+        # XLA takes its one block last, so nothing follows that could fail.
+        return allocator_peak(buffers, program)
     live = usage(buffers, program)
     highest = [0, *accumulate(live, max)]
     least = highest[-1]

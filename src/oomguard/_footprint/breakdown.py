@@ -49,6 +49,7 @@ class BatchedStep:
         self._shapes = shapes
         self._fixed_batch = fixed_batch
         self._variable_shapes = variable_shapes
+        self._correction = 1.0
         spread_over_threads(self._size(TYPICAL_BATCH))
         self.inference.unsized.clear()
 
@@ -71,7 +72,12 @@ class BatchedStep:
         ]
 
     def peak(self, batch_size: int) -> int:
-        return allocator_peak(self.buffers(batch_size), self.program)
+        return round(allocator_peak(self.buffers(batch_size), self.program) * self._correction)
+
+    def correct(self, batch_size: int, real_peak: int | None) -> None:
+        """Scales the peak at every size, so that it is `real_peak` at this one."""
+        if real_peak:
+            self._correction *= real_peak / self.peak(batch_size)
 
     def recomputing_peak(self, batch_size: int) -> int | None:
         """Returns the least that recomputation takes, if the step allows it at this size."""
@@ -135,8 +141,8 @@ def footprint_of(
         for layer in variables.layers
     ]
     layers += [LayerFootprint(name, 0, 0, 0, size) for name, size in activations.items()]
-    peak = resident + allocator_peak(buffers, step.program)
-    at_peak = _parts_at_peak(buffers, set(growing), step.program, variables)
+    peak = resident + step.peak(batch_size)
+    at_peak = _parts_at_peak(buffers, set(growing), step.program, variables, peak - resident)
 
     def exact_peak() -> int | None:
         if not joined_bytes:
@@ -168,8 +174,13 @@ def footprint_of(
 
 
 def _parts_at_peak(
-    buffers: Sequence[Buffer], growing: Collection[Buffer], program: Program, variables: Variables
+    buffers: Sequence[Buffer],
+    growing: Collection[Buffer],
+    program: Program,
+    variables: Variables,
+    most: int,
 ) -> dict[str, int]:
+    """Where XLA needs at `most` less than the buffers add up to, all shrink in proportion."""
     held = usage(buffers, program)
     moment = held.index(max(held))
     live = [buffer for buffer in buffers if buffer.born <= moment <= buffer.freed]
@@ -177,14 +188,15 @@ def _parts_at_peak(
     activations = sum(it.size for it in live if it in growing and not it.workspace)
     rest = held[moment] - activations - workspace
     gradients = min(rest, variables.gradients)
-    return {
-        "parameters": variables.parameters,
-        "optimizer_slots": variables.optimizer_slots,
+    parts = {
         "gradients": gradients,
         "activations": activations,
         "temporaries": rest - gradients,
         "workspace": workspace,
     }
+    share = min(most / max(held[moment], 1), 1)
+    resident = {"parameters": variables.parameters, "optimizer_slots": variables.optimizer_slots}
+    return resident | {name: int(size * share) for name, size in parts.items()}
 
 
 def _offloaded(variables: Variables, step: int, activations: int) -> int:

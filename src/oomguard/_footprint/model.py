@@ -11,10 +11,15 @@ from oomguard._compat.keras import sizing
 from oomguard._compat.keras.models import optimizers_of, uses_autograph
 from oomguard._compat.keras.optimizers import raw
 from oomguard._compat.keras.version import keras_of
+from oomguard._compat.tensorflow.host import blank_tensor
+from oomguard._compat.tensorflow.variables import restore_value
+from oomguard._devices.host import host_memory
 from oomguard._footprint import variables
 from oomguard._footprint.batches import BatchSpecs
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.dry_run import DryRun, dry_run
+from oomguard._footprint.peak import compiled_peak
+from oomguard._footprint.processor import runs_on_cpu
 from oomguard._footprint.program import Program, read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._patching import intercepted
@@ -88,10 +93,12 @@ def _estimate(
     fed = tf.nest.flatten(specs, expand_composites=True)
     shapes = [shape_of(spec) for spec in fed if spec is not None]
     step = BatchedStep(program, shapes, traced_batch, weight_shapes)
+    sized = cast(list[Shape], [(size, *shape[1:]) if shape else () for shape in shapes])
+    if program.compiled and traced_batch in (None, size):
+        step.correct(size, _peak_by_xla(function, sized, run.variables, step.peak(size)))
 
     def joined() -> int | None:
-        sized = [(size, *shape[1:]) if shape else () for shape in shapes]
-        return None if traced_batch else joined_bytes(program, cast(list[Shape], sized), size)
+        return None if traced_batch else joined_bytes(program, sized, size)
 
     footprint = footprint_of(
         step,
@@ -104,6 +111,18 @@ def _estimate(
     )
     footprint.unsized = [re.sub(rf"{_LAYER_MARK.pattern}\w*/", "", it) for it in footprint.unsized]
     return footprint
+
+
+def _peak_by_xla(
+    function: ConcreteFunction, shapes: list[Shape], hollow: list[tf.Variable], estimate: int
+) -> int | None:
+    """XLA compiles only against variables that have storage, which is free on the CPU alone."""
+    needed = estimate + sum(map(variables.bytes_of, hollow))
+    if not runs_on_cpu() or needed > host_memory().total:
+        return None
+    for variable in hollow:
+        restore_value(variable, blank_tensor(tuple(variable.shape), variable.dtype))
+    return compiled_peak(function, shapes, "CPU:0")
 
 
 def _why_no_step(model: Model) -> str | None:

@@ -1,14 +1,17 @@
 """The memory that one call of a traced function needs, for any input shapes."""
 
+import math
 from collections.abc import Iterable, Sequence
 
+from oomguard._compat.tensorflow.xla import allocated_bytes
 from oomguard._footprint.allocator import Buffer, allocator_peak, least_pool
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.program import Tensor, read_function
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
-from oomguard._types import ConcreteFunction
+from oomguard._messages import logger
+from oomguard._types import ConcreteFunction, Shape
 
 # No built-in optimizer's update takes more copies of the gradients than this.
 _MOST_COPIES_IN_AN_UPDATE = 12
@@ -48,12 +51,14 @@ class StepMemory:
         """
         return allocator_peak(self._buffers(input_shapes), self.program)
 
-    def peak_and_pool(self, input_shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
+    def peak_and_pool(self, input_shapes: Sequence[Shape], samples: int) -> tuple[int, int]:
         """Also returns the free bytes that the largest tensors need, up to twice their size."""
-        buffers = self._buffers(input_shapes)
+        buffers = self._buffers(input_shapes, samples)
         return allocator_peak(buffers, self.program), least_pool(buffers, self.program)
 
-    def _buffers(self, input_shapes: Sequence[Sequence[int]]) -> list[Buffer]:
+    def _buffers(
+        self, input_shapes: Sequence[Sequence[int]], samples: int | None = None
+    ) -> list[Buffer]:
         if len(input_shapes) != self._fed:
             raise ValueError(f"Expected {self._fed} input shapes. Received: {input_shapes}")
         if not self._scheduled:
@@ -63,16 +68,32 @@ class StepMemory:
                 self._cautious,
             )
             self._inference.unsized.clear()
-        return Timeline(self.sized(input_shapes), self._fed).buffers
+        return Timeline(self.sized(input_shapes, samples), self._fed).buffers
 
-    def sized(self, shapes: Iterable[Sequence[int]]) -> Sized:
+    def sized(self, shapes: Iterable[Sequence[int]], samples: int | None = None) -> Sized:
         """Returns the program with the shape of each of its tensors, given those of its inputs."""
-        return self._inference.size(self.program, [Fact(tuple(map(int, it))) for it in shapes])
+        inputs = [Fact(tuple(map(int, shape))) for shape in shapes]
+        return self._inference.size(self.program, inputs, samples)
 
     @staticmethod
     def _at_typical_batch(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
         has_batch = tensor.traced_shape and tensor.traced_shape[0] is None
         return (TYPICAL_BATCH, *shape[1:]) if has_batch else shape
+
+
+def compiled_peak(function: ConcreteFunction, shapes: Sequence[Shape], device: str) -> int | None:
+    """As `StepMemory.peak`, from XLA's own buffer assignment. None if XLA does not give one.
+
+    It does not for a function whose shapes depend on an argument's values. On a GPU, compiling
+    also autotunes, which can run out of memory.
+    """
+    fed = zip(shapes, function.inputs, strict=False)
+    arguments = sum(math.prod(shape) * tensor.dtype.size for shape, tensor in fed)
+    try:
+        return arguments + allocated_bytes(function, shapes, device)
+    except Exception:
+        logger.debug("XLA could not size the step", exc_info=True)
+        return None
 
 
 class FunctionSizer:

@@ -40,9 +40,13 @@ class ShapeInference:
         self._questions: _Questions | None = None
         self._samples: int | None = None
 
-    def size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
-        """Inputs beyond those given keep the shapes they were traced with."""
-        self._samples = next((fact.shape[0] for fact in inputs if fact.shape), None)
+    def size(self, program: Program, inputs: Sequence[Fact], samples: int | None = None) -> Sized:
+        """Inputs beyond those given keep the shapes they were traced with.
+
+        Args:
+            samples: The batch size, since a sparse or ragged first input does not show it.
+        """
+        self._samples = samples or next((fact.shape[0] for fact in inputs if fact.shape), None)
         try:
             return self._size(program, inputs)
         finally:

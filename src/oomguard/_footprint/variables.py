@@ -105,7 +105,7 @@ def count_variables(model: Model, run: DryRun, *, inference: bool = False) -> Va
     trained = {} if inference else _distinct(model.trainable_weights)
     weights = [
         Weight(
-            owners.get(key, model.name), _bytes(weight), key in trained, run.is_allocated(weight)
+            owners.get(key, model.name), bytes_of(weight), key in trained, run.is_allocated(weight)
         )
         for key, weight in _distinct(model.weights).items()
     ]
@@ -115,7 +115,7 @@ def count_variables(model: Model, run: DryRun, *, inference: bool = False) -> Va
         slot for optimizer in optimizers_of(model) for slot in optimizers.state_of(optimizer)
     ).values()
     unallocated = [slot for slot in slots if not run.is_allocated(slot)]
-    return add_up(weights, sum(map(_bytes, slots)), sum(map(_bytes, unallocated)))
+    return add_up(weights, sum(map(bytes_of, slots)), sum(map(bytes_of, unallocated)))
 
 
 def add_up(weights: Sequence[Weight], slots: int, unallocated_slots: int) -> Variables:
@@ -181,6 +181,6 @@ def _distinct(variables: Iterable[Variable]) -> dict[int, Any]:
     return {id(optimizers.raw(variable)): variable for variable in weights}
 
 
-def _bytes(variable: Variable) -> int:
+def bytes_of(variable: Variable) -> int:
     stored = optimizers.raw(variable)
     return math.prod(stored.shape.as_list()) * stored.dtype.size

@@ -1,8 +1,8 @@
 """What earlier batches teach about later ones: their failures, and their measured peaks."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
 from oomguard._planning.memory import MemoryModel
 from oomguard._planning.plan import Plan, Stop
@@ -15,6 +15,8 @@ _RELIEF = 1.25
 _TELLING_SHARE = 1 / 16
 # XLA compiles the step again for each micro-batch size, which a small saving does not repay.
 _SHARE_WORTH_COMPILING = 2 / 3
+# How many times too high or too low an estimate for XLA may be, before and after a correction.
+_XLA_DOUBT, _CORRECTED_XLA_DOUBT = 1.8, 1.2
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,36 @@ class Calibration:
     """Corrects one traced step's estimates by measurement, and skips estimates that cannot matter.
 
     Attributes:
-        correction: The last measured peak over its estimate; None until one was measured.
+        correction: The last peak that was measured, or given by XLA, over its estimate.
     """
 
     correction: float | None = None
     _fitted: tuple[Sequence[Shape], int] | None = None
+    _compiled: dict[Hashable, int | None] = field(default_factory=dict)
+
+    def is_too_close_to_call(self, estimate: int, budget: int, *, is_split: bool) -> bool:
+        """Whether to ask XLA for a step's size, which costs a compilation.
+
+        Micro-batches ask only once: the answer corrects their estimates at every size.
+        """
+        if self.correction is None:
+            return budget / _XLA_DOUBT <= estimate <= budget * _XLA_DOUBT
+        doubt = _CORRECTED_XLA_DOUBT
+        return not is_split and budget / doubt <= estimate * self.correction <= budget * doubt
+
+    def compiled(self, key: Hashable, estimate: int, ask: Callable[[], int | None]) -> int | None:
+        """Returns XLA's answer, which is asked for once for each `key`, and learns from it."""
+        if key not in self._compiled and None not in self._compiled.values():
+            self._compiled[key] = peak = ask()
+            if peak:
+                self.correction, self._fitted = peak / estimate, None
+        return self._compiled.get(key)
 
     def learn(self, memory: MemoryModel, plan: Plan, measured: int, budget: int) -> None:
         """Takes the `measured` peak of `plan` into account. `memory` has the present correction."""
         step = memory.step(plan)
         # A peak no higher than the update's may be the update's, and says nothing of the step.
-        if step is None or measured <= (memory.update(plan) or 0):
+        if step is None or step.is_exact or measured <= (memory.update(plan) or 0):
             return
         if max(measured, step.live) >= budget * _TELLING_SHARE:
             self.correction = (self.correction or 1) * measured / step.live

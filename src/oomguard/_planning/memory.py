@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from oomguard._planning.plan import Plan
 from oomguard._planning.recompute.dataflow import Bottleneck
 from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._policy import Policy
 
 _Answer = TypeVar("_Answer")
 
@@ -24,11 +25,13 @@ class StepPeak(NamedTuple):
         pool: What must be free for the allocator to place them. It splits a free block only if
             half of it, or 128 MiB, remains. Otherwise one tensor gets the whole block.
         uncertainty: How many times larger than `live` the real peak may well be.
+        is_exact: Whether `live` is from XLA's buffer assignment, and so is no estimate.
     """
 
     live: int
     pool: int = 0
     uncertainty: float = 1.0
+    is_exact: bool = False
 
 
 class Costs:
@@ -95,6 +98,8 @@ class MemoryModel:
         on_unknown: Callable[[Exception], None] = lambda _: None,
     ) -> None:
         self.costs, self._batch_size, self._margin = costs, batch_size, 1 / (1 - headroom)
+        # The default headroom is for errors of the estimates. Any more is the user's own reserve.
+        self._reserve = 1 / (1 - max(headroom - Policy.headroom, 0))
         self.variables = _or_unknown(costs.variables, on_unknown)
         self.step = _or_unknown(costs.step, on_unknown)
         self.update = _or_unknown(costs.update, on_unknown)
@@ -115,13 +120,17 @@ class MemoryModel:
         """Returns the budget that the plan should have: its estimate, with the margin.
 
         The margin is the headroom or the estimate's uncertainty, whichever is larger, and never
-        their product. Variables get none, as their size is exact.
+        their product. Variables get none, as their size is exact. Nor does a whole batch that XLA
+        has sized.
         """
         step = (self.step(plan) if with_step else None) or StepPeak(0)
         variables, margin = self.variables(plan) or 0, max(self._margin, step.uncertainty)
         temporary = self.estimate(plan, with_step=with_step) - variables
         # No pool margin for a whole batch: a needless split is costly, a finer one is cheap.
         has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute or plan.tile
+        if step.is_exact and not has_remedy:
+            exact = variables + math.ceil(temporary * self._reserve)
+            return max(exact, self.peak(plan, with_step=False))
         pool = step.pool * (margin if has_remedy else 1)
         return variables + math.ceil(max(temporary * margin, pool))
 

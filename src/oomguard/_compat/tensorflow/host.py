@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._types import Array
+from oomguard._types import Array, Shape
 
 # What TensorFlow's kernels expect of a buffer.
 _ALIGNMENT = 64
@@ -26,13 +26,28 @@ def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
             return tf.constant(np.concatenate(parts) if first.ndim else first)
     dtype = np.dtype(dtype or first.dtype.name)
     shape = (sum(map(len, parts)), *first.shape[1:])
+    return _shared(np.concatenate(parts, out=_aligned(shape, dtype)))
+
+
+def blank_tensor(shape: Shape, dtype: tf.DType) -> tf.Tensor:
+    """Returns a tensor that must not be read. The system gives it no RAM until it is written."""
+    with tf.device("CPU"):
+        if not (math.prod(shape) and (dtype.is_floating or dtype.is_integer)):
+            return tf.zeros(shape, dtype)
+        return tf.bitcast(_shared(_aligned(shape, np.dtype(f"i{dtype.size}"))), dtype)
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    joined = np.concatenate(parts, out=memory[start : start + size].view(dtype).reshape(shape))
-    _BUFFERS_BY_ADDRESS[joined.ctypes.data] = joined
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _shared(array: Array) -> tf.Tensor:
+    _BUFFERS_BY_ADDRESS[array.ctypes.data] = array
     # Only DLPack avoids copying the buffer into TensorFlow's allocator.
-    return tf.experimental.dlpack.from_dlpack(joined.__dlpack__())
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def to_host_memory(tensor: tf.Tensor) -> tf.Tensor:
