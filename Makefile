@@ -6,8 +6,10 @@ WORKERS ?= 10
 UV := .venv/uv/bin/uv
 KERAS3 := .venv/keras3/bin
 KERAS2 := .venv/keras2/bin
+# The TensorFlow versions between those two, each with a Keras 3 of its day. The oldest is first.
+VERSIONS ?= 2.16 2.17 2.18 2.19 2.20 2.21
 
-.PHONY: demo test test-quick test-recompute test-sweeps test-horovod lint bench clean
+.PHONY: demo test test-quick test-sweeps test-versions test-horovod lint bench clean
 
 demo: .venv/keras3/ready
 	$(KERAS3)/python examples/keras/digits.py
@@ -16,13 +18,13 @@ test: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
 	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
 	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m smoke
+	$(MAKE) test-versions VERSIONS=$(firstword $(VERSIONS))
 
 test-quick: .venv/keras3/ready
 	$(KERAS3)/pytest -q -n 2 -m "not slow"
 
-test-recompute: .venv/keras3/ready .venv/keras2/ready
-	$(KERAS3)/pytest -q -n 4 tests/execution/recompute/sweep.py
-	$(KERAS2)/pytest -q -n 4 tests/execution/recompute/sweep.py
+test-versions: $(VERSIONS:%=.venv/tf%/ready)
+	for version in $(VERSIONS); do .venv/tf$$version/bin/pytest -q -n 4 -m smoke || exit; done
 
 test-sweeps: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/pytest -q -n 4 --sweep

@@ -16,7 +16,7 @@ oomguard.configure(memory_limit="4GiB", allow_growth=False)
 import tensorflow as tf  # noqa: E402
 
 from oomguard._devices.memory import measure, reset_peak  # noqa: E402
-from tests.support.memory import fill  # noqa: E402
+from oomguard._doctor.ballast import fill  # noqa: E402
 
 
 class Device:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -20,6 +21,16 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail tests/gpu instead of skipping it"
     )
     parser.addoption("--sweep", action="store_true", help="run only the tests marked `sweep`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Collecting garbage would take a third of the time of importing TensorFlow.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Each later collection would otherwise walk all of its modules.
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -56,11 +56,18 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 
+# These need private parts of TensorFlow and Keras, and have stand-ins for where those differ.
+_ON_BATCH = ("predict_on_batch", "test_on_batch", "train_on_batch")
+_GUARDS = ("OOMGuard", "estimate", "evaluate", "fit", "predict", "session", "step", *_ON_BATCH)
+
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'oomguard' has no attribute {name!r}")
-    return getattr(_import_module(f"oomguard.{_HOMES[name]}"), name)
+    home = _HOMES[name]
+    if name in _GUARDS and _import_module("oomguard._compat.interfaces").why_unsupported():
+        home = "_integrations.unguarded"
+    return getattr(_import_module(f"oomguard.{home}"), name)
 
 
 def __dir__() -> list[str]:

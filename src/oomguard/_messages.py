@@ -118,6 +118,7 @@ CAVEATS = {
     ),
     "not-analysed": "micro-batches are combined as if no sample affected another, because {reason}",
     "mixes-samples": "the model mixes samples: a micro-batch gave other results than its halves",
+    "unsupported-version": "nothing was guarded or checked, because {reason}",
     "unchecked": "it could not be checked whether the model mixes samples, because {reason}",
     "assumed-reduction": "the loss is assumed to be a {reduction} over samples, because {reason}",
     "moving-state": "`{name}` is updated {how}",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import oomguard
+from oomguard._doctor.checks import NAMES
 from tests.support.machine import error_of
 from tests.support.simulated_gpu import SimulatedMachine
 
@@ -78,3 +79,54 @@ def test_a_model_that_fits_only_in_host_memory_trains_there_if_allowed(one_gpu):
     assert predictions.min() > 0
     assert [event.action for event in report.events] == ["cpu"]
     assert report.failed_allocations == 0
+
+
+def train_beside_scattered_weights():
+    """The weights end just inside a region of 256 MiB, and leave 490 of the limit for the next."""
+    oomguard.configure(memory_limit="1000MiB")
+    import tensorflow as tf
+
+    from tests.support import jobs
+
+    class Model(jobs.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.tables = [
+                self.add_weight(name=f"t{i}", shape=(2**20,), initializer="ones", trainable=False)
+                for i in range(66)
+            ]
+            self.head = jobs.layers.Dense(1)
+
+        def call(self, x):
+            block = tf.stop_gradient(tf.tile(x, [1, 2**16]))  # 256 KiB for each sample
+            return self.head(tf.reduce_max(block, 1, True) + sum(it[0] for it in self.tables) / 66)
+
+    x = np.random.default_rng(0).random((2080, 1), "float32")
+    job = jobs.Job(
+        lambda: jobs.compiled(Model(), jobs.keras.optimizers.SGD(0.01), "mse", metrics=None),
+        lambda: {"x": x, "y": x, "batch_size": len(x), "shuffle": False},
+    )
+    model = job.model()
+    plain_error = error_of(lambda: model.fit(**job.arguments()))
+    history = oomguard.fit(model, **job.arguments())
+    return plain_error, history.report, float(jobs.flat(model.tables).mean())
+
+
+def test_a_block_that_fits_without_growth_fits_with_it(one_gpu):
+    plain_error, report, mean_weight = one_gpu.run(train_beside_scattered_weights)
+
+    assert "OOM when allocating tensor with shape[2080,65536]" in plain_error
+    assert (report.events, report.failed_allocations, mean_weight) == ([], 0, 1)
+
+
+def doctors_checks(names):
+    from oomguard._doctor.checks import run_check
+
+    return [run_check(name) for name in names]
+
+
+@pytest.mark.sweep
+def test_the_doctors_checks_pass_but_for_xla_and_cudnn(one_gpu):
+    names = [name for name in NAMES if name not in ("rollback-xla", "lstm")]
+
+    assert [check for check in one_gpu.run(doctors_checks, names) if check.status != "ok"] == []

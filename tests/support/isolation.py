@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-QUIET = {"TF_CPP_MIN_LOG_LEVEL": "1"}
+PYTHONPATH = os.pathsep.join(map(str, [ROOT, Path(__file__).with_name("startup")]))
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # As the test run was started, before conftest.py capped this process. Workers of pytest-xdist
 # inherit the cap, so the original travels to them in a variable.
@@ -30,7 +31,7 @@ def environment(**extra):
     """The variables for a child process: no cap, unless `extra` sets one."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OVERRIDDEN}
     original = dict(line.split("=", 1) for line in os.environ[_ORIGINAL].splitlines())
-    return {**inherited, **original, "PYTHONPATH": str(ROOT), **extra}
+    return {**inherited, **original, "PYTHONPATH": PYTHONPATH, **extra}
 
 
 def python(*arguments, env=None, timeout=600, **options):

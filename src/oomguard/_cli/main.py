@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from oomguard._cli import estimate, explain, run, status
+from oomguard._cli import doctor, estimate, explain, run, status
 from oomguard._diagnosis.result import printable
 
 _BAD_INPUT = 2
@@ -20,7 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("oomguard"))
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
-    commands = {"status": status, "estimate": estimate, "explain": explain, "run": run}
+    commands = {
+        "status": status,
+        "estimate": estimate,
+        "explain": explain,
+        "run": run,
+        "doctor": doctor,
+    }
     for name, command in commands.items():
         command.add_arguments(
             subparsers.add_parser(name, help=command.HELP, description=command.HELP)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from oomguard._compat.interfaces import why_tensorflow_differs
 from oomguard._devices import choice, taking
 from oomguard._devices.choice import Gpus, Request
 from oomguard._devices.configuration import Configuration
@@ -58,7 +59,13 @@ def configure(
         request = replace(request, gpus=_request.gpus)
     if _request and memory_limit is None:
         request = replace(request, memory_limit=_request.memory_limit)
-    configuration = taking.carry_out(request, _request)
+    try:
+        configuration = taking.carry_out(request, _request)
+    except (AttributeError, ImportError):
+        if not (reason := why_tensorflow_differs()):
+            raise
+        logger.warning(note := f"Devices are left to TensorFlow's defaults, because {reason}.")
+        return Configuration(allow_growth=False, notes=[note])
     _request = request
     logger.info(configuration.summary)
     for note in configuration.notes:

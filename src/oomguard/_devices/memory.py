@@ -81,6 +81,24 @@ def forget_peak(device: str) -> None:
             tf.config.experimental.reset_memory_stats(_short_name(device))
 
 
+def grows_by_regions(device: str) -> bool:
+    return "GPU" in _short_name(device) and settings.growth()
+
+
+def take_as_one_region(device: str, size: int) -> bool:
+    """Allocates and frees `size` bytes, which leaves them in the pool. Returns whether they fit."""
+    name = _short_name(device)
+    in_use = measure(name).in_use or 0
+    try:
+        with tf.device(name):
+            tf.raw_ops.Empty(shape=[size // 1024, 256], dtype=tf.float32)
+    except tf.errors.ResourceExhaustedError:
+        return False
+    forget_peak(name)
+    _highest_ever[name] = max(_highest_ever[name], in_use + size)
+    return True
+
+
 def mark() -> dict[str, int]:
     """Restarts `highest_since_mark`, and returns the bytes in use on each device."""
     for name in _device_names():

@@ -206,13 +206,21 @@ class Executor:
         """Returns those that offload may move. A strategy's are copied to every replica."""
         return [] if self.step.local_replicas or self.step.eager else slots_of(self.step.optimizers)
 
-    def place_slots(self, offload: Offload) -> bool:
-        """Returns whether any has changed its device, which outdates every trace that uses it."""
+    def variables(self) -> list[tf.Variable]:
+        """Returns the step's and its optimizers', unless a strategy has copied them."""
+        if self.step.local_replicas or self.step.eager:
+            return []
+        state = [it for optimizer in self.step.optimizers for it in optimizers.state_of(optimizer)]
+        used = map(optimizers.raw, self.traces.deferred.function.variables)
+        return list({id(variable): variable for variable in (*used, *state)}.values())
+
+    def place_slots(self, offload: Offload) -> None:
         self.forget_moved_slots()
         place(self.slots(), offload.slot_bytes, self.step.device)
-        return self.forget_moved_slots()
+        self.forget_moved_slots()
 
     def forget_moved_slots(self) -> bool:
+        """Returns whether any has changed its device, which outdates every trace that uses it."""
         handles = [slot.handle for slot in self.slots()]
         if have_moved := any(map(operator.is_not, handles, self._slot_handles)):
             self._fixed.clear()

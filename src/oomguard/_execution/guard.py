@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import tensorflow as tf
 
+from oomguard._devices.memory import grows_by_regions
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_hide_out_of_memory
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
@@ -19,6 +20,7 @@ from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.slots import Moves, is_on_host
+from oomguard._execution.regions import reserve
 from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
@@ -30,6 +32,7 @@ from oomguard._planning.calibration import has_eased, is_worth_switching
 from oomguard._planning.plan import Offload, Plan, Stop
 from oomguard._planning.planner import (
     allow_inexact,
+    block_to_reserve,
     is_only_smaller,
     next_plan,
     stop_for,
@@ -72,7 +75,6 @@ class GuardedStep:
         executors: Carries traces from one run to the next.
 
     Attributes:
-        slots_have_moved: Whether slots have changed their device. The caller may reset it.
         batch_axes: Returns the batch axis of each flat output, once a batch has run.
     """
 
@@ -93,8 +95,7 @@ class GuardedStep:
         self._announcer = Announcer(self.reporter)
         self._adopted: dict[Hashable, _Adopted] = {}
         self.batch_axes: Callable[[], Sequence[int]] = list
-        self._largest_batch = 0
-        self.slots_have_moved = False
+        self._largest_batch = self._reserved = 0
         self._moves_seen = Moves.count
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
@@ -125,6 +126,7 @@ class GuardedStep:
                     if chosen.scale < now.step.scale:
                         self._downscale(chosen, now, data)
                         continue
+                    self._reserve(executor, chosen, now)
                     # Only now, so that the plan can say where they go.
                     on_host = chosen.offload.slot_bytes > 0
                     is_stale = not self.step.eager and executor.build_slots(on_host=on_host)
@@ -228,6 +230,12 @@ class GuardedStep:
         self._adopted[key] = _Adopted(executor, plan, now.budget - variables, is_estimated)
         return self._adopted[key]
 
+    def _reserve(self, executor: Executor, plan: Plan, now: Situation) -> None:
+        device = self.step.device
+        if grows_by_regions(device) and (size := block_to_reserve(plan, now, self._reserved)):
+            self._reserved = size
+            reserve(device, size, executor.variables())
+
     def _follow_slots(self) -> None:
         """Plans again if another step has moved this one's slots, and leaves them where it did."""
         self._moves_seen = Moves.count
@@ -237,7 +245,7 @@ class GuardedStep:
                 self._history.offloaded, self._adopted = size_of(on_host), {}
 
     def _place_slots(self, executor: Executor, offload: Offload) -> None:
-        self.slots_have_moved |= executor.place_slots(offload)
+        executor.place_slots(offload)
         self._moves_seen = Moves.count
         if offload.slot_bytes != self._history.offloaded:
             # Other plans, and the failures that shaped them, had another amount of free memory.

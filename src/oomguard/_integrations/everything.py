@@ -11,10 +11,12 @@ from contextlib import AbstractContextManager, nullcontext
 from types import MethodType, ModuleType
 from typing import Any
 
+from oomguard._compat.interfaces import why_tensorflow_differs, why_unsupported
 from oomguard._integrations.on_import import on_import
 from oomguard._integrations.restarts.notes import Notebook, Orders
 from oomguard._patching import patched
 from oomguard._policy import Policy
+from oomguard._report import Reporter
 from oomguard._types import Estimator, Function, Model
 
 
@@ -27,19 +29,24 @@ def guard_everything(
     """
 
     def watch_devices(_tensorflow: ModuleType) -> None:
-        from oomguard._compat.tensorflow.first_use import before_devices_are_used
+        if not why_tensorflow_differs():
+            from oomguard._compat.tensorflow.first_use import before_devices_are_used
 
-        before_devices_are_used(configure_devices)
+            before_devices_are_used(configure_devices)
 
     def guard_keras(keras: ModuleType) -> None:
-        if keras.backend.backend() == "tensorflow":
-            if orders:
-                keras.Model.fit = _with_backups(keras.Model.fit, orders)
-            for name in ("fit", "evaluate", "predict"):
-                setattr(keras.Model, name, _guarded_keras_method(keras.Model, name, policy))
-            for mode in ("train", "test", "predict"):
-                original = getattr(keras.Model, f"{mode}_on_batch")
-                setattr(keras.Model, f"{mode}_on_batch", _guarded_on_batch(original, mode, policy))
+        if keras.backend.backend() != "tensorflow":
+            return
+        if reason := why_unsupported():
+            Reporter().event("unguarded", reason=reason)
+            return
+        if orders:
+            keras.Model.fit = _with_backups(keras.Model.fit, orders)
+        for name in ("fit", "evaluate", "predict"):
+            setattr(keras.Model, name, _guarded_keras_method(keras.Model, name, policy))
+        for mode in ("train", "test", "predict"):
+            original = getattr(keras.Model, f"{mode}_on_batch")
+            setattr(keras.Model, f"{mode}_on_batch", _guarded_on_batch(original, mode, policy))
 
     def guard_estimator(module: ModuleType) -> None:
         module.Estimator.train = _guarded_train(module.Estimator.train, policy, orders)

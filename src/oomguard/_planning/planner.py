@@ -32,6 +32,16 @@ def next_plan(now: Situation) -> Plan | Stop:
     return next((plan for plan in plans if plan and plan not in now.failed), None) or stop_for(now)
 
 
+def block_to_reserve(plan: Plan, now: Situation, reserved: int) -> int:
+    """Returns the bytes that a growing pool should take in one region for `plan`, or else 0.
+
+    A plan that needs little of the free memory finds a place however the regions fall. One that
+    offloads works on a few variables at a time.
+    """
+    size = min(now.estimate(plan), now.budget)
+    return size if size > max(now.budget / 4, reserved) and not plan.offload else 0
+
+
 def is_only_smaller(plan: Plan | Stop, now: Situation) -> bool:
     """Whether `plan` only shrinks the micro-batches, which is worth trying on a suspected OOM."""
     return isinstance(plan, Plan) and plan == now.plan(plan.micro_batch_size)

@@ -7,10 +7,10 @@
 
 A job can start a neighbour of its own with `Machine().neighbour(...)`.
 
-Variables, copies, `Fill` and `MatMul` run on the GPU, with the real BFC allocator and its real
-errors. Other operations fall back to the CPU. To keep in mind:
+A whole step runs on the GPU, with TensorFlow's CPU kernels, the real BFC allocator and its real
+errors. To keep in mind:
 
-- Compile Keras models with `jit_compile=False`, and use no cuDNN layer or Keras 2 `Embedding`.
+- Compile Keras models with `jit_compile=False`, and use no cuDNN layer.
 - A failed allocation takes ten seconds. `fails_fast=True` removes that along with BFC: there are
   then no limits and no statistics.
 - Unconfigured, TensorFlow takes what is free less about 255 MiB. `configure()` leaves out half of
@@ -18,13 +18,15 @@ errors. Other operations fall back to the CPU. To keep in mind:
 - On TensorFlow 2.15, every GPU gets the same share of its total as the first.
 """
 
+import ctypes
+import os
 import sys
 from dataclasses import dataclass
 from importlib import metadata
 
 import pytest
 
-from tests.support.isolation import ROOT
+from tests.support.isolation import PYTHONPATH
 from tests.support.machine import Machine
 from tests.support.simulated_gpu import build
 
@@ -60,7 +62,7 @@ class SimulatedMachine(Machine):
             if not any(metadata.distributions(name="tensorflow-cpu")):
                 pytest.skip("The simulated GPU needs tensorflow-cpu, which has no CUDA kernels")
             env["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] = str(build.plugin())
-            env["PYTHONPATH"] = f"{ROOT}:{build.SOURCES / 'startup'}"
+            env["PYTHONPATH"] = PYTHONPATH
         if fails_fast:
             env["SIMULATED_GPU_FAILS_FAST"] = "1"
         super().__init__(env, uuids=[uuid_of(index) for index in range(len(gpus))])
@@ -69,3 +71,12 @@ class SimulatedMachine(Machine):
 def uuid_of(index):
     byte = f"{0xA0 + index:02x}"
     return "-".join(["GPU", *(byte * count for count in (4, 2, 2, 2, 6))])
+
+
+def traffic():
+    """In a process on the machine: how many copies to the host, and NVML queries, it has made."""
+    counters = (
+        (os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"], "copies_to_host"),
+        ("libnvidia-ml.so.1", "nvml_queries"),
+    )
+    return [ctypes.c_long.in_dll(ctypes.CDLL(library), name).value for library, name in counters]

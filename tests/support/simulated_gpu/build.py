@@ -28,22 +28,22 @@ def plugin():
     framework = package / "libtensorflow_framework.so.2"
     return _compile(
         "libsimulated_gpu.so",
-        ["device.c", "kernels.c"],
-        *("-include", "stdbool.h", "-isystem", package / "include"),
-        *(framework, driver() / "libcuda.so.1", f"-Wl,-rpath,{package}"),
+        ["device.c", "kernels.cc"],
+        *("-DNDEBUG", "-isystem", package / "include"),  # TensorFlow's classes depend on NDEBUG.
+        *("-lstdc++", framework, driver() / "libcuda.so.1", f"-Wl,-rpath,{package}"),
         variant=[sys.prefix, framework.stat().st_size],
     )
 
 
 def _compile(name, sources, *flags, variant):
-    texts = [file.read_text() for file in sorted(SOURCES.glob("*.[ch]"))]
+    texts = [file.read_text() for file in sorted(SOURCES.glob("*.[ch]*"))]
     folder = CACHE / hashlib.sha256(repr((texts, variant)).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     library, unfinished = folder / name, folder / f"{name}.part"
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # test workers start together
         if not library.exists():
-            compiler = [os.environ.get("CC", "cc"), "-O3", "-Wall", "-shared", "-fPIC"]
+            compiler = [os.environ.get("CC", "cc"), "-Wall", "-shared", "-fPIC"]
             files = [SOURCES / source for source in sources]
             subprocess.run(
                 [*compiler, *files, *flags, f"-Wl,-soname,{name}", "-o", unfinished], check=True

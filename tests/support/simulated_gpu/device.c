@@ -2,6 +2,7 @@
 //
 // Everything is synchronous: a copy is a memcpy, and so streams and events have nothing to do.
 
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,7 +39,10 @@ static void* host_allocate(Device device, uint64_t size) { return aligned_alloc(
 static void host_deallocate(Device device, void* memory) { free(memory); }
 static TF_Bool no_statistics(Device device, SP_AllocatorStats* statistics) { return false; }
 
+_Atomic long copies_to_host;  // for tests to read
+
 static void to_host(Device d, void* to, const Memory* from, uint64_t size, TF_Status* s) {
+  copies_to_host++;
   memcpy(to, from->opaque, size);
 }
 static void to_device(Device d, Memory* to, const void* from, uint64_t size, TF_Status* s) {

@@ -19,8 +19,13 @@ typedef struct {
 
 // A handle's low byte is its GPU plus one. The next is its MIG instance plus one, or zero.
 typedef intptr_t Handle;
-static int gpu_of(Handle handle) { return (handle & 0xff) - 1; }
 static int instance_of(Handle handle) { return (handle >> 8) - 1; }
+
+long nvml_queries;  // for tests to read: every function that is given a handle looks it up
+static int gpu_of(Handle handle) {
+  nvml_queries++;
+  return (handle & 0xff) - 1;
+}
 
 int nvmlInitWithFlags(unsigned flags) {
   const char* error = getenv("SIMULATED_NVML_INIT_ERROR");

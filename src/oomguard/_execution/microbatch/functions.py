@@ -123,7 +123,8 @@ class PhaseFunctions:
         def one_pass(*arguments: tf.Tensor) -> list[tf.Tensor]:
             return add(self._compiled(index, compute)(*arguments))
 
-        arguments = [*arguments, tf.constant(np.array(numbers, np.int64))]
+        with tf.device("CPU"):
+            arguments = [*arguments, tf.constant(np.array(numbers, np.int64))]
         if index in self.substitutes:
             results = add(self.substitutes[index](*arguments))
         else:
@@ -140,8 +141,9 @@ class PhaseFunctions:
             arguments: Those of the pass, and then a tensor of pairs: the seed, and for each mask,
                 how many rows it selects in the micro-batch and in the batch.
         """
-        seed, *counts = tf.unstack(arguments[-1])
-        masks, pairs = [None, *self.masks[index]], [samples, *map(tf.unstack, counts)]
+        with tf.device("CPU"):
+            seed, *counts = tf.unstack(arguments[-1])
+            masks, pairs = [None, *self.masks[index]], [samples, *map(tf.unstack, counts)]
         rewriter = Rewriter(dict(zip(masks, pairs, strict=True)), seed)
         return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
 

@@ -85,6 +85,11 @@ class Rewriter:
         A transformer has thousands of shapes, so each gets few operations. A length of -1 stays
         open, because the division rounds down.
         """
+        # On a GPU, int64 lives on the device and a shape on the host: each would cost a copy back.
+        with tf.device("CPU"):
+            return self._scale(shape, size, to_batch)
+
+    def _scale(self, shape: tf.Tensor, size: Size, to_batch: bool) -> tf.Tensor:
         form = tuple(shape.shape) if shape.shape.is_fully_defined() else shape.name
         kind = shape.graph, form, size.entries, size.selection, to_batch
         if kind not in self._made:

@@ -9,6 +9,7 @@ from oomguard._compat.keras import models
 from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.configure import advise_if_unconfigured
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.offload.slots import Moves
 from oomguard._images.scaling import TRAINED_SCALES, Scaling
 from oomguard._integrations.keras.steps import (
     PHASES,
@@ -152,10 +153,13 @@ class OOMGuard(CallbackForAnyKeras):
         )
 
     def _call(self, guarded: GuardedFunction, source: Any) -> Any:
+        moves = Moves.count
         try:
             return guarded(source)
         finally:
-            if guarded.renews_function():
+            if Moves.count != moves and guarded.reporter.phase == "train":
+                # Keras' own traces refer to the slots where they were.
+                self.model.make_train_function(force=True)
                 self._functions["train"] = self.model.train_function, guarded
             if self._scaling.scale and self._outermost == "train":
                 TRAINED_SCALES[self.model] = self._scaling.scale

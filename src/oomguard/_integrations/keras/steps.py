@@ -107,14 +107,6 @@ class GuardedFunction:
             mark_batch_axes(outputs[-1], self._step.batch_axes())
         return join_all(outputs) if len(outputs) > 1 else outputs[0]
 
-    def renews_function(self) -> bool:
-        """Gives the model a new `train_function` if slots have moved, as its traces are stale."""
-        if not (isinstance(self._step, GuardedStep) and self._step.slots_have_moved):
-            return False
-        self._step.slots_have_moved = False
-        self._model.make_train_function(force=True)
-        return True
-
     def _run(self, batch: Nest) -> Nest:
         if self._mode == "predict":
             outputs = to_host(self._step(batch))

@@ -1,4 +1,4 @@
-"""Recomputation on many kinds of step. `make test-recompute` runs it, and `make test` does not.
+"""Recomputation on many kinds of step.
 
 Each job is left a share of the memory that plain Keras was measured to take.
 """
@@ -26,6 +26,8 @@ from tests.support.networks import (
     plain_run_and_peak,
     series,
 )
+
+pytestmark = pytest.mark.sweep
 
 crossentropy = keras.losses.sparse_categorical_crossentropy
 

@@ -1,11 +1,4 @@
-"""Makes TensorFlow give a device plugin the memory options that it gives CUDA's GPUs.
-
-Python imports this file at start-up in every process on the simulated machine. It waits for the
-process to import TensorFlow, so that what a test does before that import still comes first.
-"""
-
-import sys
-from importlib.machinery import PathFinder
+"""Makes TensorFlow give a device plugin the memory options that it gives CUDA's GPUs."""
 
 
 def patch_context(module):
@@ -25,6 +18,9 @@ def patch_session(module):
 
 
 def for_plugin(config):
+    # These would rewrite the graph for CUDA's kernels, such as convolutions with channels first.
+    rewrites = config.graph_options.rewrite_options
+    rewrites.layout_optimizer = rewrites.remapping = rewrites.OFF
     options = config.gpu_options
     if hasattr(config, "pluggable_device_options"):
         config.pluggable_device_options.CopyFrom(options)
@@ -54,17 +50,3 @@ PATCHES = {
     "tensorflow.python.eager.context": patch_context,
     "tensorflow.python.client.session": patch_session,
 }
-
-
-class PatchAfterImport:
-    @staticmethod
-    def find_spec(name, path, target=None):
-        if name not in PATCHES:
-            return None
-        spec = PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
-        return spec
-
-
-sys.meta_path.insert(0, PatchAfterImport)

@@ -1,0 +1,116 @@
+"""Checking that this TensorFlow and this Keras have the private names that `_compat` relies on.
+
+It imports nothing private at the top, so that it works on any version, and it starts no device.
+"""
+
+import inspect
+import sys
+from functools import cache
+from importlib import import_module
+from types import CodeType, ModuleType
+
+# By module: its names, and after a dot, a class's methods and its instances' attributes.
+Interfaces = dict[str, str]
+
+TENSORFLOW: Interfaces = {
+    "compiler.xla.service.hlo_pb2": "HloProto",
+    "python.client.device_lib": "list_local_devices",
+    "python.client.session": "BaseSession _python_session_create_counter",
+    "python.data.ops.dataset_ops": (
+        "DatasetV2._as_serialized_graph DatasetV2._functions DatasetV2._inputs "
+        "UnaryDataset._input_dataset"
+    ),
+    "python.distribute.distribute_lib": "_get_default_strategy",
+    "python.distribute.distribute_utils": "regroup",
+    "python.distribute.mirrored_strategy": "MirroredExtended._get_replica_id_in_sync_group",
+    "python.eager.context": (
+        "FunctionCallOptions Context._config Context._context_handle Context._physical_devices "
+        "Context._initialize_physical_devices Context._soft_device_placement "
+        "Context._virtual_device_map Context.ensure_initialized Context._seed Context._rng"
+    ),
+    "python.eager.polymorphic_function.concrete_function": "ConcreteFunction._call_flat",
+    "python.eager.polymorphic_function.polymorphic_function": (
+        "Function._clone Function._jit_compile"
+    ),
+    "python.framework.auto_control_deps_utils": "get_read_only_resource_input_indices_graph",
+    "python.framework.func_graph": "FuncGraph._create_op_internal",
+    "python.framework.ops": (
+        "_default_graph_stack gradient_registry EagerTensor._numpy Graph._add_function_recursive "
+        "Graph._functions Graph._get_control_flow_context Graph._get_function "
+        "Graph._variable_creator_scope Operation._add_control_input Operation._add_control_inputs "
+        "Operation._control_flow_context Operation._set_device"
+    ),
+    "python.framework.registry": "Registry._registry",
+    "python.ops.gradients_util": "_GradientsHelper",
+    "python.ops.handle_data_util": "copy_handle_data get_resource_handle_data",
+    "python.ops.io_ops": "",
+    "python.ops.resource_variable_ops": (
+        "default_variable_creator_v2 ResourceVariable._handle UninitializedVariable"
+    ),
+    "python.ops.stateful_random_ops": "global_generator",
+    "python.util._pywrap_util_port": "IsMklEnabled",
+}
+KERAS3: Interfaces = {
+    "models": "Model._compile_loss Model._flatten_layers",
+    "optimizers": "Optimizer._trainable_variables",
+    "src.backend": "name_scope Variable._value",
+    "src.backend.tensorflow.trainer": "potentially_ragged_concat",
+    "src.trainers.data_adapters": "ArrayDataAdapter.get_tf_dataset",
+}
+KERAS2: Interfaces = {
+    "src.engine.data_adapter": "get_data_handler single_batch_iterator TensorLikeDataAdapter",
+    "src.engine.training": (
+        "potentially_ragged_concat reduce_per_replica Model._flatten_layers Model._predict_counter "
+        "Model._steps_per_execution Model._test_counter Model._train_counter "
+        "_TestFunction._function"
+    ),
+}
+
+
+def why_unsupported() -> str | None:
+    """Names a private interface that is missing from TensorFlow, or from an imported Keras."""
+    if reason := why_tensorflow_differs():
+        return reason
+    packages = (sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules)
+    return next(filter(None, map(_why_keras_differs, packages)), None)
+
+
+@cache
+def why_tensorflow_differs() -> str | None:
+    return _difference(import_module("tensorflow"), TENSORFLOW)
+
+
+@cache
+def _why_keras_differs(keras: ModuleType) -> str | None:
+    if keras.backend.backend() != "tensorflow":
+        return None
+    return _difference(keras, KERAS3 if hasattr(keras, "ops") else KERAS2)
+
+
+def _difference(package: ModuleType, interfaces: Interfaces) -> str | None:
+    for path, names in interfaces.items():
+        home = f"{package.__name__}.{path}"
+        try:
+            module = import_module(home)
+            missing = [f"{home}.{name}" for name in names.split() if not _has(module, name)]
+        except ImportError:
+            missing = [home]
+        if missing:
+            version = getattr(package, "__version__", "")
+            return f"{package.__name__} {version} has no `{missing[0]}`, which oomguard needs"
+    return None
+
+
+def _has(module: ModuleType, dotted: str) -> bool:
+    name, _, attribute = dotted.partition(".")
+    if not (attribute and hasattr(module, name)):
+        return hasattr(module, name)
+    owner = getattr(module, name)
+    return hasattr(owner, attribute) or any(attribute in it.co_names for it in _code_of(owner))
+
+
+def _code_of(owner: type) -> list[CodeType]:
+    """An instance's attribute shows only in the methods that use it."""
+    members = (member for ancestor in owner.__mro__ for member in vars(ancestor).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return [function.__code__ for function in functions if hasattr(function, "__code__")]

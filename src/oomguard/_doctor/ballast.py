@@ -1,0 +1,51 @@
+"""Filling TensorFlow's pool, so that a small job meets a real out-of-memory error."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from oomguard._sizes import MIB
+
+_CRUMBS = MIB // 2
+
+
+def take(size: int) -> Any:
+    """Allocates `size` bytes without touching them."""
+    import tensorflow as tf
+
+    return tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32)
+
+
+def fill(
+    free: Callable[[], int],
+    leaving: int,
+    for_data: int = 0,
+    crumbs: int = _CRUMBS,
+    blocks: int = 16,
+) -> list[Any]:
+    """Returns tensors that take the `free()` bytes, but for one block and some crumbs.
+
+    Without a GPU, the input pipeline shares the pool, and fails if the step takes that block
+    first. `for_data` leaves it a second one. The free memory may be in about so many `blocks`.
+    """
+    gc.collect()
+    # TensorFlow crashes if a scalar cannot be allocated, so leave holes too small for the rest.
+    specks = [take(1024) for _ in range(128)]
+    held = specks[::2]
+
+    def block(size: int) -> Any:
+        """A request for over half of a free block is given all of it. Such a one stays ballast."""
+        while True:
+            before, tensor = free(), take(size)
+            if before - free() < size + _CRUMBS / 8:
+                return tensor
+            held.append(tensor)
+
+    spared = []
+    if for_data:
+        spared.append(block(for_data))
+        held.append(block(leaving))  # Keeps the two apart.
+    spared.append(block(leaving))
+    while (left := free()) > crumbs:
+        held.append(take(left // blocks))
+    return held

@@ -1,0 +1,64 @@
+"""Runs each check under a small memory limit. Importing this configures the process."""
+
+import logging
+import os
+
+import oomguard
+from oomguard._compat.interfaces import why_unsupported
+from oomguard._devices.visibility import visible_gpus
+from oomguard._doctor.result import Check
+from oomguard._messages import logger
+from oomguard._sizes import MIB, format_size
+
+_LIMIT = 768 * MIB
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # Each failure would print the allocator's dump.
+logger.disabled = logging.getLogger("tensorflow").disabled = True
+_BEFORE = oomguard.status()
+_CONFIGURATION = oomguard.configure(
+    gpus=1 if visible_gpus(_BEFORE.gpus) else None, memory_limit=_LIMIT, allow_growth=False
+)
+
+
+def run(name: str) -> Check:
+    if name == "version":
+        return _check_version()
+    if name == "nvml":
+        return _check_nvml()
+    if why_unsupported():
+        return Check(name, "skipped", "this version runs unguarded")
+
+    from oomguard._doctor import cases
+
+    return cases.check_estimate() if name == "estimate" else cases.check(name)
+
+
+def _check_version() -> Check:
+    import tensorflow as tf
+
+    from oomguard._compat.keras.version import keras
+
+    versions = f"TensorFlow {tf.__version__}, {keras.__name__} {keras.__version__}"
+    reason = why_unsupported()
+    return Check.of("version", not reason, reason or f"{versions}. {_CONFIGURATION.summary}")
+
+
+def _check_nvml() -> Check:
+    """NVML should see this process take its limit from the GPU that was chosen, and no other."""
+    import tensorflow as tf
+
+    if not _CONFIGURATION.gpus:
+        if visible_gpus(_BEFORE.gpus):
+            return Check("nvml", "failed", "NVML lists a GPU that TensorFlow does not use")
+        return Check("nvml", "skipped", "no GPU")
+    with tf.device("GPU:0"):
+        tf.zeros([MIB])
+    uuid = _CONFIGURATION.gpus[0].uuid
+    before, after = (
+        next((gpu.free for gpu in status.gpus if gpu.uuid == uuid), None)
+        for status in (_BEFORE, oomguard.status())
+    )
+    if before is None or after is None:
+        return Check("nvml", "failed", "NVML gives no free memory for TensorFlow's GPU")
+    taken = f"{format_size(max(before - after, 0))} taken, for a limit of {format_size(_LIMIT)}"
+    return Check.of("nvml", before - after >= 0.9 * _LIMIT, taken)
