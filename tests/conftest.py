@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -35,7 +36,8 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--sweep")
-    items[:] = [item for item in items if bool(item.get_closest_marker("sweep")) == wanted]
+    markers = ["sweep", "any_version"] if find_spec("tensorflow_estimator") else ["sweep"]
+    items[:] = [item for item in items if any(map(item.get_closest_marker, markers)) == wanted]
 
 
 @pytest.fixture(scope="session")

@@ -16,8 +16,13 @@ def script_of(page):
     return "\n".join(code for note, code in BLOCK.findall(page.read_text()) if runs[note])
 
 
+def case(page):
+    marks = () if "needs tf.estimator" in page.read_text() else pytest.mark.any_version
+    return pytest.param(page, id=page.name, marks=marks)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if script_of(page)])
 def test_snippets_run(page, tmp_path):
     (tmp_path / "page.py").write_text(script_of(page))  # AutoGraph reads functions' source.
     child = isolation.python("page.py", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})

@@ -16,6 +16,7 @@ def output_of(example):
     return child.stdout
 
 
+@pytest.mark.any_version
 def test_the_demo_fails_plain_and_learns_guarded():
     output = output_of("keras/digits.py")
 
@@ -38,6 +39,7 @@ def test_batch_norm_fails_plain_and_ends_at_the_uncapped_weights():
 
 
 @pytest.mark.parametrize("example", ["custom_loop/regression.py", "distributed/mirrored.py"])
+@pytest.mark.any_version
 def test_example_splits_and_learns(example):
     output = output_of(example)
     first, last = map(float, re.search(r"Loss: ([\d.]+) to ([\d.]+)", output).groups())

@@ -11,6 +11,7 @@ from tests.support.isolation import python
 
 @pytest.mark.slow
 @pytest.mark.smoke
+@pytest.mark.any_version
 def test_every_check_passes_with_no_gpu():
     child = python("-m", "oomguard", "doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
     found = json.loads(child.stdout)["checks"]

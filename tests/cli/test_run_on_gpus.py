@@ -5,7 +5,7 @@ import pytest
 from tests.support.isolation import python
 from tests.support.simulated_gpu import SimulatedMachine
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 HOG = """
 import os

@@ -8,7 +8,7 @@ import pytest
 from tests.support import isolation
 from tests.support.simulated_gpu import SimulatedMachine
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 
 def outcomes(folder, machine, source, *options):

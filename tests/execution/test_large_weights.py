@@ -131,6 +131,7 @@ def one_large_layer():
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_an_update_that_does_not_fit_is_blamed_and_the_limit_advised_works():
     def under(mib):
         cap = {**CAPPED_CPU, "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(mib)}

@@ -70,9 +70,10 @@ def test_the_list_of_built_in_optimizers_is_not_empty():
 
 
 def test_a_shared_weight_counts_once_and_a_frozen_one_has_no_slots():
-    shared, frozen = layers.Dense(6, name="shared"), layers.Dense(3, name="frozen", trainable=False)
+    shared, frozen = layers.Dense(6, name="shared"), layers.Dense(3, name="frozen")
     inputs = keras.Input((6,))
     model = keras.Model(inputs, frozen(keras.Sequential([shared], name="inner")(shared(inputs))))
+    frozen.trainable = False
     model.compile("adam", "mse")
 
     sized = size_model(model)

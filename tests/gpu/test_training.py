@@ -102,6 +102,7 @@ def train_while_a_neighbour_comes_and_goes(scale):
 
 
 @slow
+@pytest.mark.any_version
 def test_micro_batches_shrink_for_a_neighbour_and_grow_back_when_it_leaves(one_gpu):
     unguarded_error, report, distance = one_gpu.run(
         train_while_a_neighbour_comes_and_goes, one_gpu.scale

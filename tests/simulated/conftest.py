@@ -21,7 +21,7 @@ def two_gpus(tmp_path):
     return SimulatedMachine(tmp_path, 12288, 12288)
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("capped-cpu", marks=pytest.mark.sweep)])
 def convolution_device():
     """The simulated GPU has no XLA and no cuDNN, so those bodies run on the capped CPU."""
     return Machine({"CUDA_VISIBLE_DEVICES": "-1"})

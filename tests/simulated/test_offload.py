@@ -45,6 +45,7 @@ def resume_a_run(folder):
     )
 
 
+@pytest.mark.any_version
 def test_a_resumed_run_keeps_its_slots_on_the_cpu(one_gpu, tmp_path):
     distance, devices, report, plain_error = one_gpu.run(resume_a_run, tmp_path / "backup")
 

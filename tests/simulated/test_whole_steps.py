@@ -18,14 +18,15 @@ def convnet_job():
     from tests.support import jobs
 
     def build():
-        x = inputs = jobs.keras.Input((64, 64, 4))
+        x = inputs = jobs.keras.Input((64, 64, 8))
         for _ in range(12):
-            x = jobs.layers.SeparableConv2D(8, 1, use_bias=False)(x)
+            # A full convolution's CPU kernel would take 30 MiB of scratch space from the GPU.
+            x = jobs.layers.DepthwiseConv2D(3, padding="same", use_bias=False)(x)
             x = jobs.layers.Activation("tanh")(jobs.layers.BatchNormalization()(x))
         outputs = jobs.layers.Dense(3, "softmax")(jobs.layers.GlobalAveragePooling2D()(x))
         return jobs.compiled(jobs.keras.Model(inputs, outputs))
 
-    x = np.random.default_rng(0).normal(size=(16, 64, 64, 4)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(16, 64, 64, 8)).astype("float32")
     data = {"x": x, "y": np.arange(16) % 3, "batch_size": 16, "epochs": 1, "shuffle": False}
     return jobs.Job(build, lambda: data)
 
@@ -86,6 +87,7 @@ def train_both():
     return found
 
 
+@pytest.mark.any_version
 def test_steps_that_live_on_the_gpu(tmp_path):
     """One test, since the cases share a process."""
     found = SimulatedMachine(tmp_path, 12288).run(train_both)

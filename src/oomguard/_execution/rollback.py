@@ -7,9 +7,11 @@ variable and all, on running out of memory.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from oomguard._compat.keras.alive import unmarked_metric_variables
 from oomguard._compat.keras.optimizers import before_fused_updates
 from oomguard._compat.tensorflow.variables import before_each_write, restore_value, shared_value
 from oomguard._types import Optimizer
@@ -57,19 +59,30 @@ class Snapshot:
             self.restore()
 
 
-def is_tally(variable: tf.Variable) -> bool:
-    """Whether replicas would add up their changes, as for metrics. Micro-batches do the same."""
-    return bool(variable.aggregation == tf.VariableAggregation.SUM)
+class State(NamedTuple):
+    """The variables that a step writes, by what micro-batches should do with them.
+
+    Attributes:
+        tallies: Their changes add up, over replicas and micro-batches alike, as metrics' do.
+        random: They hold a generator's state, which moves on with each draw.
+        paced: They should move once a batch, as moving statistics and step counters do.
+    """
+
+    tallies: list[tf.Variable]
+    random: list[tf.Variable]
+    paced: list[tf.Variable]
 
 
-def is_random_state(variable: tf.Variable) -> bool:
-    return variable.dtype.is_integer and variable.shape.rank == 1 and not is_tally(variable)
-
-
-def is_paced(variable: tf.Variable) -> bool:
-    """Whether it should move once a batch, as moving statistics and step counters do."""
-    is_number = variable.dtype.is_floating or variable.dtype.is_integer
-    return is_number and not is_tally(variable) and not is_random_state(variable)
+def state_among(variables: Sequence[tf.Variable]) -> State:
+    state, of_metrics = State([], [], []), unmarked_metric_variables()
+    for variable in variables:
+        if variable.aggregation == tf.VariableAggregation.SUM or id(variable) in of_metrics:
+            state.tallies.append(variable)
+        elif variable.dtype.is_integer and variable.shape.rank == 1:
+            state.random.append(variable)
+        elif variable.dtype.is_floating or variable.dtype.is_integer:
+            state.paced.append(variable)
+    return state
 
 
 def size_of(tensors: Sequence[tf.Variable | tf.Tensor]) -> int:

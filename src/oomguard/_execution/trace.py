@@ -15,7 +15,7 @@ from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
-from oomguard._execution.rollback import Snapshot, is_tally
+from oomguard._execution.rollback import Snapshot, State, state_among
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
 from oomguard._graph.operations import COLLECTIVES, RANDOM
@@ -183,9 +183,13 @@ class TracedStep:
         return True
 
     @cached_property
+    def state(self) -> State:
+        return state_among(self.written)
+
+    @cached_property
     def running_outputs(self) -> list[bool]:
         """For each output, whether it is a metric's running result, which covers earlier calls."""
-        tallies = [variable for variable in self.written if is_tally(variable)]
+        tallies = self.state.tallies
         if self.function is None:
             return [bool(tallies)] * self._seen.output_count
         reached = reach(functions.operations_using(self.function, tallies), consumers)

@@ -37,6 +37,7 @@ def split(job, pool, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 def test_an_eager_step_is_taken_for_a_mean_or_a_sum(pool):
     job = own(steps.Summed, run_eagerly=True)
     reference = job.plain()

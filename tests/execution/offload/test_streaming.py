@@ -26,7 +26,7 @@ def loss_scaled():
     return keras.mixed_precision.LossScaleOptimizer(O.Adam(global_clipnorm=1.0))
 
 
-OPTIMIZERS = {name: getattr(O, name) for name in NAMES} | {
+OPTIMIZERS = {name: getattr(O, name) for name in NAMES if hasattr(O, name)} | {
     "SGD": lambda: O.SGD(momentum=0.9, nesterov=True),
     "RMSprop": lambda: O.RMSprop(momentum=0.5, centered=True),
     "subclass": Signed,

@@ -1,6 +1,7 @@
-"""Finding the Keras models that a process still holds."""
+"""Finding the Keras models and metrics that a process still holds."""
 
 import gc
+import re
 import sys
 
 from oomguard._compat.keras import optimizers
@@ -19,6 +20,16 @@ def live_models() -> list[Model]:
     ]
     nested = {id(layer) for model in whole for layer in layers_of(model) if layer is not model}
     return [model for model in whole if id(model) not in nested]
+
+
+def unmarked_metric_variables() -> set[int]:
+    """Returns the ids of those that Keras 3.0 to 3.6 leave without their `aggregation`."""
+    keras = sys.modules.get("keras")
+    if not (keras and re.match(r"3\.[0-6]\.", keras.__version__)):
+        return set()
+    metrics = (item for item in gc.get_objects() if issubclass(type(item), keras.metrics.Metric))
+    variables = (it for metric in metrics for it in vars(metric).get("_variables", ()))
+    return {id(optimizers.raw(variable)) for variable in variables}
 
 
 def variable_sizes(model: Model) -> dict[int, int]:

@@ -68,7 +68,7 @@ def output_meters(model: Model) -> list[Any]:
     Those are Keras 3's, for each output's loss. Only its first trace knows the size.
     """
     losses = getattr(model, "_compile_loss", None) if is_keras3(model) else None
-    return list(losses.metrics) if losses else []
+    return list(getattr(losses, "metrics", ()))  # Keras 3.0 to 3.4 log no such losses.
 
 
 def uses_autograph(model: Model) -> bool:
@@ -99,12 +99,12 @@ def look_up_test_function_at_each_step(model: Model) -> None:
 
 
 def lend_graph_to_tensorboard(model: Model, graph: tf.Graph) -> None:
-    """Keras 2's TensorBoard callback wants the graph of Keras' own step, which may not have run."""
-    unguarded = None if is_keras3(model) else model.train_tf_function
-    if unguarded is not None and not hasattr(unguarded, "_concrete_variable_creation_fn"):
-        unguarded._concrete_variable_creation_fn = SimpleNamespace(
-            graph=graph
-        )  # Until its own trace.
+    """Up to Keras 3.0, TensorBoard wants the graph of Keras' own step, which may not have run."""
+    unguarded = model.train_function if is_keras3(model) else model.train_tf_function
+    is_traceable = hasattr(unguarded, "python_function")
+    if is_traceable and not hasattr(unguarded, "_concrete_variable_creation_fn"):
+        # It stays until the function makes its own trace.
+        unguarded._concrete_variable_creation_fn = SimpleNamespace(graph=graph)
 
 
 def batches_of(model: Model, mode: str, source: Any) -> Iterator[Any]:

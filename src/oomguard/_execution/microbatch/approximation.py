@@ -15,7 +15,7 @@ from oomguard._execution.microbatch.finite import all_finite
 from oomguard._execution.microbatch.outputs import join_outputs, to_host
 from oomguard._execution.microbatch.running_sum import RunningSum
 from oomguard._execution.microbatch.totals import Totals, find_totals
-from oomguard._execution.rollback import Snapshot, is_paced
+from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._execution.traces import Traces
 from oomguard._types import AnyTensor, ConcreteFunction, Gradient, Nest
@@ -36,8 +36,9 @@ class Approximation:
         trace = self._trace
         self._totals: Totals | None = None
         self._adders: dict[TracedStep, ConcreteFunction] = {}
-        self.paced = [variable for variable in trace.written if is_paced(variable)]
-        self._unpaced = [variable for variable in trace.written if not is_paced(variable)]
+        self.paced = trace.state.paced
+        paced = set(map(id, self.paced))
+        self._unpaced = [variable for variable in trace.written if id(variable) not in paced]
         dense = [
             (weight, spec.dtype)
             for weight, spec in zip(trace.weights, trace.gradient_specs, strict=True)

@@ -7,7 +7,7 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.approximation import Approximation
 from oomguard._execution.microbatch.finite import refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.passes import Passes
-from oomguard._execution.rollback import Snapshot, is_random_state
+from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult
 from oomguard._execution.traces import Traces
 from oomguard._footprint.program import Node
@@ -72,7 +72,7 @@ class Splitter:
         found = [self._why_not_analysed or _meeting(partition.meeting if partition else None)]
         if not trace.ends_with_updates and found[0].code != "deferred-updates":
             found.append(caveat("deferred-updates"))
-        if trace.has_random_kernels or any(map(is_random_state, trace.written)):
+        if trace.has_random_kernels or trace.state.random:
             found.append(caveat("random-draws"))
         if not trace.updates_by_itself and (paced := self.approximation.paced):
             how = "by the micro-batches' mean change"
