@@ -25,10 +25,6 @@ def test_the_demo_fails_plain_and_learns_guarded():
     assert float(re.search(r"Validation accuracy: ([\d.]+)%", output)[1]) > 90
 
 
-@pytest.mark.skipif(
-    bool(importlib.util.find_spec("tensorflow_estimator")),
-    reason="on 2.15, a convolution's scratch space finds no free block under this cap",
-)
 @pytest.mark.sweep
 def test_batch_norm_fails_plain_and_ends_at_the_uncapped_weights():
     output = output_of("keras/batch_norm.py")

@@ -16,6 +16,8 @@ from sklearn.datasets import load_digits
 
 import oomguard
 
+CAP = "96MiB"
+
 
 def build():
     from tensorflow import keras
@@ -51,23 +53,32 @@ def train_with_plenty_of_memory():
     return flat(model)
 
 
-def main():
-    print("Plain Keras, with no cap:", flush=True)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
-        expected = other_process.submit(train_with_plenty_of_memory).result()
-
-    oomguard.configure(memory_limit="96MiB")
+def error_under_the_cap():
+    oomguard.configure(memory_limit=CAP)
     import tensorflow as tf
 
-    print("\nPlain Keras, under the cap. TensorFlow waits 10 s before it gives up...")
     try:
         build().fit(**arguments())
     except tf.errors.ResourceExhaustedError as error:
-        print(next(line for line in error.message.splitlines() if "OOM" in line).split(" on /")[0])
-    else:
-        sys.exit("Plain Keras finished, so this machine does not show the point of the example.")
+        return next(line for line in error.message.splitlines() if "OOM" in line).split(" on /")[0]
+    sys.exit("Plain Keras finished, so this machine does not show the point of the example.")
+
+
+def in_another_process(function):
+    """The cap holds for a whole process, and a failed run leaves its memory in pieces."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function).result()
+
+
+def main():
+    print("Plain Keras, with no cap:", flush=True)
+    expected = in_another_process(train_with_plenty_of_memory)
+
+    print("\nPlain Keras, under the cap. TensorFlow waits 10 s before it gives up...", flush=True)
+    print(in_another_process(error_under_the_cap))
 
     print("\noomguard.fit, under the cap:")
+    oomguard.configure(memory_limit=CAP)
     model = build()
     initial = flat(model)
     print(oomguard.fit(model, **arguments()).report)

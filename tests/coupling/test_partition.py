@@ -139,6 +139,43 @@ def test_both_passes_draw_the_same_numbers():
     assert float(next_norm) != pytest.approx(float(norm), 1e-5)
 
 
+class Holding(layers.Layer):
+    """Keeps a metric of its own, which sees the largest activation of each batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest = keras.metrics.Sum(name="largest")
+
+    def call(self, x):
+        self.largest.update_state(tf.reduce_max(x))
+        return x
+
+
+class OwnMetrics(keras.Model):
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        logs = super().compute_metrics(x, y, y_pred, sample_weight)
+        return logs | {"total": tf.reduce_sum(y_pred**2), "most": tf.reduce_max(y_pred)}
+
+
+def test_own_metrics_and_one_that_a_layer_holds_follow_the_whole_batch():
+    inputs = keras.Input((4,))
+    model = OwnMetrics(inputs, Holding()(narrow(inputs)))
+    model.compile("sgd", "mse")
+    partition, caveats = checked_partition(model, growing(4), growing(8))
+
+    assert (partition.model_passes, caveats) == (1, [])
+    assert partition.stage_bytes < WIDE / 4
+
+
+def test_an_activity_regularizer_is_split():
+    def body(x):
+        return layers.Dense(8)(layers.Dense(512, activity_regularizer="l2")(x))
+
+    partition, _ = checked_partition(model_of((4,), body), growing(4), growing(8))
+
+    assert partition.model_passes == 1 and partition.stage_bytes < WIDE / 4
+
+
 @only_keras2
 def test_a_layer_that_takes_the_first_axis_for_time():
     def body(x):

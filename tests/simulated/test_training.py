@@ -1,5 +1,7 @@
 """Training that needs GPUs of chosen sizes, which a physical runner cannot offer."""
 
+from importlib import metadata
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from tests.support.machine import error_of
 from tests.support.simulated_gpu import SimulatedMachine
 
 pytestmark = pytest.mark.slow
+# Importing `tests.support.jobs` here would start TensorFlow ahead of a child's `configure`.
+only_keras3 = pytest.mark.skipif(metadata.version("keras") < "3", reason="needs Keras 3")
 
 # A replica's hidden layer takes 80 MiB.
 WIDTH, REPLICA_BATCH = 4096, 5120
@@ -128,7 +132,40 @@ def doctors_checks(names):
 
 
 @pytest.mark.sweep
-def test_the_doctors_checks_pass_but_for_xla_and_cudnn(one_gpu):
-    names = [name for name in NAMES if name not in ("rollback-xla", "lstm")]
+@only_keras3
+def test_the_doctors_checks_pass_but_for_xla(one_gpu):
+    names = [name for name in NAMES if name != "rollback-xla"]
 
     assert [check for check in one_gpu.run(doctors_checks, names) if check.status != "ok"] == []
+
+
+def train_an_lstm_through_cudnn():
+    oomguard.configure(memory_limit="256MiB", allow_growth=False)
+    from oomguard._devices.memory import measure
+    from oomguard._doctor.ballast import fill
+    from tests.support import jobs
+
+    def build():
+        inputs = jobs.keras.Input((None,), dtype="int32")
+        x = jobs.layers.Embedding(50, 4, mask_zero=True)(inputs)
+        states = jobs.layers.LSTM(128, use_cudnn=True, return_sequences=True)(x)
+        return jobs.compiled(jobs.keras.Model(inputs, jobs.layers.Dense(3, "softmax")(states)))
+
+    x, y = jobs.tokens(jobs.BATCH)
+    x[:, 0] = 1  # cuDNN takes no empty sequence.
+    job = jobs.Job(build, lambda: {"x": x, "y": y, "batch_size": len(x), "shuffle": False})
+    reference = job.plain()
+    ballast = fill(lambda: measure().available, 18 * 2**20)  # The reserve space alone is larger.
+    runs = [job.guarded(), job.guarded(jobs.REACTIVE)]
+    plain_error = error_of(job.plain)
+    del ballast
+    return plain_error, [(job.distance(run, reference), run.report) for run in runs]
+
+
+@only_keras3
+def test_a_cudnn_lstm_is_planned_for_and_recovers_from_its_hidden_error(one_gpu):
+    plain_error, runs = one_gpu.run(train_an_lstm_through_cudnn)
+
+    assert plain_error.startswith("InternalError") and "DoRnnForward" in plain_error
+    assert [report.failed_allocations > 0 for _, report in runs] == [False, True]
+    assert all(distance < 1e-3 and report.exact for distance, report in runs)

@@ -63,6 +63,8 @@ class Flow:
             return Split(tuple(known[: len(node.inputs)]), (Total.ALL,))
         if node.bodies:
             return self._through_bodies(node, known)
+        if self._is_body and node.op in kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS:
+            return None  # Its reserve space could not be followed out of the body.
         if Total.SUM in known[: len(node.inputs)] and (split := self._of_sums(node)):
             return split
         with suppress(UnknownError):

@@ -74,6 +74,7 @@ class Placement:
             self.late = self._late_nodes()
             self._join_what_follows_a_meeting()
             self._join_what_lies_between_meetings()
+            self._keep_reserve_spaces_with_their_rows()
 
     def needs(self, node: Node) -> list[Need]:
         """What `node` reads. The mask of a selection says where each micro-batch's rows are."""
@@ -201,6 +202,18 @@ class Placement:
                         joined_for_a_pass.add(source)
                 if not joins:
                     used_in_parts.add(source)
+
+    def _keep_reserve_spaces_with_their_rows(self) -> None:
+        """A reserve space cannot be cut or joined, so its maker and its readers split together."""
+        paired: set[Node] = set()
+        for forward in (node for node in self.nodes if node.op in kernels.CUDNN_RNNS):
+            readers = [node for space in forward.outputs[3:] for node in space.consumers]
+            are_gradients = all(node.op in kernels.CUDNN_RNN_GRADIENTS for node in readers)
+            if are_gradients and all(node in self.splits for node in (forward, *readers)):
+                paired.update((forward, *readers))
+        kinds = kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS
+        for node in [it for it in self.splits if it.op in kinds and it not in paired]:
+            del self.splits[node]
 
     def _bytes(self, tensors: list[Tensor]) -> int:
         return sum(map(self.shapes.bytes, tensors))

@@ -94,6 +94,19 @@ def _batch_norm(call: Call) -> Iterable[Way]:
     return () if is_moving else call.ways([image, vector, vector], [image, *[vector] * 4])
 
 
+def _cudnn_rnn(call: Call) -> Iterable[Way]:
+    """The reserve space has no label: `Placement` sees that it stays within a micro-batch."""
+    node = call.node
+    is_time_major = "time_major" not in node.attributes or node.attribute("time_major")
+    rows = [None, "batch"] if is_time_major else ["batch"]
+    # A GRU has no cell state, and is given a scalar in its place.
+    states = [rows, rows, rows if node.attribute("rnn_mode") == b"lstm" else []]
+    operands = [*states, [], *[["batch"]] * node.op.endswith("V3")]
+    if node.op in kernels.CUDNN_RNNS:
+        return call.ways(operands, states)
+    return call.ways([*operands, *states, *states], states, Total.SUM)
+
+
 def _reverse_sequence(call: Call) -> Iterable[Way]:
     axis = call.node.attribute("batch_dim")
     return [Way({0: axis, 1: 0, 2: axis})]
@@ -270,12 +283,14 @@ RULES: dict[str, Rule] = {
     **_each("Pack Unpack", _stack),
     **_each("Split SplitV", _split),
     **_each("StridedSlice StridedSliceGrad", _strided_slice),
+    **_each(kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS, _cudnn_rnn),
     **_each(kernels.NEW_LISTS, _list("s-e")),
     "Bitcast": _bitcast,
     "BroadcastTo": _broadcast,
     "ConcatV2": _concatenate,
     "Einsum": _einsum,
     "GatherNd": indexing.gather_nd,
+    "L2Loss": lambda call: call.ways([call.axes(0)], [[]], Total.SUM),
     "LookupTableFindV2": indexing.look_up,
     "OneHot": indexing.one_hot,
     "ReverseSequence": _reverse_sequence,

@@ -80,6 +80,20 @@ def _stitch(node: Node, *inputs: Fact) -> list[Fact]:
     return [Fact((sum(indices.elements for indices in inputs[: len(inputs) // 2]), *traced[1:]))]
 
 
+def _cudnn_rnn(node: Node, sequences: Fact, hidden: Fact, cell: Fact, *_others: Fact) -> list[Fact]:
+    """The reserve space is taken to hold each gate, and two states, of every step and layer."""
+    if not (sequences.known and hidden.known and sequences.shape and hidden.shape):
+        return [UNKNOWN] * len(node.outputs)
+    directions = 2 if node.attribute("direction") == b"bidirectional" else 1
+    result = Fact((*sequences.shape[:2], (hidden.shape[2] or 0) * directions))
+    is_time_major = "time_major" not in node.attributes or node.attribute("time_major")
+    steps = sequences.shape[0 if is_time_major else 1] or 0
+    gates = {b"lstm": 4, b"gru": 3}.get(node.attribute("rnn_mode"), 1)
+    reserve = (gates + 2) * steps * hidden.elements * node.attribute("is_training")
+    results = [result, Fact(hidden.shape), Fact(cell.shape), Fact((reserve,)), Fact((0,))]
+    return results[: len(node.outputs)]
+
+
 def _described(shape: Fact) -> Fact:
     """The element that a list operation's `element_shape` input describes."""
     if shape.value is None or shape.value.ndim == 0:
@@ -128,6 +142,7 @@ def either(facts: Sequence[Fact]) -> Fact:
 # Each takes the node and the facts of its inputs, and returns those of its results.
 RULES: dict[str, Any] = {
     **dict.fromkeys(kernels.IDENTITIES, _identity),
+    **dict.fromkeys(kernels.CUDNN_RNNS, _cudnn_rnn),
     "Exit": lambda _node, last_turn: [last_turn._replace(value=None)],
     "Merge": lambda _node, *inputs: [either(inputs), Fact(())],
     "Shape": _shapes,

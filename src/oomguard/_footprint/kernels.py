@@ -78,3 +78,7 @@ NEW_LISTS = _names("EmptyTensorList TensorListReserve")
 LOOPS = _names("StatelessWhile While")
 BRANCHES = _names("Case If StatelessCase StatelessIf")
 CALLS = _names("PartitionedCall StatefulPartitionedCall")
+
+CUDNN_RNNS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
+"""Their results from the fourth on are a reserve space, which only their gradient can read."""
+CUDNN_RNN_GRADIENTS = frozenset(name.replace("RNN", "RNNBackprop") for name in CUDNN_RNNS)

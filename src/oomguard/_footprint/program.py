@@ -175,7 +175,7 @@ class _Reader:
                 for body in _functions_called(op, attributes)
             ]
             self.nodes.append(node)
-            node.pure = not operation.op_def.is_stateful and op != "Placeholder"
+            node.pure = not _has_state(operation) and op != "Placeholder"
             if node.pure and op not in kernels.NEW_LISTS:  # Each will hold something else.
                 self._computed[key] = node
         return node.outputs, [node]
@@ -226,3 +226,9 @@ def _in_dependency_order(
 
     traced = (op for op in graph.get_operations() if op in needed and op not in given)
     return each_after_its_needs(traced, needs)
+
+
+def _has_state(operation: tf.Operation) -> bool:
+    if operation.type in kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS:
+        return bool(operation.get_attr("dropout"))  # Their only state is its generator.
+    return bool(operation.op_def.is_stateful)

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tests.support.jobs import (
     BATCH,
-    KERAS3,
     LENGTH,
     REACTIVE,
     SAMPLES,
@@ -248,8 +247,6 @@ def test_recovers_from_a_real_failure(job, pool):
     assert run.report.failed_allocations >= 1
     assert "split" in run.actions("train")
     job.assert_same(run, reference)
-    if job.build is regularised and not KERAS3:
-        pytest.xfail("the analysis cannot split the gradient of Keras 2's activity regularizer")
     assert run.report.exact, run.report.caveats
 
 

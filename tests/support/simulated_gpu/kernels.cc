@@ -10,6 +10,9 @@
 
 #include "tensorflow/core/framework/op_kernel.h"
 
+// Included, so that TensorFlow's headers are compiled only once.
+#include "recurrent.cc"
+
 using namespace tensorflow;
 
 namespace {
