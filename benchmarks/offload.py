@@ -26,7 +26,7 @@ from oomguard._sizes import format_size
 PCIE_BYTES_PER_SECOND = 25e9
 DEPTH = 24
 # The layers' width, the batch size, and the memory to spare as a multiple of the weights.
-JOBS = ((512, 256, 1.3), (512, 256, 0.2), (1024, 512, 0.2))
+JOBS = ((512, 512, 1.3), (512, 512, 0.2), (512, 2048, 0.2))
 logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 
@@ -83,7 +83,7 @@ def time_one(width, size, spare, options):
         return call(update, gradients)
 
     before = step_seconds(plain_fit, plain, data)
-    free = 1.2 * footprint.activations + spare * footprint.parameters
+    free = 1.1 * footprint.activations + spare * footprint.parameters
     with device.leaving(free), intercepted(StreamedUpdate, "__call__", watch):
         ratios = step_seconds(guarded_fit, model, data) / before
     control = step_seconds(plain_fit, plain, data) / before

@@ -26,6 +26,7 @@ from benchmarks.large_models import JOBS, resnet
 from benchmarks.models import keras
 from benchmarks.timing import row, table
 from oomguard._devices.memory import measure, reset_peak
+from oomguard._execution.collector import collector_paused
 from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._footprint.peak import StepMemory
 
@@ -162,6 +163,7 @@ def planning():
         row(f"ResNet{depth}", *_planning_steps(resnet(depth)))
 
 
+@collector_paused()  # As it is while a guarded step is planned.
 def _planning_steps(job):
     network, batch = built(job), job.data()
     specs = [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in batch]

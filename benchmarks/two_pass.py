@@ -19,6 +19,7 @@ import tensorflow as tf
 import oomguard
 from benchmarks.timing import guarded_fit, plain_fit, row, table
 from oomguard._coupling.partition import partition
+from oomguard._execution.collector import collector_paused
 from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
@@ -84,6 +85,7 @@ def memory(device, size, budget):
     return peak / 32
 
 
+@collector_paused()  # As it is while a guarded step is planned.
 def analysis_seconds():
     """Reading the traced step and partitioning it. Any guarded run has made the trace."""
     model = keras.applications.ResNet50(weights=None)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oomguard import Policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak
 from oomguard._planning.plan import Plan, Split, StepTraits, Stop
-from oomguard._planning.planner import next_plan
+from oomguard._planning.planner import block_to_reserve, next_plan
 from oomguard._planning.situation import Situation
 
 thorough = settings(max_examples=300)
@@ -191,6 +191,14 @@ def test_a_size_from_xla_gets_a_margin_only_if_split_or_if_the_user_asks_for_mor
         return MemoryModel(Compiled(), 8, headroom).peak(Plan(size))
 
     assert [peak(8, 0.1), peak(4, 0.1), peak(8, 0.6)] == [900, 1000, 1800]
+
+
+@given(situations, amounts)
+def test_a_growing_pool_reserves_no_more_than_is_free_and_no_size_twice(now, reserved):
+    size = block_to_reserve(now.whole, now, reserved)
+
+    assert size == 0 or reserved < size <= min(now.budget, now.estimate(now.whole))
+    assert block_to_reserve(now.whole, now, max(size, reserved)) == 0
 
 
 def test_a_cost_that_cannot_be_estimated_is_unknown_and_reported():

@@ -54,8 +54,7 @@ class Announcer:
         # Inputs of varying length would otherwise make a line for each shape.
         elif count > before and count not in self._announced_counts:
             if size in now.sizes:
-                need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
-                event("planned-split", size=size, need=need, free=free, how=how)
+                event("planned-split", size=size, how=how, **_shortfall(now.whole, now))
             else:
                 event("like-a-failed-batch", size=size, how=how)
         self._announced_counts.add(count)
@@ -68,9 +67,8 @@ class Announcer:
         if now.failed:
             self._reporter.event("offload-after-oom", what=" and ".join(moved))
         else:
-            need = format_size(now.memory.estimate(replace(now.smallest, offload=Offload())))
-            free = format_size(now.budget)
-            self._reporter.event("planned-offload", need=need, free=free, what=" and ".join(moved))
+            sizes = _shortfall(replace(now.smallest, offload=Offload()), now)
+            self._reporter.event("planned-offload", what=" and ".join(moved), **sizes)
 
     def _recomputing(self, schedule: Schedule, now: Situation, how: str) -> None:
         if not now.failed and schedule.slowdown <= self._announced_slowdown * _NOTABLY_SLOWER:
@@ -83,8 +81,7 @@ class Announcer:
         if now.failed or now.step.batch_size not in now.sizes:
             self._reporter.event("recompute-after-oom", **details)
         else:
-            need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
-            self._reporter.event("planned-recompute", need=need, free=free, **details)
+            self._reporter.event("planned-recompute", **details, **_shortfall(now.whole, now))
 
     def _tiling(self, tile: Shape, now: Situation) -> None:
         axes = now.step.tileable().axes
@@ -93,9 +90,15 @@ class Announcer:
         if now.failed:
             self._reporter.event("tile-after-oom", **details)
         elif count not in self._announced_tiles:
-            need, free = format_size(now.memory.estimate(now.whole)), format_size(now.budget)
-            self._reporter.event("planned-tile", need=need, free=free, **details)
+            self._reporter.event("planned-tile", **details, **_shortfall(now.whole, now))
         self._announced_tiles.add(count)
+
+
+def _shortfall(plan: Plan, now: Situation) -> dict[str, str]:
+    """What `plan` needs, and what is free."""
+    need = now.memory.estimate(plan)
+    margin = " and a safety margin," if need <= now.budget else ""
+    return {"need": format_size(need) + margin, "free": format_size(now.budget)}
 
 
 def how_it_runs(batch_size: int, plan: Plan) -> str:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.batch import Batch
+from oomguard._execution.collector import collector_paused
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.microbatch.splitter import Splitter
@@ -89,7 +90,7 @@ class Executor:
         if not plan.recompute:
             return nullcontext()
         trace = self.trace_for(plan, batch)
-        with TRACING:
+        with TRACING, collector_paused():
             shapes = self.argument_shapes(plan, batch)
             return trace.run_by(self.recomputation(trace).function_for(plan.recompute, shapes))
 
@@ -268,7 +269,7 @@ class Executor:
 
     @cached_property
     def streamed_update(self) -> StreamedUpdate:
-        with TRACING:
+        with TRACING, collector_paused():
             step = self.step
             return StreamedUpdate(self.update, self.slots(), step.device, step.jit_compile)
 

@@ -14,6 +14,7 @@ from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_h
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
+from oomguard._execution.collector import collector_paused
 from oomguard._execution.executor import Executor, executor_for
 from oomguard._execution.history import History
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
@@ -162,6 +163,7 @@ class GuardedStep:
     def executor_for(self, batch: Batch) -> Executor:
         return executor_for(self.step, batch, self._executors)
 
+    @collector_paused()
     def choose(
         self,
         executor: Executor,

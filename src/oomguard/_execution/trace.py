@@ -15,6 +15,7 @@ from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
+from oomguard._execution.collector import collector_paused
 from oomguard._execution.rollback import Snapshot, State, state_among
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
@@ -95,7 +96,7 @@ class TracedStep:
         if self.step.eager:
             return function
         compiled = tf.function(function, autograph=False, jit_compile=xla and self.step.jit_compile)
-        with TRACING:
+        with TRACING, collector_paused():
             known = registry.registered_gradients()
             traced = compiled.get_concrete_function(*specs)
             registry.forget_all_reduce_gradients(keeping=known)
