@@ -56,8 +56,8 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 
-# These need private parts of TensorFlow and Keras, and have stand-ins for where those differ.
 _ON_BATCH = ("predict_on_batch", "test_on_batch", "train_on_batch")
+# These need private parts of TensorFlow and Keras, and have stand-ins for where those differ.
 _GUARDS = ("OOMGuard", "estimate", "evaluate", "fit", "predict", "session", "step", *_ON_BATCH)
 
 

@@ -1,7 +1,9 @@
 """A TensorFlow whose private interfaces differ trains unguarded, and says so."""
 
 import ast
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -49,6 +51,12 @@ def test_a_missing_name_is_found(name):
     table = {"python.framework.ops": f"Graph._functions {name}"}
 
     assert f"`tensorflow.python.framework.ops.{name}`" in interfaces._difference(tf, table)
+
+
+def test_a_keras_that_is_still_being_imported_is_not_asked(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tf_keras", ModuleType("tf_keras"))
+
+    assert interfaces.why_unsupported() is None
 
 
 def test_every_private_use_of_tensorflow_is_checked():

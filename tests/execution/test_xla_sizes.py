@@ -77,6 +77,16 @@ def test_a_function_that_xla_cannot_size_has_no_answer():
     assert compiled_peak(function, [()], "CPU:0") is None
 
 
+def test_asking_xla_leaves_seeded_random_numbers_as_they_were():
+    function = tf.function(tf.sin).get_concrete_function(tf.TensorSpec([None]))
+    tf.random.set_seed(0)
+    expected = float(tf.random.normal([]))
+    tf.random.set_seed(0)
+
+    assert compiled_peak(function, [(256,)], "CPU:0") == 2 * 1024
+    assert float(tf.random.normal([])) == expected
+
+
 def test_the_peak_of_a_first_run_stands_only_until_a_second(pool):
     monitor = Monitor(report := oomguard.Report())
     before = monitor.read("CPU:0").in_use

@@ -71,7 +71,9 @@ def why_unsupported() -> str | None:
     """Names a private interface that is missing from TensorFlow, or from an imported Keras."""
     if reason := why_tensorflow_differs():
         return reason
-    packages = (sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules)
+    # Importing one Keras can import the other, while the first has no names yet.
+    loaded = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    packages = (it for it in loaded if it and hasattr(it, "__version__"))
     return next(filter(None, map(_why_keras_differs, packages)), None)
 
 

@@ -64,7 +64,7 @@ def configure(
     except (AttributeError, ImportError):
         if not (reason := why_tensorflow_differs()):
             raise
-        logger.warning(note := f"Devices are left to TensorFlow's defaults, because {reason}.")
+        logger.warning(note := f"Some settings were not applied, because {reason}.")
         return Configuration(allow_growth=False, notes=[note])
     _request = request
     logger.info(configuration.summary)

@@ -75,14 +75,18 @@ def reset_peak(device: str | None = None) -> None:
 
 
 def forget_peak(device: str) -> None:
-    """As `reset_peak`, for a peak that was no part of the job, and so is remembered nowhere."""
+    """As `reset_peak`, but without reading the peak first, so `highest_since_mark` misses it."""
     if context.eager_started():
         with suppress(ValueError, tf.errors.OpError):  # The allocator keeps no statistics.
             tf.config.experimental.reset_memory_stats(_short_name(device))
 
 
-def grows_by_regions(device: str) -> bool:
-    return "GPU" in _short_name(device) and settings.growth()
+def grows_within_a_limit(device: str) -> bool:
+    """Without a limit, a large region could take the memory that cuBLAS and cuDNN start in."""
+    name = _short_name(device)
+    if "GPU" not in name or not settings.growth():
+        return False
+    return settings.logical_devices()[int(name.removeprefix("GPU:"))][1] is not None
 
 
 def take_as_one_region(device: str, size: int) -> bool:

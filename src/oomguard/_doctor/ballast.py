@@ -23,10 +23,13 @@ def fill(
     crumbs: int = _CRUMBS,
     blocks: int = 16,
 ) -> list[Any]:
-    """Returns tensors that take the `free()` bytes, but for one block and some crumbs.
+    """Returns tensors that take all of the `free()` bytes but one block of `leaving`.
 
-    Without a GPU, the input pipeline shares the pool, and fails if the step takes that block
-    first. `for_data` leaves it a second one. The free memory may be in about so many `blocks`.
+    Args:
+        for_data: The size of a second free block. Without a GPU, the input pipeline shares the
+            pool, and would fail if the step had taken the only one.
+        crumbs: The most that stays free besides, in small holes.
+        blocks: About how many pieces the free memory is in now.
     """
     gc.collect()
     # TensorFlow crashes if a scalar cannot be allocated, so leave holes too small for the rest.
@@ -34,7 +37,7 @@ def fill(
     held = specks[::2]
 
     def block(size: int) -> Any:
-        """A request for over half of a free block is given all of it. Such a one stays ballast."""
+        """Retries while the allocator hands over a whole free block that is larger than `size`."""
         while True:
             before, tensor = free(), take(size)
             if before - free() < size + _CRUMBS / 8:

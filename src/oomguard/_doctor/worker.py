@@ -44,7 +44,7 @@ def _check_version() -> Check:
 
 
 def _check_nvml() -> Check:
-    """NVML should see this process take its limit from the GPU that was chosen, and no other."""
+    """NVML should see this process take its limit from the GPU that was chosen."""
     import tensorflow as tf
 
     if not _CONFIGURATION.gpus:

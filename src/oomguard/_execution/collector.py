@@ -11,10 +11,11 @@ def collector_paused() -> Iterator[None]:
 
     Left on, the collector walks them again and again, which takes up to a third of the time.
     """
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Whoever turned it off, perhaps another thread, turns it on again.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

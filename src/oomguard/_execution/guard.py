@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from oomguard._devices.memory import grows_by_regions
+from oomguard._devices.memory import grows_within_a_limit
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_hide_out_of_memory
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
@@ -21,7 +21,7 @@ from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.slots import Moves, is_on_host
-from oomguard._execution.regions import reserve
+from oomguard._execution.regions import largest_tried, reserve
 from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
@@ -96,7 +96,7 @@ class GuardedStep:
         self._announcer = Announcer(self.reporter)
         self._adopted: dict[Hashable, _Adopted] = {}
         self.batch_axes: Callable[[], Sequence[int]] = list
-        self._largest_batch = self._reserved = 0
+        self._largest_batch = 0
         self._moves_seen = Moves.count
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
@@ -234,9 +234,11 @@ class GuardedStep:
 
     def _reserve(self, executor: Executor, plan: Plan, now: Situation) -> None:
         device = self.step.device
-        if grows_by_regions(device) and (size := block_to_reserve(plan, now, self._reserved)):
-            self._reserved = size
-            reserve(device, size, executor.variables())
+        if grows_within_a_limit(device) and (
+            size := block_to_reserve(plan, now, largest_tried[device])
+        ):
+            # During inference, other threads may be reading the same variables.
+            reserve(device, size, executor.variables() if self.step.phase == "train" else [])
 
     def _follow_slots(self) -> None:
         """Plans again if another step has moved this one's slots, and leaves them where it did."""

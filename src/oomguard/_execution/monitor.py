@@ -1,6 +1,7 @@
 """Watching memory over a run, for the report, the epoch's logs and the leak warning."""
 
 import itertools
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -38,8 +39,9 @@ class Monitor:
         self.most_micro_batches = 1
         self._latest: dict[str, Memory] = {}
         self._peak = report.peak or 0
-        self._first_run_peaks: dict[tuple[str, int], int] = {}  # By phase and bytes of the batch.
-        self._largest_rerun: Counter[str] = Counter()
+        self._first_run_peaks: dict[tuple[str, str, int], int] = {}  # By device, phase and size.
+        self._largest_rerun: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()  # Each replica has a thread.
         self._last_reading = 0.0
         self._epoch_peak = 0
         self._held: dict[str, list[int]] = {place: [] for place in _LEAK_BYTES}
@@ -66,16 +68,14 @@ class Monitor:
 
         That run's peak stands only until a batch at least as large has run for a second time.
         """
-        if is_first:
-            self._first_run_peaks[phase, batch_bytes] = remeasure(self._latest[device]).peak or 0
-            forget_peak(device)
-        else:
-            self._largest_rerun[phase] = max(self._largest_rerun[phase], batch_bytes)
-        self._first_run_peaks = {
-            (phase, size): peak
-            for (phase, size), peak in self._first_run_peaks.items()
-            if size > self._largest_rerun[phase]
-        }
+        with self._lock:
+            peaks, reruns = dict(self._first_run_peaks), self._largest_rerun
+            if is_first:
+                peaks[device, phase, batch_bytes] = remeasure(self._latest[device]).peak or 0
+                forget_peak(device)
+            else:
+                reruns[device, phase] = max(reruns[device, phase], batch_bytes)
+            self._first_run_peaks = {it: peaks[it] for it in peaks if it[2] > reruns[it[:2]]}
 
     def read_all(self, *, new_peak: bool = False) -> list[Memory]:
         return [self.read(device, new_peak=new_peak) for device in sorted(self._latest)]

@@ -180,7 +180,7 @@ def _parts_at_peak(
     variables: Variables,
     most: int,
 ) -> dict[str, int]:
-    """Where XLA needs at `most` less than the buffers add up to, all shrink in proportion."""
+    """If the buffers add up to over `most`, as XLA may find, each part shrinks in proportion."""
     held = usage(buffers, program)
     moment = held.index(max(held))
     live = [buffer for buffer in buffers if buffer.born <= moment <= buffer.freed]

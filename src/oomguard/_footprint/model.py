@@ -116,12 +116,15 @@ def _estimate(
 def _peak_by_xla(
     function: ConcreteFunction, shapes: list[Shape], hollow: list[tf.Variable], estimate: int
 ) -> int | None:
-    """XLA compiles only against variables that have storage, which is free on the CPU alone."""
+    """XLA compiles only against variables that have storage. On a CPU, that need take no RAM."""
     needed = estimate + sum(map(variables.bytes_of, hollow))
     if not runs_on_cpu() or needed > host_memory().total:
         return None
-    for variable in hollow:
-        restore_value(variable, blank_tensor(tuple(variable.shape), variable.dtype))
+    try:
+        for variable in hollow:
+            restore_value(variable, blank_tensor(tuple(variable.shape), variable.dtype))
+    except MemoryError:  # The process's address space is limited.
+        return None
     return compiled_peak(function, shapes, "CPU:0")
 
 

@@ -29,10 +29,12 @@ def guard_everything(
     """
 
     def watch_devices(_tensorflow: ModuleType) -> None:
-        if not why_tensorflow_differs():
-            from oomguard._compat.tensorflow.first_use import before_devices_are_used
+        if why_tensorflow_differs():
+            configure_devices()  # Now, since there is no telling when the script first uses them.
+            return
+        from oomguard._compat.tensorflow.first_use import before_devices_are_used
 
-            before_devices_are_used(configure_devices)
+        before_devices_are_used(configure_devices)
 
     def guard_keras(keras: ModuleType) -> None:
         if keras.backend.backend() != "tensorflow":

@@ -1,6 +1,6 @@
 """Stand-ins for the public functions, on a TensorFlow or Keras whose private interfaces differ.
 
-Each does what the user's code would do without oomguard, through public calls alone.
+Each does what the user's code would do without oomguard, and relies on no private name.
 """
 
 from collections.abc import Callable
@@ -71,8 +71,18 @@ class OOMGuard(CallbackForAnyKeras):
 def step(
     *optimizers: Optimizer, policy: Policy | None = None, jit_compile: bool = False
 ) -> Callable[[Function], Function]:
+    strategy = getattr(optimizers[0], "_distribution_strategy", None) if optimizers else None
+
     def decorate(function: Function) -> Function:
-        traced = tf.function(function, jit_compile=jit_compile or None)
+        compiled = tf.function(function, jit_compile=True) if jit_compile else function
+
+        @tf.function
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            is_replica = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
+            if strategy is None or is_replica:
+                return compiled(*args, **kwargs)
+            return strategy.run(compiled, args, kwargs)
+
         traced.report = _marked()
         return traced
 

@@ -1,5 +1,6 @@
 """Asking XLA what a function will allocate, which costs a compilation and no run."""
 
+import warnings
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -18,13 +19,15 @@ def allocated_bytes(function: ConcreteFunction, shapes: Sequence[Shape], device:
     specs = [
         tf.TensorSpec(shape, it.dtype) for shape, it in zip(shapes, function.inputs, strict=False)
     ]
-    # A concrete function cannot be asked, and a fresh wrapper has no other traces to confuse.
+    # Only a `tf.function` can be asked for its compiled form, so the trace gets a wrapper.
     wrapper = tf.function(
         lambda *flat: call_flat(function, list(flat)), autograph=False, jit_compile=True
     )
-    with tf.device(device):
+    with tf.device(device), warnings.catch_warnings():
+        # Without the deprecated `device_name`, TensorFlow draws a random number to find the device.
+        warnings.filterwarnings("ignore", ".*device_name")
         compiled = wrapper.experimental_get_compiler_ir(*specs)
-        serialized = compiled(stage="optimized_hlo_proto_serialized")
+        serialized = compiled("optimized_hlo_proto_serialized", device_name=tf.zeros([1]).device)
     allocations = hlo_pb2.HloProto.FromString(serialized).buffer_assignment.buffer_allocations
     return sum(
         it.size

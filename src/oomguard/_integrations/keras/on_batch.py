@@ -9,6 +9,7 @@ from typing import Any
 from oomguard._compat.keras.data import single_batches_on_host
 from oomguard._compat.keras.sizing import is_model
 from oomguard._compat.keras.version import keras_of
+from oomguard._execution.offload.slots import Moves
 from oomguard._images.scaling import TRAINED_SCALES
 from oomguard._integrations.keras.builder import placed
 from oomguard._integrations.keras.callback import OOMGuard
@@ -92,8 +93,15 @@ def guarding(
             yield
             return
         calls.prepare(policy_or_default(policy), report)
-        with patched(model, name, calls), placed(model), single_batches_on_host(keras_of(model)):
-            yield
+        moves, on_host = Moves.count, single_batches_on_host(keras_of(model))
+        try:
+            with patched(model, name, calls), placed(model), on_host:
+                yield
+        finally:
+            if mode == "train" and Moves.count != moves:
+                # The function that `patched` has put back refers to the slots where they were.
+                model.make_train_function(force=True)
+                vars(model.train_function)["_oomguard_calls"] = calls
 
 
 class _Calls:
