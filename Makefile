@@ -9,7 +9,7 @@ KERAS2 := .venv/keras2/bin
 # The TensorFlow versions between those two, each with a Keras 3 of its day. The oldest is first.
 VERSIONS ?= 2.16 2.17 2.18 2.19 2.20 2.21
 
-.PHONY: demo test test-quick test-sweeps test-versions test-horovod lint bench clean
+.PHONY: demo test test-quick test-sweeps test-tf-keras test-versions test-horovod lint bench clean
 
 demo: .venv/keras3/ready
 	$(KERAS3)/python examples/keras/digits.py
@@ -17,8 +17,10 @@ demo: .venv/keras3/ready
 test: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
 	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal --max-worker-restart 0
+	$(MAKE) --jobs 2 --output-sync test-tf-keras test-versions VERSIONS=$(firstword $(VERSIONS))
+
+test-tf-keras: .venv/keras3/ready
 	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m smoke
-	$(MAKE) test-versions VERSIONS=$(firstword $(VERSIONS))
 
 test-quick: .venv/keras3/ready
 	$(KERAS3)/pytest -q -n 2 -m "not slow"

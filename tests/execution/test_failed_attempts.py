@@ -131,6 +131,7 @@ def test_recovers_under_xla(pool):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
     """By then the first micro-batch has added to the sums."""
     ballast, run_pass = [], PhaseFunctions.run_pass

@@ -77,6 +77,7 @@ def job_with(faults, optimizer=keras.optimizers.Adam):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_failures_anywhere_but_the_update_leave_no_trace():
     seed = 0
     faults = Faults(seed, ["forward", "backward", "validation"], steps=190, count=6)

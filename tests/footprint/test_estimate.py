@@ -255,7 +255,14 @@ def test_bad_arguments(arguments, error, message):
         oomguard.estimate(**arguments)
 
 
-@pytest.mark.parametrize("name", ["mlp", "resnet", "transformer", "lstm", "custom_step"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mlp", "lstm", "custom_step"),
+        pytest.param("resnet", marks=pytest.mark.any_version),
+        pytest.param("transformer", marks=pytest.mark.sweep),
+    ],
+)
 def test_the_peak_is_near_the_allocators(name, pool):
     case = MODELS[name]
     size = case.batch_sizes[1]

@@ -55,7 +55,9 @@ def test_buffers_are_shared_and_freed_as_tensorflow_does(function, count):
     ],
 )
 def test_a_tensor_that_must_leave_memory_for_others_needs_more_than_its_size(function, count):
-    assert memory_of(function).peak_and_pool([ONE_MIB])[1] / MIB == pytest.approx(count, rel=0.01)
+    _, pool = memory_of(function).peak_and_pool([ONE_MIB], samples=ONE_MIB[0])
+
+    assert pool / MIB == pytest.approx(count, rel=0.01)
 
 
 def test_variables_are_not_counted():

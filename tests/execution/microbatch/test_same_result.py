@@ -208,7 +208,7 @@ EXACT = [
     case("regularisers", regularised),
     case("sparse-adagrad", lambda: tagger(optimizers.Adagrad(0.1, clipnorm=0.05)), text),
     case("shared-lookups", shared_lookups, text),
-    case("recurrent", recurrent, text),
+    case("recurrent", recurrent, text, marks=pytest.mark.sweep),
     case("sample-weights", data=sample_weights),
     case("class-weights", options={"class_weight": {0: 3.0, 1: 1.0, 2: 0.2}}),
     case("sum", reduced("sum", 0.001), sample_weights),

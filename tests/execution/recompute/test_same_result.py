@@ -36,7 +36,15 @@ TOWER = Job(partial(network, networks.tower, length=8192), partial(series, 2, 81
 SMALL = Job(partial(network, networks.shallow), series)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "residual",
+        "transformer",
+        pytest.param("u-shaped", marks=pytest.mark.any_version),
+        pytest.param("densely-connected", marks=pytest.mark.any_version),
+    ],
+)
 def test_the_batch_runs_whole(pool, name):
     job = ARCHITECTURES[name]
     reference, peak = plain_run_and_peak(job)
@@ -107,7 +115,7 @@ def test_a_custom_loop_under_xla_needs_no_caveat(pool):
         return losses, flat(model.weights), step
 
     expected_losses, expected, _ = train(lambda _: tf.function)
-    with pool.leaving(7.5):
+    with pool.leaving(6):
         losses, weights, step = train(partial(oomguard.step, jit_compile=True))
 
     assert codes(step.report.events) == ["planned-recompute"]

@@ -185,8 +185,8 @@ def what_cannot_be_split_is_left_whole():
     "check",
     [
         fit_evaluate_predict,
-        mixed_precision_through_the_callback,
-        weights_made_in_the_first_step,
+        pytest.param(mixed_precision_through_the_callback, marks=pytest.mark.sweep),
+        pytest.param(weights_made_in_the_first_step, marks=pytest.mark.sweep),
         own_step_returns_a_plain_loss,
         custom_loop,
         what_cannot_be_split_is_left_whole,

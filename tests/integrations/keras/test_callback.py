@@ -209,6 +209,7 @@ def test_a_trained_model_loads_without_oomguard(pool, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_ten_models_in_a_row_hold_no_memory(pool):
     job, survivors, in_use = Job(), [], []
     for _ in range(10):
