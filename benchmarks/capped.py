@@ -1,6 +1,6 @@
 """How well planning avoids failed allocations, on every model of the zoo.
 
-python -m benchmarks.capped [--xla] [MODEL ...]
+python -m benchmarks.capped [--xla] [--roomy] [MODEL ...]
 
 Each model trains for a few steps at its larger batch size: with memory to spare, where it must not
 be split, and with a half and a quarter of the memory that its activations need.
@@ -30,13 +30,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL")
     parser.add_argument("--xla", action="store_true", help="compile the step with XLA")
+    parser.add_argument("--roomy", action="store_true", help="only with memory to spare")
     options = parser.parse_args()
     logging.getLogger("oomguard").setLevel(logging.CRITICAL)
     device = Device()
     print(device, "\n\nMicro-batches, and failed allocations if any:\n")
     print("| Model | Needs 79% of the budget | Half the memory | A quarter |\n|---|---|---|---|")
 
-    clean, capped, needless = 0, 0, 0
+    clean, capped, needless, shares = 0, 0, 0, () if options.roomy else (0.5, 0.25)
     for name in options.names or CASES:
         case = CASES[name]
         build = partial(case.build, case.input_shape, options.xla)
@@ -49,7 +50,7 @@ def main():
         # No split shrinks the guard's copy of the gradients.
         floor += 2 * sum(weight.numpy().nbytes for weight in build().trainable_weights)
         cells = []
-        for budget in (peak / 0.79, *(floor + (peak - floor) * share for share in (0.5, 0.25))):
+        for budget in (peak / 0.79, *(floor + (peak - floor) * share for share in shares)):
             if cells and peak < 1.5 * floor:
                 cells.append("weights dominate")
                 continue
@@ -60,6 +61,8 @@ def main():
                         history.history["pieces"][0],
                         history.report.failed_allocations,
                     )
+                    if history.report.plan.recompute:
+                        micro_batches = f"{micro_batches}, recomputed"
                     del history
                 except oomguard.OutOfMemoryError as error:
                     micro_batches, failed = "stopped", max(error.report.failed_allocations, 1)
@@ -73,9 +76,8 @@ def main():
             clean += bool(cells) and not failed
             cells.append(f"{micro_batches} ({failed} failed)" if failed else str(micro_batches))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(
-        f"\n{clean} of {capped} capped runs had no failed allocation; {needless} split needlessly."
-    )
+    print(f"\n{clean} of {capped} capped runs had no failed allocation.")
+    print(f"{needless} models were split or recomputed needlessly.")
 
 
 if __name__ == "__main__":

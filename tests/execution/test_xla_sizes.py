@@ -6,6 +6,7 @@ import tensorflow as tf
 import oomguard
 from oomguard._execution import costs
 from oomguard._execution.monitor import Monitor
+from oomguard._footprint.allocator import pool_for_xla
 from oomguard._footprint.peak import compiled_peak
 from tests.support.jobs import BATCH, Job, classifier, codes, hidden, keras, layers, sequences
 from tests.support.memory import MIB, take
@@ -69,6 +70,13 @@ def test_xla_is_asked_once_and_only_if_it_is_close(
     assert [code for code in codes(run.report.events) if code != "not-configured"] == events
     assert (len(questions), run.report.failed_allocations) == (asked, 0)
     JOB.assert_same(run, reference)
+
+
+def test_a_step_that_writes_many_variables_leaves_memory_beside_its_block():
+    metrics, statistics = [4] * 6, [256] * 40
+
+    assert [pool_for_xla(50 * MIB, it) // MIB for it in (metrics, statistics)] == [50, 100]
+    assert pool_for_xla(1000 * MIB, statistics) == 1128 * MIB
 
 
 def test_a_function_that_xla_cannot_size_has_no_answer():

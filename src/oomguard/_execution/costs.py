@@ -11,6 +11,7 @@ from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._execution.update_costs import UpdateCosts
+from oomguard._footprint.allocator import pool_for_xla
 from oomguard._footprint.peak import StepMemory, compiled_peak
 from oomguard._planning.memory import Costs, StepPeak
 from oomguard._planning.plan import Plan
@@ -111,9 +112,11 @@ class StepCosts(Costs):
         is_split = plan.micro_batch_size < self._batch.size or bool(plan.tile)
         is_close = calibration.is_too_close_to_call(live, free, is_split=is_split)
         asks = is_close and self._policy.plan_ahead
-        if asks and (exact := calibration.compiled((function, *shapes), live, ask_xla)):
-            return StepPeak(exact, is_exact=True)
-        return StepPeak(round(live * (calibration.correction or 1)))
+        exact = calibration.compiled((function, *shapes), live, ask_xla) if asks else None
+        live = exact or round(live * (calibration.correction or 1))
+        written = [] if plan.partitioned else self._executor.traces.whole.written
+        pool = pool_for_xla(live, [size_of([variable]) for variable in written])
+        return StepPeak(live, pool, is_exact=bool(exact))
 
     def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
         """A function that needs what a micro-batch does, and the shapes of its arguments."""

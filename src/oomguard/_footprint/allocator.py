@@ -14,6 +14,8 @@ _PADDING, _MOST_PADDING = 0.06, 8 * MIB
 _WORKSPACE_PADDING = 0.25
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
+# The allocator's smallest unit, and how many of them a pool is taken to have free between tensors.
+_CHUNK, _SPARE_CHUNKS = 256, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +67,7 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
     other tensors outgrow the freed blocks while it is alive.
     """
     if program.compiled:
-        # XLA takes its one block last, so nothing follows that could fail.
+        # XLA takes its one block after its results. See `pool_for_xla` for what may follow it.
         return allocator_peak(buffers, program)
     live = usage(buffers, program)
     highest = [0, *accumulate(live, max)]
@@ -79,3 +81,13 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
             if highest[born] < min(live[born], others):
                 least = safe
     return least
+
+
+def pool_for_xla(peak: int, copies: Sequence[int]) -> int:
+    """Returns the free bytes that an XLA call needs, if it writes shared variables of these sizes.
+
+    XLA copies those only after it has taken its block, which the allocator may have made of all
+    that was free. A few scalars, such as metrics, find holes. BatchNorm's statistics do not.
+    """
+    chunks = sum(-(-size // _CHUNK) for size in copies)
+    return peak + min(peak, WORTH_KEEPING) if chunks > _SPARE_CHUNKS else peak

@@ -129,7 +129,7 @@ class MemoryModel:
         # No pool margin for a whole batch: a needless split is costly, a finer one is cheap.
         has_remedy = plan.micro_batch_size < self._batch_size or plan.recompute or plan.tile
         if step.is_exact and not has_remedy:
-            exact = variables + math.ceil(temporary * self._reserve)
+            exact = variables + math.ceil(max(temporary * self._reserve, step.pool))
             return max(exact, self.peak(plan, with_step=False))
         pool = step.pool * (margin if has_remedy else 1)
         return variables + math.ceil(max(temporary * margin, pool))
