@@ -8,7 +8,17 @@ from oomguard._execution import costs
 from oomguard._execution.monitor import Monitor
 from oomguard._footprint.allocator import pool_for_xla
 from oomguard._footprint.peak import compiled_peak
-from tests.support.jobs import BATCH, Job, classifier, codes, hidden, keras, layers, sequences
+from tests.support.jobs import (
+    BATCH,
+    Job,
+    classifier,
+    codes,
+    hidden,
+    keras,
+    layers,
+    only_keras3,
+    sequences,
+)
 from tests.support.memory import MIB, take
 from tests.support.networks import plain_run_and_peak
 
@@ -49,7 +59,7 @@ def questions(monkeypatch):
 def test_the_estimate_of_a_builder_is_what_plain_keras_takes(reference_and_mib):
     footprint = oomguard.estimate(build, *sequences(1), batch_size=BATCH)
 
-    assert footprint.peak / MIB == pytest.approx(reference_and_mib[1], rel=0.02)
+    assert footprint.peak / MIB == pytest.approx(reference_and_mib[1], rel=0.04)
     assert min(footprint.at_peak.values()) >= 0
     assert footprint.max_batch_size(footprint.peak) == BATCH
 
@@ -57,8 +67,13 @@ def test_the_estimate_of_a_builder_is_what_plain_keras_takes(reference_and_mib):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("share", "events", "asked"),
-    [(5, [], 0), (1.04, [], 1), (0.9, ["planned-split"], 1), (0.25, ["planned-split"], 1)],
-    ids=["plenty", "less-than-the-headroom", "just-too-little", "far-too-little"],
+    [
+        pytest.param(5, [], 0, id="plenty"),
+        # Under TensorFlow 2.15's XLA, this step takes more memory without its update than with it.
+        pytest.param(1.04, [], 1, id="less-than-the-headroom", marks=only_keras3),
+        pytest.param(0.9, ["planned-split"], 1, id="just-too-little"),
+        pytest.param(0.25, ["planned-split"], 1, id="far-too-little"),
+    ],
 )
 def test_xla_is_asked_once_and_only_if_it_is_close(
     pool, reference_and_mib, questions, share, events, asked

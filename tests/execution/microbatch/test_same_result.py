@@ -207,14 +207,14 @@ EXACT = [
     case("schedule-clipping-decay-ema", scheduled_adamw),
     case("regularisers", regularised),
     case("sparse-adagrad", lambda: tagger(optimizers.Adagrad(0.1, clipnorm=0.05)), text),
-    case("shared-lookups", shared_lookups, text),
+    case("shared-lookups", shared_lookups, text, marks=pytest.mark.any_version),
     case("recurrent", recurrent, text, marks=pytest.mark.sweep),
     case("sample-weights", data=sample_weights),
     case("class-weights", options={"class_weight": {0: 3.0, 1: 1.0, 2: 0.2}}),
     case("sum", reduced("sum", 0.001), sample_weights),
     case("unreduced", reduced("none", 0.001)),
     case("weighted-mean", reduced("mean_with_sample_weight"), sample_weights, marks=only_keras3),
-    case("shuffled", data=shuffled),
+    case("shuffled", data=shuffled, marks=pytest.mark.any_version),
     case("validation-split", options={"validation_split": 0.45}),
     case("pandas", table_model, table),
     case("dataset", data=dataset),
@@ -239,9 +239,10 @@ EXACT = [
 @pytest.mark.parametrize("job", EXACT)
 def test_recovers_from_a_real_failure(job, pool):
     reference = job.plain()
-    with pool.leaving(TIGHT_MIB):
+    # TensorFlow can crash if a generator's thread finds no memory for the next batch.
+    with pool.leaving(TIGHT_MIB, for_data=1):
         job.assert_plain_fails()
-    with pool.leaving(TIGHT_MIB):
+    with pool.leaving(TIGHT_MIB, for_data=1):
         run = job.guarded(REACTIVE)
 
     assert run.report.failed_allocations >= 1
