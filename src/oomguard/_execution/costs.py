@@ -114,9 +114,8 @@ class StepCosts(Costs):
         asks = is_close and self._policy.plan_ahead
         exact = calibration.compiled((function, *shapes), live, ask_xla) if asks else None
         live = exact or round(live * (calibration.correction or 1))
-        written = [] if plan.partitioned else self._executor.traces.whole.written
-        pool = pool_for_xla(live, [size_of([variable]) for variable in written])
-        return StepPeak(live, pool, is_exact=bool(exact))
+        copies = [size_of([variable]) for variable in self._executor.traces.whole.written]
+        return StepPeak(live, pool_for_xla(live, copies, cautious=is_split), is_exact=bool(exact))
 
     def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
         """A function that needs what a micro-batch does, and the shapes of its arguments."""

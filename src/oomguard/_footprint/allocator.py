@@ -83,11 +83,12 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
     return least
 
 
-def pool_for_xla(peak: int, copies: Sequence[int]) -> int:
+def pool_for_xla(peak: int, copies: Sequence[int], *, cautious: bool = False) -> int:
     """Returns the free bytes that an XLA call needs, if it writes shared variables of these sizes.
 
     XLA copies those only after it has taken its block, which the allocator may have made of all
     that was free. A few scalars, such as metrics, find holes. BatchNorm's statistics do not.
+    A `cautious` figure counts on no holes.
     """
     chunks = sum(-(-size // _CHUNK) for size in copies)
-    return peak + min(peak, WORTH_KEEPING) if chunks > _SPARE_CHUNKS else peak
+    return peak + min(peak, WORTH_KEEPING) if cautious or chunks > _SPARE_CHUNKS else peak
