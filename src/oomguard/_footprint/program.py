@@ -49,6 +49,10 @@ class Node:
     position: int = 0
     finish: int = 0
 
+    def __repr__(self) -> str:
+        # The generated one would follow every path through the graph.
+        return f"Node({self.name!r}, {self.op})"
+
     def attribute(self, name: str) -> Any:
         setting = self.attributes[name]
         kind = setting.WhichOneof("value")
