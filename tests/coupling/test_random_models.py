@@ -108,12 +108,14 @@ def random_options(seed):
     return {"loss": choices.choice(LOSSES), "metrics": [choices.choice(METRICS)]}
 
 
-def seeds(quick, total):
+def seeds(quick, total, also=()):
     sweep = pytest.mark.sweep
-    return [pytest.param(seed, marks=() if seed < quick else sweep) for seed in range(total)]
+    always = {*range(quick), *also}
+    return [pytest.param(seed, marks=() if seed in always else sweep) for seed in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 200))
+# Seeds 37 and 69 count a mask's rows in the phase that makes the mask, and in a later one.
+@pytest.mark.parametrize("seed", seeds(6, 200, also=(37, 69)))
 def test_a_partition_gives_the_whole_batchs_step(seed):
     model = model_of((4,), random_body(seed, layers.Dense(1024, "tanh")), **random_options(seed))
     order = np.random.default_rng(seed).permutation(SAMPLES) if seed % 2 else slice(None)
@@ -138,7 +140,10 @@ def test_a_capped_run_that_is_called_exact_is(seed, pool):
         return arrays(shuffle=bool(seed % 2)) | {"x": x, "y": np.abs(x[:, :2].reshape(-1, WIDTH))}
 
     job = Job(build, data, {"epochs": 1})
-    reference = job.plain()
+    try:
+        reference = job.plain()
+    except TypeError:
+        pytest.skip("plain Keras cannot apply the orthogonal regularizer to these batches")
     with pool.leaving(8):
         run = job.guarded()
 

@@ -95,10 +95,10 @@ class Placement:
             if (origin := self.origin(need.tensor)) and (source := origin.producer):
                 is_direct = node in self.splits and origin is need.tensor and self.is_made(need)
                 is_mask = node in self.splits and origin is self.splits[node].selection
-                yield (
-                    source,
-                    source in self.splits and not (is_direct and (need.layout or not is_mask)),
-                )
+                joins = source in self.splits and not (is_direct and (need.layout or not is_mask))
+                # Selected rows are counted between phases, so a stage cannot count its own mask's.
+                counts = origin is not need.tensor and node not in self.splits
+                yield source, joins or counts
 
     def sources(self, node: Node) -> list[Node]:
         return [source for source, _ in self.edges(node)]

@@ -206,7 +206,9 @@ class _Values(dict[Tensor, tf.Tensor]):
         return self.setdefault(tensor, tf.constant(value, tensor.dtype))
 
     def forget(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
+        """Keeps the masks, from which later phases may need a count."""
+        masks = {rows.selection for _, rows in self._partition.sizes.values() if rows}
+        for tensor in set(tensors) - masks:
             self.pop(tensor, None)
 
     def check_guesses(self, stage: Phase) -> None:
