@@ -26,7 +26,7 @@ from oomguard._sizes import format_size
 PCIE_BYTES_PER_SECOND = 25e9
 DEPTH = 24
 # The layers' width, the batch size, and the memory to spare as a multiple of the weights.
-JOBS = ((512, 512, 1.3), (512, 512, 0.2), (512, 2048, 0.2))
+JOBS = ((512, 512, 1.3), (512, 512, 0.2), (512, 256, 0.2))
 logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 

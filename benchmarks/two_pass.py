@@ -5,6 +5,7 @@ python -m benchmarks.two_pass
 Times are processor time. The model has dense layers on each pixel, and a contrastive loss.
 """
 
+import itertools
 import logging
 import statistics
 import time
@@ -24,7 +25,7 @@ from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
 
-IMAGE, BATCH, ROUNDS = (32, 32, 3), 32, 3
+IMAGE, BATCHES, ROUNDS = (32, 32, 3), (32, 256), 3
 
 
 def build(xla=False):
@@ -51,8 +52,8 @@ def step_time(fit, model, data):
     return np.diff(starts[2:]).mean(), history
 
 
-def speed(device, xla):
-    data, plain, guarded = batches(BATCH, 5), build(xla), build(xla)
+def speed(device, size, xla):
+    data, plain, guarded = batches(size, 5), build(xla), build(xla)
     peak = device.peak(lambda: build(xla), lambda model: plain_fit(model, data.take(1)))
     ratios = []
     for _ in range(ROUNDS):
@@ -62,7 +63,8 @@ def speed(device, xla):
         ratios.append(split / whole)
     assert history.report.plan.two_pass and history.report.exact
     spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    row("on" if xla else "off", history.report.micro_batch_size, spread)
+    step = f"{1000 * whole:.0f} ms"
+    row(size, "on" if xla else "off", step, history.report.micro_batch_size, spread)
 
 
 def memory(device, size, budget):
@@ -111,9 +113,9 @@ def main():
     print(
         "\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds())
     )
-    table("With a quarter of the memory", "XLA", "Micro-batch", "Time against the plain step")
-    for xla in (False, True):
-        speed(device, xla)
+    table("With a quarter of the memory", "Batch", "XLA", "Plain step", "Micro-batch", "Time")
+    for size, xla in itertools.product(BATCHES, (False, True)):
+        speed(device, size, xla)
     table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
     budget = memory(device, 256, None)
     memory(device, 64, budget)
