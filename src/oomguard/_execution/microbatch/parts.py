@@ -41,6 +41,8 @@ def join(parts: Sequence["tf.Tensor | Array"], layout: Layout) -> tf.Tensor:
     is_on_host = isinstance(parts[0], np.ndarray)
     if is_on_host and layout[:2] == (0, 1):
         return host_tensor(list(parts))
+    if not is_on_host and layout.blocks == 1:
+        return tf.concat(list(parts), axis)
     runs = math.prod(shape[:axis]) * layout.blocks
     if is_on_host:
         joined = np.concatenate([part.reshape(runs, -1) for part in parts], 1)
