@@ -53,8 +53,8 @@ SPECIAL = {
 # Base classes, cells, wrappers of other frameworks, and what takes no batch of tensors.
 LEFT_OUT = """
     AbstractRNNCell DenseFeatures FlaxLayer GRUCell InputLayer InputSpec JaxLayer Layer Loss
-    LSTMCell MaxNumBoundingBoxes Mean MeanTensor Metric Reduction Regularizer SimpleRNNCell
-    StackedRNNCells Sum TFSMLayer TorchModuleWrapper Wrapper
+    LSTMCell MaxNumBoundingBoxes Mean MeanTensor Metric Reduction ReductionV2 Regularizer
+    SimpleRNNCell StackedRNNCells Sum TFSMLayer TorchModuleWrapper Wrapper
 """
 ON_INTEGERS = "CategoryEncoding Embedding HashedCrossing Hashing IntegerLookup ReversibleEmbedding"
 SHAPES = [(6, 6, 3), (6, 3), (3,), (4, 4, 4, 3), (2, 3, 3, 3, 3), (16,), (16, 1)]
@@ -111,6 +111,8 @@ def around(kind):
 def test_layer(kind, record_property):
     if kind.__name__ in ("RandomHeight", "RandomWidth"):
         pytest.skip("the size of its output is random")
+    if kind.__name__ in ("RandomContrast", "SpectralNormalization") and not KERAS3:
+        pytest.skip("plain Keras 2 cannot train through it in a graph")
     if kind.__name__ == "Equalization":
         pytest.skip("Keras cannot put it inside a functional model")
     model, x = around(kind)
