@@ -20,7 +20,7 @@ test: .venv/keras3/ready .venv/keras2/ready
 	$(MAKE) --jobs 2 --output-sync test-tf-keras test-versions VERSIONS=$(firstword $(VERSIONS))
 
 test-tf-keras: .venv/keras3/ready
-	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m smoke
+	TF_USE_LEGACY_KERAS=1 $(KERAS3)/pytest -q -n 4 -m "smoke and not any_version"
 
 test-quick: .venv/keras3/ready
 	$(KERAS3)/pytest -q -n 2 -m "not slow"

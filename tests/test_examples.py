@@ -34,7 +34,10 @@ def test_batch_norm_fails_plain_and_ends_at_the_uncapped_weights():
     assert float(output.split()[-1]) < 1e-3
 
 
-@pytest.mark.parametrize("example", ["custom_loop/regression.py", "distributed/mirrored.py"])
+@pytest.mark.parametrize(
+    "example",
+    ["custom_loop/regression.py", pytest.param("distributed/mirrored.py", marks=pytest.mark.sweep)],
+)
 @pytest.mark.any_version
 def test_example_splits_and_learns(example):
     output = output_of(example)

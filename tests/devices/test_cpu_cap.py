@@ -8,7 +8,7 @@ import oomguard
 from tests.support.isolation import isolated
 from tests.support.machine import error_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 MIB = 2**20
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}

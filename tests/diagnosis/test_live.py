@@ -10,7 +10,7 @@ import oomguard
 from tests.support.jobs import Job, codes, keras, layers, on_batch
 from tests.support.memory import MIB, POOL_MIB
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 
 @pytest.fixture(autouse=True)

@@ -116,6 +116,7 @@ with memory.Pool().leaving(TIGHT_MIB):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_recovers_under_xla(pool):
     # Apart, since a failed plain step under XLA corrupts its process.
     control = isolation.python("-c", PLAIN_XLA, env=memory.CAPPED_CPU)
@@ -154,6 +155,7 @@ def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_recovers_late_in_a_run_and_grows_back(pool):
     job, ballast, steps = Job(), [], []
 
@@ -182,6 +184,7 @@ def test_recovers_late_in_a_run_and_grows_back(pool):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", [REACTIVE, None], ids=["after-failure", "ahead"])
+@pytest.mark.any_version
 def test_one_long_batch_is_the_only_one_split(policy, pool):
     def data():
         short = [(x[:, : LENGTH // 4], y) for x, y in batches()[:2]]
@@ -250,6 +253,7 @@ def test_an_oom_in_the_data_source_is_not_met_by_splitting():
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_batch_that_cannot_be_split_says_why(pool):
     def build():
         inputs = keras.Input(batch_shape=(BATCH, LENGTH, 4))

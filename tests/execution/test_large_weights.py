@@ -46,6 +46,7 @@ def adam():
 @pytest.mark.parametrize(
     "policy", [NO_OFFLOAD, replace(REACTIVE, offload=False)], ids=["ahead", "reactive"]
 )
+@pytest.mark.any_version
 def test_a_job_that_plain_finishes_runs_with_no_memory_for_the_gradients(policy, pool):
     job = Job(deep(sgd), rows(4), {"epochs": 1})
     budget = 1.75 * WEIGHTS_MIB + SGD_SLOTS_MIB
@@ -60,6 +61,7 @@ def test_a_job_that_plain_finishes_runs_with_no_memory_for_the_gradients(policy,
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_splitting_takes_one_copy_of_the_gradients(pool):
     job = Job(deep(sgd), rows(1024, 1), {"epochs": 2})
     reference, budget = job.plain(), 2.9 * WEIGHTS_MIB + SGD_SLOTS_MIB

@@ -50,6 +50,7 @@ def job_of(middle, lengths, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_what_short_batches_took_saves_a_long_one_from_failing(pool, monkeypatch):
     def a_quarter(memory, *arguments, estimate=StepMemory.peak_and_pool):
         return [size // 4 for size in estimate(memory, *arguments)]
@@ -76,6 +77,7 @@ def test_a_split_that_proves_needless_is_given_up(pool):
 
 
 @pytest.mark.parametrize(("measured_share", "actions"), [(0.8, ["plan"]), (0.4, ["plan", "grow"])])
+@pytest.mark.any_version
 def test_xla_compiles_larger_micro_batches_only_if_they_are_far_fewer(
     pool, monkeypatch, measured_share, actions
 ):
@@ -91,6 +93,7 @@ def test_xla_compiles_larger_micro_batches_only_if_they_are_far_fewer(
     assert [event.action for event in report.events if event.action != "split"] == actions
 
 
+@pytest.mark.any_version
 def test_a_batch_is_split_even_if_its_smallest_micro_batch_takes_over_half_of_the_budget(pool):
     def recurrent(inputs):
         """XLA keeps 25 MiB of its weights at any batch size."""

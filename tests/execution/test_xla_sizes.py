@@ -82,7 +82,8 @@ def test_xla_is_asked_once_and_only_if_it_is_close(
     with pool.leaving(needed * share, for_data=1 if share > 2 else 0):
         run = JOB.guarded()
 
-    assert [code for code in codes(run.report.events) if code != "not-configured"] == events
+    # Micro-batches may grow later, if they measure less than XLA gave for the step.
+    assert [it for it in codes(run.report.events) if it not in ("not-configured", "grow")] == events
     assert (len(questions), run.report.failed_allocations) == (asked, 0)
     JOB.assert_same(run, reference)
 

@@ -60,6 +60,7 @@ def train_on_more_than_the_limit(scale, as_arrays, eagerly=False):
 
 @slow
 @pytest.mark.parametrize("eagerly", [True, False], ids=["dst-tensor", "in-a-graph"])
+@pytest.mark.any_version
 def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_gpu, eagerly):
     unguarded_error, report, distance = one_gpu.run(
         train_on_more_than_the_limit, one_gpu.scale, False, eagerly
@@ -72,6 +73,7 @@ def test_a_batch_that_cannot_be_copied_to_the_gpu_is_split(one_gpu, eagerly):
 
 
 @slow
+@pytest.mark.any_version
 def test_arrays_larger_than_the_gpu_train_at_the_same_batch_size(one_gpu):
     unguarded_error, report, distance = one_gpu.run(
         train_on_more_than_the_limit, one_gpu.scale, True

@@ -53,6 +53,7 @@ def initialise_guarded_then_unguarded(mib, fraction=0):
 
 
 @pytest.mark.parametrize("free", [300, 1000], ids=["full", "enough for a smaller model"])
+@pytest.mark.any_version
 def test_a_busy_gpu_stops_a_session_and_its_process_is_named(tmp_path, free):
     machine = SimulatedMachine(tmp_path, 4096, fails_fast=True)
     with machine.neighbour(0, leaving_mib=free) as neighbour:
@@ -72,6 +73,7 @@ def initialise(mib, fraction=0):
         return [(gpu.total - gpu.free) // MIB for gpu in oomguard.status().gpus]
 
 
+@pytest.mark.any_version
 def test_a_session_takes_the_free_gpu_and_only_as_much_as_it_needs(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 4096)
     with machine.neighbour(0, leaving_mib=300) as neighbour:
@@ -79,6 +81,7 @@ def test_a_session_takes_the_free_gpu_and_only_as_much_as_it_needs(tmp_path):
     assert busy == neighbour.holds // MIB and 100 <= free < 300
 
 
+@pytest.mark.any_version
 def test_a_fraction_that_is_too_low_is_blamed_and_the_limit_offered_works(tmp_path):
     machine = SimulatedMachine(tmp_path, 2048)
     diagnosis, cause, taken, unguarded = machine.run(initialise_guarded_then_unguarded, 450, 0.2)
@@ -90,6 +93,7 @@ def test_a_fraction_that_is_too_low_is_blamed_and_the_limit_offered_works(tmp_pa
     assert 450 <= machine.run(initialise, 450, 500 / 2048)[0] <= 500
 
 
+@pytest.mark.any_version
 def test_a_model_too_large_for_the_gpu_is_not_blamed_on_a_fraction_or_a_neighbour(tmp_path):
     machine = SimulatedMachine(tmp_path, 1024, fails_fast=True)
     with machine.neighbour(0, leaving_mib=800):

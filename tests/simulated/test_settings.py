@@ -123,12 +123,14 @@ def configure_a_rank():
     return chosen, gpus_holding_tensors()
 
 
+@pytest.mark.any_version
 def test_a_rank_takes_its_own_gpu_and_not_the_freest(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, 2048, 4096)
     chosen, holding = machine.run(configure_a_rank, OMPI_COMM_WORLD_LOCAL_RANK="1")
     assert [gpu.index for gpu in chosen.gpus] == holding == [1]
 
 
+@pytest.mark.any_version
 def test_a_gpu_that_tensorflow_does_not_see_is_reported_even_when_busy(tmp_path):
     machine = SimulatedMachine(tmp_path, 4096, plugin=False)
     with machine.neighbour(0, leaving_mib=100):
@@ -175,6 +177,7 @@ def measure_around_a_neighbour():
     return limit, before, during, measure()
 
 
+@pytest.mark.any_version
 def test_capacity_follows_a_neighbour_in_a_container_with_foreign_pids(tmp_path):
     machine = SimulatedMachine(tmp_path, SimulatedGpu(4096, quirks="foreign-pids"))
     limit, before, during, after = machine.run(measure_around_a_neighbour)

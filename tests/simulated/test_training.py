@@ -10,7 +10,7 @@ from oomguard._doctor.checks import NAMES
 from tests.support.machine import error_of
 from tests.support.simulated_gpu import SimulatedMachine
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 # Importing `tests.support.jobs` here would start TensorFlow ahead of a child's `configure`.
 only_keras3 = pytest.mark.skipif(metadata.version("keras") < "3", reason="needs Keras 3")
 
@@ -72,7 +72,6 @@ def train_a_model_larger_than_the_card():
     return plain_error, refusal, history.history["loss"], history.report, predictions
 
 
-@pytest.mark.any_version
 def test_a_model_that_fits_only_in_host_memory_trains_there_if_allowed(one_gpu):
     plain_error, refusal, losses, report, predictions = one_gpu.run(
         train_a_model_larger_than_the_card
@@ -117,7 +116,6 @@ def train_beside_scattered_weights():
     return plain_error, history.report, float(jobs.flat(model.tables).mean())
 
 
-@pytest.mark.any_version
 def test_a_block_that_fits_without_growth_fits_with_it(one_gpu):
     plain_error, report, mean_weight = one_gpu.run(train_beside_scattered_weights)
 

@@ -197,6 +197,7 @@ def case(name, *job, marks=(), **options):
     return pytest.param(Job(*job, **options), id=name, marks=marks)
 
 
+ANY_VERSION, SWEEP = pytest.mark.any_version, pytest.mark.sweep
 COMMON = [
     case("arrays", marks=pytest.mark.smoke),
     case("masked-text", lambda: tagger(optimizers.Adam(0.01)), text, marks=pytest.mark.smoke),
@@ -204,25 +205,25 @@ COMMON = [
 ]
 EXACT = [
     *COMMON,
-    case("schedule-clipping-decay-ema", scheduled_adamw),
-    case("regularisers", regularised),
+    case("schedule-clipping-decay-ema", scheduled_adamw, marks=ANY_VERSION),
+    case("regularisers", regularised, marks=ANY_VERSION),
     case("sparse-adagrad", lambda: tagger(optimizers.Adagrad(0.1, clipnorm=0.05)), text),
-    case("shared-lookups", shared_lookups, text, marks=pytest.mark.any_version),
-    case("recurrent", recurrent, text, marks=pytest.mark.sweep),
+    case("shared-lookups", shared_lookups, text, marks=SWEEP),
+    case("recurrent", recurrent, text, marks=SWEEP),
     case("sample-weights", data=sample_weights),
-    case("class-weights", options={"class_weight": {0: 3.0, 1: 1.0, 2: 0.2}}),
+    case("class-weights", options={"class_weight": {0: 3.0, 1: 1.0, 2: 0.2}}, marks=ANY_VERSION),
     case("sum", reduced("sum", 0.001), sample_weights),
-    case("unreduced", reduced("none", 0.001)),
+    case("unreduced", reduced("none", 0.001), marks=SWEEP),
     case("weighted-mean", reduced("mean_with_sample_weight"), sample_weights, marks=only_keras3),
-    case("shuffled", data=shuffled, marks=pytest.mark.any_version),
-    case("validation-split", options={"validation_split": 0.45}),
-    case("pandas", table_model, table),
-    case("dataset", data=dataset),
+    case("shuffled", data=shuffled, marks=SWEEP),
+    case("validation-split", options={"validation_split": 0.45}, marks=SWEEP),
+    case("pandas", table_model, table, marks=ANY_VERSION),
+    case("dataset", data=dataset, marks=SWEEP),
     # Plain Keras 2 counts one more update, for the step that finds the end of the data.
     case("dataset-of-unknown-length", data=unsized_dataset, updates=6),
-    case("generator", data=generator),
+    case("generator", data=generator, marks=ANY_VERSION),
     case("sequence", data=lambda: {"x": Batches(), "shuffle": False}),
-    case("ragged-sparse-string", built_features, features),
+    case("ragged-sparse-string", built_features, features, marks=ANY_VERSION),
     case("unbuilt-subclass", lambda: compiled(Unbuilt())),
     case("steps-per-execution", lambda: classifier(steps_per_execution=2)),
     case("loss-scale", loss_scaled),

@@ -71,6 +71,7 @@ def test_adamw_with_global_clipping_trains_in_little_more_than_its_weights(pool)
     assert report.plan.offload.slot_bytes == 2 * WEIGHTS_MIB * MIB
 
 
+@pytest.mark.any_version
 def test_under_xla(pool):
     job = Job(deep(depth=DEPTH // 2, jit_compile=True), rows(), {"epochs": 1})
     assert assert_offloads(job, pool, 1.05).report.plan.offload.gradients
@@ -91,6 +92,7 @@ def test_with_micro_batches(pool):
     assert plan.micro_batch_size < 512 and plan.offload.slot_bytes
 
 
+@pytest.mark.any_version
 def test_gradients_add_up_on_the_host(pool):
     def build():
         stack = [layers.Dense(WIDTH, "tanh", False, kernel_regularizer="l2") for _ in range(13)]
@@ -104,6 +106,7 @@ def test_gradients_add_up_on_the_host(pool):
     assert plan.micro_batch_size < len(x) and plan.offload.gradients
 
 
+@pytest.mark.any_version
 def test_a_step_with_no_memory_for_a_copy_of_its_gradients_stays_guarded(pool):
     job = Job(deep(lambda: keras.optimizers.SGD(0.1)), rows(), {"epochs": 1})
     plan = assert_offloads(job, pool, 1.7).report.plan
@@ -152,6 +155,7 @@ def test_slots_move_out_for_one_run_and_back_for_the_next(pool, tmp_path):
         np.testing.assert_array_equal(state, saved)
 
 
+@pytest.mark.any_version
 def test_a_custom_loop(pool):
     job, x = Job(deep(depth=DEPTH // 2)), rows()()["x"]
 
@@ -176,6 +180,7 @@ def test_a_custom_loop(pool):
     assert report.plan.offload and report.failed_allocations == 0
 
 
+@pytest.mark.any_version
 def test_a_host_without_room_is_not_filled(pool, tmp_path, monkeypatch):
     files = {
         "proc/self/cgroup": "0::/\n",

@@ -40,9 +40,9 @@ SMALL = Job(partial(network, networks.shallow), series)
     "name",
     [
         "residual",
-        "transformer",
+        pytest.param("transformer", marks=pytest.mark.any_version),
         pytest.param("u-shaped", marks=pytest.mark.any_version),
-        pytest.param("densely-connected", marks=pytest.mark.any_version),
+        pytest.param("densely-connected", marks=pytest.mark.sweep),
     ],
 )
 def test_the_batch_runs_whole(pool, name):
@@ -59,6 +59,7 @@ def test_the_batch_runs_whole(pool, name):
     assert run.report.failed_allocations == run.report.plan.recompute.host_bytes == 0
 
 
+@pytest.mark.any_version
 def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimated(pool):
     reference, peak = plain_run_and_peak(TOWER)
     data = TOWER.data()
@@ -98,6 +99,7 @@ def test_a_failed_stage_is_undone_and_the_next_plan_is_tighter(pool):
         assert codes(run.report.caveats) == ["random-draws"]
 
 
+@pytest.mark.any_version
 def test_a_custom_loop_under_xla_needs_no_caveat(pool):
     def train(decorate):
         model = SMALL.model()
@@ -124,6 +126,7 @@ def test_a_custom_loop_under_xla_needs_no_caveat(pool):
     assert distance(weights, expected, flat(SMALL.model().weights)) < 1e-3
 
 
+@pytest.mark.any_version
 def test_require_exact_stops_before_any_update_and_says_what_would_fit(pool):
     model = SMALL.model()
     before = flat(model.weights)

@@ -188,8 +188,8 @@ def what_cannot_be_split_is_left_whole():
         pytest.param(mixed_precision_through_the_callback, marks=pytest.mark.sweep),
         pytest.param(weights_made_in_the_first_step, marks=pytest.mark.sweep),
         own_step_returns_a_plain_loss,
-        custom_loop,
-        what_cannot_be_split_is_left_whole,
+        pytest.param(custom_loop, marks=pytest.mark.any_version),
+        pytest.param(what_cannot_be_split_is_left_whole, marks=pytest.mark.any_version),
     ],
 )
 def test_mirrored(check):

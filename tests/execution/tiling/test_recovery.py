@@ -22,6 +22,7 @@ def convolutions(shape=(None, None, 3), middle=()):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_u_net_on_odd_images_sixteen_times_too_large(pool):
     model, x, report = u_net(levels=2, width=16), image(1, 1001, 803, 1), oomguard.Report()
     expected = model.predict(x, batch_size=1, verbose=0)

@@ -53,6 +53,7 @@ def unet(shape):
 
 
 @pytest.mark.parametrize("shape", [(None, None, 1), (HEIGHT, WIDTH, 1)], ids=["free", "fixed"])
+@pytest.mark.any_version
 def test_shrinks_ahead_to_about_the_largest_size(shape, pool):
     x, y = images()
     with pool.leaving(FREE_MIB, for_data=1):
@@ -88,6 +89,7 @@ def test_shrinks_after_a_real_failure(pool):
     assert run.iterations == 8
 
 
+@pytest.mark.any_version
 def test_masks_follow_and_skip_connections_line_up(pool):
     x, _ = images()
     masks = np.zeros((4, HEIGHT, WIDTH), "float32")
@@ -118,6 +120,7 @@ def test_masks_follow_and_skip_connections_line_up(pool):
     [(SHRINK, "Pass a builder"), (None, "min_scale")],
     ids=["built", "unasked"],
 )
+@pytest.mark.any_version
 def test_the_final_error_says_what_would_help(policy, advice, pool):
     model = flattened((HEIGHT, WIDTH, 1), 1, wide)
     before = flat(model.weights)
@@ -164,6 +167,7 @@ def test_a_builder_gets_smaller_images_when_one_sample_does_not_fit(pool):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_builder_is_called_again_after_a_real_failure(pool):
     ballast = []
 
@@ -188,6 +192,7 @@ def test_a_builder_is_called_again_after_a_real_failure(pool):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_builder_is_called_again_when_no_memory_is_left_for_the_update(pool):
     ballast = []
 
@@ -207,6 +212,7 @@ def test_a_builder_is_called_again_when_no_memory_is_left_for_the_update(pool):
     assert int(history.model.optimizer.iterations.numpy()) == 4
 
 
+@pytest.mark.any_version
 def test_a_builder_is_not_called_again_for_weights_that_no_image_size_changes(pool):
     def build(shape):
         inputs = keras.Input(shape)
@@ -225,6 +231,7 @@ def test_a_builder_is_not_called_again_for_weights_that_no_image_size_changes(po
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_huge_images_flattened_into_a_dense_layer(pool):
     x, y = np.random.default_rng(0).random((2, 2700, 2100, 1), "float32"), np.arange(2)
     with pool.leaving(256):

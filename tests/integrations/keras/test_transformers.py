@@ -61,7 +61,10 @@ TASKS = {
 }
 
 
-@pytest.mark.parametrize("kind", TASKS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=pytest.mark.sweep if "Token" in kind else ()) for kind in TASKS],
+)
 def test_built_in_losses_train_exactly_with_dynamic_padding(kind, pool):
     job = Job(lambda: tiny(kind), lambda: {"x": padded_batches(TASKS[kind])}, {"epochs": 1})
     reference = job.plain()
