@@ -47,14 +47,19 @@ class Device:
             ballast.clear()
 
 
+def in_a_new_process(function, *arguments, statuses=(0,)):
+    """Returns the process's exit status. A pool that has been used cannot be filled exactly."""
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode not in statuses:
+        raise RuntimeError(f"{function.__name__}{arguments} ended with status {process.exitcode}.")
+    return process.exitcode
+
+
 def finishes_in(size, job):
     """Whether `job()` fits, tried in a new process: plain XLA aborts after a failed allocation."""
-    attempt = multiprocessing.get_context("spawn").Process(target=_attempt, args=(size, job))
-    attempt.start()
-    attempt.join()
-    if attempt.exitcode not in (0, _OUT_OF_MEMORY):
-        raise RuntimeError(f"{job} ended with status {attempt.exitcode}.")
-    return attempt.exitcode == 0
+    return in_a_new_process(_attempt, size, job, statuses=(0, _OUT_OF_MEMORY)) == 0
 
 
 def _attempt(size, job):

@@ -5,11 +5,10 @@ python -m benchmarks.offload [time] [resnet152] [--xla] [--steps N]
 
 import argparse
 import logging
-import multiprocessing
 from functools import partial
 from time import perf_counter, process_time
 
-from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
+from benchmarks.device import MIB, Device, in_a_new_process  # Configures TensorFlow, so first.
 
 # isort: split
 import numpy as np
@@ -102,11 +101,7 @@ def timed(device, options):
     moved = "To the device", "To the host", "Over PCIe 4, calculated"
     table("Time", "Width", "Batch", *columns, *moved)
     for job in JOBS:
-        # A process each, since a pool that has been used cannot be filled exactly.
-        spawn = multiprocessing.get_context("spawn")
-        process = spawn.Process(target=time_one, args=(*job, options))
-        process.start()
-        process.join()
+        in_a_new_process(time_one, *job, options)
 
 
 def resnet152(device, options):

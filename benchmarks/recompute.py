@@ -4,7 +4,7 @@ python -m benchmarks.recompute [--xla] [--rounds N] [MODEL ...]
 python -m benchmarks.recompute --planning
 
 oomguard runs under a real cap, which leaves it the gradients' memory and a share of the rest of the
-plain step's peak. The others run with memory to spare. All arms take turns in one process.
+plain step's peak. The others run with memory to spare. A model's arms take turns in one process.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
+from benchmarks.device import MIB, Device, in_a_new_process  # Configures TensorFlow, so first.
 
 # isort: split
 
@@ -33,6 +33,7 @@ from oomguard._footprint.peak import StepMemory
 # The share of the activations' memory, and whether checkpoints may go to the host.
 CAPS = ((2 / 3, False), (1 / 2, False), (1 / 3, True))
 TRANSFORMER_CAPS = ((1 / 2, False), (1 / 3, False), (1 / 5, False))
+logging.getLogger("oomguard").setLevel(logging.CRITICAL)
 
 
 def directly(block, x):
@@ -107,8 +108,8 @@ def rivals(job, network, xla):
         yield arm(f"`RematScope`, {mode}", scoped, directly, xla)
 
 
-def compare(device, name, xla, rounds):
-    job = JOBS[name]
+def compare(name, xla, rounds):
+    device, job = Device(), JOBS[name]
     network, batch = built(job), [tf.constant(part) for part in job.data()]
     gradients = sum(weight.numpy().nbytes for weight in network.weights)
     plain = arm("Plain", network, directly, xla)
@@ -188,13 +189,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="timed steps for each arm")
     parser.add_argument("--planning", action="store_true", help="time the planning instead")
     options = parser.parse_args()
-    logging.getLogger("oomguard").setLevel(logging.CRITICAL)
-    device = Device()
-    print(device)
+    print(Device())
     if options.planning:
         planning()
     for name in () if options.planning else options.names or JOBS:
-        compare(device, name, options.xla, options.rounds)
+        in_a_new_process(compare, name, options.xla, options.rounds)
 
 
 if __name__ == "__main__":
