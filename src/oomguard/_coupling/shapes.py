@@ -114,6 +114,10 @@ class _CertainShapes(ShapeInference):
             return [UNKNOWN]
         if node.op == "Where" and self._selected and given[0].known:
             return [Fact((self._selected, len(given[0].shape or ())))]
+        if node.op == "DynamicStitch" and any(fact.value is None for fact in given):
+            return self._ask_tensorflow(node, given)  # Its length is the largest index, plus one.
+        if _changes_length(node):
+            given = [given[0]._replace(length=None), *given[1:]]
         found = super()._run(node, given)
         if node.op in kernels.NEW_LISTS:
             return [found[0]._replace(element=_NOTHING)]
@@ -139,6 +143,14 @@ class _CertainShapes(ShapeInference):
             if all(map(_is_same, before, given)):
                 sized.inner[node] = [self._size(node.bodies[0], given), body], 1
                 return given
+
+
+def _changes_length(node: Node) -> bool:
+    """Whether `node` may add to a list or take from it, as in a `TensorArray` of dynamic size."""
+    resizes = "resize_if_index_out_of_bounds"
+    return node.op in ("TensorListPushBack", "TensorListPopBack") or (
+        resizes in node.attributes and node.attribute(resizes)
+    )
 
 
 def _common(first: Fact, second: Fact) -> Fact:

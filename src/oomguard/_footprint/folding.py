@@ -109,7 +109,6 @@ _PLAIN: dict[str, Function] = {
     "Floor": np.floor,
     "FloorDiv": np.floor_divide,
     "FloorMod": np.mod,
-    "GatherV2": lambda value, indices, axis: np.take(value, indices, int(axis)),
     "Greater": np.greater,
     "GreaterEqual": np.greater_equal,
     "InvertPermutation": np.argsort,
@@ -143,6 +142,9 @@ _PLAIN: dict[str, Function] = {
 _WITH_ATTRIBUTES: dict[str, Function] = {
     "All": _reduction(np.all),
     "Any": _reduction(np.any),
+    "GatherV2": lambda attribute, value, indices, axis: (
+        None if attribute("batch_dims") else np.take(value, indices, int(axis))
+    ),
     "Max": _reduction(np.max),
     "Min": _reduction(np.min),
     "Pack": lambda attribute, *values: np.stack(values, attribute("axis")),
