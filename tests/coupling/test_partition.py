@@ -57,6 +57,28 @@ def test_only_what_joins_samples_is_kept_for_the_batch(body, passes):
     assert partition.stage_bytes < WIDE / 4
 
 
+@pytest.mark.parametrize(
+    "meeting",
+    [
+        lambda: layers.Lambda(lambda h: h + tf.roll(h, 1, 0), output_shape=(8,)),
+        lambda: layers.Lambda(tf.math.l2_normalize, output_shape=(8,)),
+        layers.BatchNormalization,
+    ],
+    ids=["roll", "norm", "batch-norm"],
+)
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_wide_layers_after_a_narrow_meeting_are_split_too(meeting, blocks):
+    def body(x):
+        for _ in range(blocks):
+            x = meeting()(narrow(x))
+        return narrow(x)
+
+    partition, caveats = checked_partition(model_of((4,), body), growing(4), growing(8))
+
+    assert caveats == [] and partition.model_passes <= 4
+    assert partition.stage_bytes < WIDE / 2
+
+
 @pytest.mark.parametrize("loss", losses.OF_TOKENS)
 def test_a_mean_over_labelled_tokens_takes_one_pass_and_joins_no_logits(loss):
     model = model_of(
@@ -118,6 +140,34 @@ def test_a_python_function_that_returns_other_rows_than_guessed_is_still_right()
     model = model_of((4,), lambda x: narrow(layers.Lambda(fewer_rows, output_shape=(4,))(x)))
 
     assert checked_partition(model, growing(4), growing(8))[1] == []
+
+
+def stitched(x):
+    route = tf.cast(x[:, 0] > 0, tf.int32)
+    places = tf.dynamic_partition(tf.range(tf.shape(x)[0]), route, 2)
+    return tf.dynamic_stitch(places, tf.dynamic_partition(x, route, 2))
+
+
+def appended(x):
+    steps = tf.TensorArray(x.dtype, size=1, dynamic_size=True)
+    return tf.reduce_sum(steps.write(0, x).write(1, 2 * x).stack(), 0)
+
+
+def counted_in_a_loop(x):
+    def append(turn, steps):
+        return turn + 1, steps.write(turn, tf.stop_gradient(x))
+
+    empty = tf.TensorArray(x.dtype, size=1, dynamic_size=True)
+    steps = tf.while_loop(lambda turn, _: turn < 3, append, (0, empty))[1].stack()
+    return x * tf.cast(tf.shape(steps)[0], x.dtype)
+
+
+@pytest.mark.parametrize("function", [stitched, appended, counted_in_a_loop])
+def test_a_size_that_only_the_run_can_tell_is_not_assumed(function):
+    def reshaped(x):
+        return tf.reshape(function(x), tf.shape(x))
+
+    assert checked_partition(model_of((4,), through(reshaped)), growing(4), growing(8))[1] == []
 
 
 def test_both_passes_draw_the_same_numbers():

@@ -97,7 +97,8 @@ def random_body(seed, first):
         for _ in range(choices.randint(1, 3)):
             is_layer = choices.random() < 0.25
             new = choices.choice(LAYERS)(h) if is_layer else Apply(choices.choice(FUNCTIONS))(h)
-            h = layers.Dense(WIDTH, "tanh")(new + h if choices.random() < 0.3 else new)
+            h = new + h if choices.random() < 0.3 else new
+            h = layers.Dense(WIDTH, "tanh")(layers.Dense(256, "tanh")(h) if seed % 3 == 2 else h)
         return layers.Dense(WIDTH)(h)
 
     return body

@@ -15,6 +15,8 @@ from oomguard._footprint.program import Node, Tensor
 # A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
 # step's exactly, and a metric needs no extra pass.
 _SMALL_SHARE = 1 / 128
+# A node with a tensor over this share of the largest one is worth a pass of its own.
+_WIDE_SHARE = 1 / 8
 
 
 class Need(NamedTuple):
@@ -58,7 +60,8 @@ class Placement:
             for node, split in flow.splits.items()
             if node not in self.ordered and (is_repeatable(node) or node.op in STATEFUL_DRAWS)
         }
-        self._small = _SMALL_SHARE * max((self._bytes(it.outputs) for it in self.splits), default=0)
+        largest = max((self._bytes(node.outputs) for node in self.splits), default=0)
+        self._small, self._wide = _SMALL_SHARE * largest, _WIDE_SHARE * largest
         self._keep_small_draws_whole()
         self._repeat_by_products()
         self.learned: set[Node] = set()
@@ -68,7 +71,7 @@ class Placement:
             )
             if reads or not self.learned.isdisjoint(self.sources(node)):
                 self.learned.add(node)
-        count = None
+        count, self._meets_narrowly = None, not any(map(self._is_wide, self._meetings()))
         while count != len(self.splits):
             count = len(self.splits)
             self.late = self._late_nodes()
@@ -137,6 +140,25 @@ class Placement:
             elif not any(given):
                 splits[node] = whole(node)
 
+    def _meetings(self) -> Iterator[Node]:
+        """Yields the model's nodes that combine samples into something that rows later need."""
+        needed: set[Node] = set()
+        for node in reversed(self.nodes):
+            split = self.splits.get(node)
+            makes_rows = split and any(isinstance(it, Rows) for it in split.results)
+            if makes_rows or node in needed:
+                needed.update(self.sources(node))
+            if not makes_rows and node in needed and node in self.learned:
+                yield node
+
+    def _is_wide(self, node: Node) -> bool:
+        """Weights and their gradients do not count, since no split makes them smaller."""
+        shapes = self.shapes
+        return node.op not in SHAPE_READERS and any(
+            shapes.bytes(tensor) > self._wide and shapes.of(tensor) not in shapes.of_weights
+            for tensor in (*node.inputs, *node.outputs)
+        )
+
     def _late_nodes(self) -> set[Node]:
         late: set[Node] = set()
         for node in self.nodes:
@@ -167,14 +189,22 @@ class Placement:
         return not tensor.is_container and self.shapes.bytes(tensor) <= self._small
 
     def _join_what_lies_between_meetings(self) -> None:
-        """Keeps the nodes between two meetings whole: splitting them would cost another pass."""
+        """Keeps the nodes between two meetings whole: splitting them would cost another pass.
+
+        Wide layers between narrow meetings get that pass. An autoencoder that centres its latent
+        vectors has a meeting on each side of the decoder: the mean, and the mean's gradient.
+        """
         feeds_a_pass: set[Node] = set()
         joined_for_a_pass: set[Node] = set()
         used_in_parts: set[Node] = set()
         joined: set[Tensor] = set(self.program.outputs)
         for node in reversed(self.nodes):
             if split := self.splits.get(node):
-                is_between = node in self.late and node in joined_for_a_pass
+                is_between = (
+                    node in self.late
+                    and node in joined_for_a_pass
+                    and not (self._meets_narrowly and self._is_wide(node))
+                )
                 # Splitting saves nothing for, say, a pairwise label mask or a whole loss's first
                 # gradients.
                 is_pointless = (

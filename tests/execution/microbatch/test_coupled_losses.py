@@ -8,7 +8,18 @@ import tensorflow as tf
 
 import oomguard
 from tests.support import isolation, losses, memory
-from tests.support.jobs import LENGTH, Job, codes, compiled, hidden, keras, layers, sequences
+from tests.support.jobs import (
+    LENGTH,
+    Job,
+    classifier,
+    codes,
+    compiled,
+    hidden,
+    keras,
+    layers,
+    only_keras3,
+    sequences,
+)
 from tests.support.networks import plain_run_and_peak
 
 BATCH = 256
@@ -54,7 +65,9 @@ def cases():
     quick = (losses.dice, False), (losses.simclr, False), (losses.selected_tokens, False)
     for loss in losses.OF_MASKS + losses.OF_VECTORS + losses.OF_TOKENS:
         for xla in (False, True):
-            marks = () if (loss, xla) in quick else pytest.mark.sweep
+            marks = [] if (loss, xla) in quick else [pytest.mark.sweep]
+            if xla and loss is losses.selected_tokens:  # TensorFlow 2.15 cannot compile it.
+                marks.append(only_keras3)
             yield pytest.param(loss, xla, id=loss.__name__ + "-xla" * xla, marks=marks)
 
 
@@ -77,6 +90,23 @@ def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
     assert run.report.exact, run.report.caveats
     assert run.report.micro_batch_size <= BATCH / 3
     assert run.report.plan.two_pass == (loss not in losses.OF_TOKENS)
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+def test_a_narrow_batch_norm_ahead_of_a_wide_layer_needs_no_recomputation(pool):
+    def middle(x):
+        return hidden(layers.BatchNormalization()(layers.Dense(4)(x)))
+
+    job = Job(lambda: classifier(middle=middle))
+    reference = job.plain()
+    with pool.leaving(5, for_data=1):
+        job.assert_plain_fails()
+    with pool.leaving(5, for_data=1):
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.exact and run.report.plan.two_pass and not run.report.plan.recompute
 
 
 def test_evaluate_logs_the_whole_batchs_loss(pool):
