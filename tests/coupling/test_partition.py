@@ -170,6 +170,18 @@ def test_a_size_that_only_the_run_can_tell_is_not_assumed(function):
     assert checked_partition(model_of((4,), through(reshaped)), growing(4), growing(8))[1] == []
 
 
+@pytest.mark.parametrize(("samples", "kept"), [(2, None), (SAMPLES, 2)])
+def test_a_mask_may_select_fewer_rows_than_it_could(samples, kept):
+    def loss(y, predictions):
+        errors = tf.boolean_mask(tf.reduce_sum(predictions**2, -1), y[:, 0] > 0)[:kept]
+        return tf.reduce_sum(errors) / tf.cast(tf.size(errors), errors.dtype)
+
+    only_the_first = np.eye(samples, 8, dtype="float32")
+    model, x = model_of((4,), narrow, loss), growing(4)[:samples]
+
+    assert checked_partition(model, x, only_the_first, count=2)[1] == []
+
+
 def test_both_passes_draw_the_same_numbers():
     """The derivative of a norm by its scale is that norm, if they do."""
     weight, dropout = tf.Variable(1.0), layers.Dropout(0.5)

@@ -21,7 +21,7 @@ _FILL_LISTS = ("TensorListPushBack", "TensorListSetItem")
 
 @dataclass(frozen=True)
 class Shapes:
-    """A program, sized as if each `tf.where` selected everything, and as if it selected little.
+    """A program, sized as if each `tf.where` selected everything, and as if it selected nothing.
 
     Attributes:
         distrusted: The nodes about which an assumption has proved wrong.
@@ -41,7 +41,7 @@ class Shapes:
             return inference.size(program, [Fact(tuple(shape)) for shape in inputs])
 
         most, selects = sized(None), any(node.op == "Where" for node in program.nodes)
-        return Shapes(most, sized(2) if selects else most, samples, distrusted)
+        return Shapes(most, sized(0) if selects else most, samples, distrusted)
 
     def of(self, tensor: Tensor) -> Shape | None:
         """The largest shape, if it is known. A list has the shape of its elements."""
@@ -112,7 +112,7 @@ class _CertainShapes(ShapeInference):
             return [UNKNOWN, Fact(given[0].shape)]
         if node.op == "Where" and node not in self._outermost:
             return [UNKNOWN]
-        if node.op == "Where" and self._selected and given[0].known:
+        if node.op == "Where" and self._selected is not None and given[0].known:
             return [Fact((self._selected, len(given[0].shape or ())))]
         if node.op == "DynamicStitch" and any(fact.value is None for fact in given):
             return self._ask_tensorflow(node, given)  # Its length is the largest index, plus one.
