@@ -40,13 +40,13 @@ EVENTS = {
         "tile",
         INFO,
         "an input of shape {shape} needs about {need} with {free} free; running it as {count} "
-        "overlapping tiles of {tile}, which is {work:.2f} times the work",
+        "overlapping tiles of {tile}, which is at most {work:.2f} times the work",
     ),
     "tile-after-oom": (
         "tile",
         WARNING,
         "an input of shape {shape} ran out of memory; running it as {count} overlapping tiles of "
-        "{tile}, which is {work:.2f} times the work",
+        "{tile}, which is at most {work:.2f} times the work",
     ),
     "grow": ("grow", INFO, "a batch of {size} now fits in fewer parts; {how}"),
     "outer-product": (

@@ -9,14 +9,23 @@ from oomguard._planning.memory import Costs, MemoryModel, StepPeak
 from oomguard._planning.plan import StepTraits, Stop
 from oomguard._planning.planner import next_plan
 from oomguard._planning.situation import Situation
-from oomguard._planning.tiles import Axis, Tileable, tile_count, tile_shapes, work_ratio
+from oomguard._planning.tiles import (
+    NO_CROP,
+    Axis,
+    Crop,
+    Tileable,
+    tile_count,
+    tile_shapes,
+    work_ratio,
+)
 
 
 @st.composite
 def axes(draw):
     length = draw(st.integers(1, 400))
     stride, overlap = draw(st.sampled_from([1, 2, 3, 16])), draw(st.integers(0, 120))
-    return Axis(length, stride, overlap, draw(st.integers(0, length - 1)))
+    crop = Crop(draw(st.integers(0, overlap // 2)), draw(st.integers(0, overlap // 2)))
+    return Axis(length, stride, overlap, draw(st.integers(0, length - 1)), crop)
 
 
 @given(st.lists(axes(), min_size=1, max_size=3))
@@ -24,11 +33,22 @@ def test_tiles_cover_each_axis_in_step_with_its_stride(axes):
     for shape in tile_shapes(axes):
         for axis, tile in zip(axes, shape, strict=True):
             starts = axis.starts(tile)
+            cropped = [axis.window(tile, start, axis.crop) for start in starts]
 
-            assert (starts[0], starts[-1] + tile) == (0, axis.length)
+            assert (cropped[0].start, cropped[-1].stop) == (0, axis.length)
             assert all(start % axis.stride == 0 for start in starts)
             assert all(0 < b - a <= tile - axis.overlap for a, b in itertools.pairwise(starts))
             assert axis.length - tile <= axis.most_cut
+
+
+@given(axes())
+def test_a_crop_lies_within_its_tile_and_has_one_length(axis):
+    for (tile,) in tile_shapes([axis]):
+        for start in axis.starts(tile):
+            whole, cropped = (axis.window(tile, start, crop) for crop in (NO_CROP, axis.crop))
+
+            assert 0 <= whole.start <= cropped.start < cropped.stop <= whole.stop <= axis.length
+            assert (len(whole), len(cropped)) == (tile, tile - sum(axis.crop))
 
 
 @given(st.lists(axes(), min_size=1, max_size=3))

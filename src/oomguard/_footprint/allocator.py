@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from oomguard._footprint.program import Node, Program, Tensor
-from oomguard._planning.recompute.placement import WORTH_KEEPING
+from oomguard._planning.pool import WORTH_KEEPING, Pool
 from oomguard._sizes import MIB
 
 # A request that would leave too little of a block gets all of it. That pads it, on average, by:
@@ -81,6 +81,18 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
             if highest[born] < min(live[born], others):
                 least = safe
     return least
+
+
+def fragmented_pool(buffers: Sequence[Buffer]) -> int:
+    """Returns the free bytes that the buffers need, with the gaps that they leave one another."""
+    pool = Pool(scale=max((buffer.size for buffer in buffers), default=0))
+    events = [(it.born, False, it) for it in buffers] + [(it.freed, True, it) for it in buffers]
+    for _, is_freed, buffer in sorted(events, key=lambda event: event[:2]):
+        if is_freed:
+            pool.free([buffer])
+        else:
+            pool.allocate(buffer, buffer.size)
+    return pool.reach
 
 
 def pool_for_xla(peak: int, copies: Sequence[int], *, cautious: bool = False) -> int:

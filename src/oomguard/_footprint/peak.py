@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from oomguard._compat.tensorflow.xla import allocated_bytes
-from oomguard._footprint.allocator import Buffer, allocator_peak, least_pool
+from oomguard._footprint.allocator import Buffer, allocator_peak, fragmented_pool, least_pool
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.program import Tensor, read_function
@@ -22,6 +22,8 @@ class StepMemory:
 
     Args:
         cautious: Whether to expect bad luck with the CPU's threads.
+        fragments: Whether to simulate the gaps between tensors. They matter in a forward pass,
+            where a few tensors of unequal sizes take up all the memory.
     """
 
     def __init__(
@@ -30,8 +32,9 @@ class StepMemory:
         *,
         jit_compile: bool,
         cautious: bool = False,
+        fragments: bool = False,
     ) -> None:
-        self._cautious = cautious
+        self._cautious, self._fragments = cautious, fragments and not jit_compile
         self.program = read_function(function.graph, compiled=jit_compile)
         self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
         self._fed -= len(function.graph.deferred_internal_captures)
@@ -54,7 +57,8 @@ class StepMemory:
     def peak_and_pool(self, input_shapes: Sequence[Shape], samples: int) -> tuple[int, int]:
         """Also returns the free bytes that the largest tensors need, up to twice their size."""
         buffers = self._buffers(input_shapes, samples)
-        return allocator_peak(buffers, self.program), least_pool(buffers, self.program)
+        pool = fragmented_pool(buffers) if self._fragments else least_pool(buffers, self.program)
+        return allocator_peak(buffers, self.program), pool
 
     def _buffers(
         self, input_shapes: Sequence[Sequence[int]], samples: int | None = None

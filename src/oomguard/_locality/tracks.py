@@ -33,6 +33,10 @@ class Track:
     def correct(self) -> int:
         return self.length - sum(self.wrong)
 
+    def part(self, before: int, after: int) -> slice:
+        """What is left without so many of the input's elements at each end."""
+        return slice(int(before * self.rate), self.length - int(after * self.rate))
+
     def through_window(self, length: int, size: int, stride: int, padding: int) -> "Track":
         """For a result whose element `i` reads `size` elements from `i * stride - padding` on.
 

@@ -11,6 +11,16 @@ MOST_WORK = 20
 """The largest `work_ratio` allowed. With more overlap, the call would seem to hang."""
 
 
+class Crop(NamedTuple):
+    """How many of the input's elements a part of the model leaves out, at each end of a tile."""
+
+    before: int
+    after: int
+
+
+NO_CROP = Crop(0, 0)
+
+
 @dataclass(frozen=True)
 class Axis:
     """How tiles may be cut along one axis of the input.
@@ -22,30 +32,61 @@ class Axis:
         stride: The model's total downsampling.
         overlap: What neighbours must share for their correct results to meet: the receptive field.
         most_cut: How much shorter than the axis a tile may be; 0 if the model is not local here.
+        crop: The largest crop within the model.
     """
 
     length: int
     stride: int = 1
     overlap: int = 0
     most_cut: int = 0
+    crop: Crop = NO_CROP
+
+    @property
+    def _overhang(self) -> Crop:
+        """How far the outermost tiles must pass the axis for their crops to reach its ends."""
+        return Crop(*(math.ceil(elements / self.stride) * self.stride for elements in self.crop))
+
+    @property
+    def _span(self) -> int:
+        return self.length + sum(self._overhang)
 
     @property
     def _strides(self) -> int:
         """How many strides the tiles must advance through between them."""
-        return (self.length - self.overlap) // self.stride
+        return (self._span - self.overlap) // self.stride
 
     def _advance(self, tile: int) -> int:
         """How many strides lie between the starts of two neighbours."""
-        return self._strides - (self.length - tile) // self.stride
+        return self._strides - (self._span - tile) // self.stride
 
     def starts(self, tile: int) -> list[int]:
         """Returns where each tile begins. The last one is moved back, to end with the axis.
 
         >>> Axis(101, stride=4, overlap=20, most_cut=76).starts(49)
         [0, 28, 52]
+
+        With a crop, tiles begin and end outside the axis. `window` moves them inside.
+
+        >>> Axis(101, stride=4, overlap=20, most_cut=76, crop=Crop(7, 7)).starts(49)
+        [-8, 20, 48, 60]
         """
-        last = self.length - tile
-        return [*range(0, last, self._advance(tile) * self.stride), last] if last else [0]
+        first, last = self.outermost_starts(tile)
+        return [*range(first, last, self._advance(tile) * self.stride), last] if last else [0]
+
+    def outermost_starts(self, tile: int) -> tuple[int, int]:
+        before, after = self._overhang
+        return (-before, self.length - tile + after) if tile < self.length else (0, 0)
+
+    def window(self, tile: int, start: int, crop: Crop) -> range:
+        """Returns the elements that a tile has after `crop`. There are as many for every start.
+
+        >>> axis = Axis(101, stride=4, overlap=20, most_cut=76, crop=Crop(7, 7))
+        >>> axis.window(49, 20, axis.crop), axis.window(49, -8, axis.crop)
+        (range(27, 62), range(0, 35))
+        """
+        length = tile if tile == self.length else tile - sum(crop)
+        start = max(0, min(start + crop.before, self.length - length))
+        return range(start, start + length)
 
     def shorter(self, tile: int) -> int | None:
         """Returns the next shorter tile length: the shortest that needs the next higher count."""
@@ -53,7 +94,7 @@ class Axis:
             return None
         count = math.ceil(self._strides / (advance - 1))
         cut = (self._strides - math.ceil(self._strides / count)) * self.stride
-        cut = min(cut, self.most_cut // self.stride * self.stride)
+        cut = min(cut - sum(self._overhang), self.most_cut // self.stride * self.stride)
         return self.length - cut if self.length - cut < tile else None
 
 
@@ -90,5 +131,5 @@ def tile_count(axes: Sequence[Axis], shape: Shape) -> int:
 
 
 def work_ratio(axes: Sequence[Axis], shape: Shape) -> float:
-    """Returns how many times the whole input's work the tiles do, because they overlap."""
+    """Returns how many times the whole input's work the tiles do, or would without crops."""
     return tile_count(axes, shape) * math.prod(shape) / math.prod(axis.length for axis in axes)

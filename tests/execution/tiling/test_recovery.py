@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import oomguard
 from benchmarks.u_net import u_net
-from tests.support.jobs import KERAS3, REACTIVE, codes, export, keras, layers
+from tests.support.jobs import REACTIVE, codes, export, keras, layers
 
 
 def image(*shape):
@@ -33,8 +33,7 @@ def test_a_u_net_on_odd_images_sixteen_times_too_large(pool):
         result = oomguard.predict(model, x, verbose=0, report=report)
 
     np.testing.assert_allclose(result, expected, atol=1e-5)
-    # On TensorFlow 2.15 the first tiles are too large, and the second plan recovers.
-    assert report.exact and report.failed_allocations <= (0 if KERAS3 else 1)
+    assert report.exact and report.failed_allocations == 0
     assert (report.events[0].action, report.events[0].code) == ("tile", "planned-tile")
     assert report.plan.tile[0] == report.micro_batch_size == 1
 

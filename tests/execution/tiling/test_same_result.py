@@ -227,6 +227,76 @@ def test_any_chain_of_local_operations(steps, length):
         np.testing.assert_allclose(tiler([x], tile), traced(x), atol=2e-3)
 
 
+@settings(max_examples=8)
+@given(st.lists(STEPS, max_size=3), st.integers(2, 6), st.integers(500, 520))
+def test_any_chain_after_a_coarse_level(steps, stride, length):
+    coarse = sliding(2, stride, "SAME"), sliding(9, 1, "SAME"), spreading(stride, stride, 0)
+    shape, function = (1, length, 1, 1), chain(*coarse, *[sliding(2, 1, "SAME")] * 4, *steps)
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(shape))
+    x = tf.constant(np.random.default_rng(0).normal(size=shape), tf.float32)
+    tiler = Tiler(traced, [shape])
+
+    for tile in some_tiles(tiler)[:2]:
+        np.testing.assert_allclose(tiler([x], tile), traced(x), atol=2e-3)
+
+
+def two_levels(up, *last):
+    return chain(with_skip(chain(pool(), with_skip(chain(pool(), conv(3)), up)), up), *last)
+
+
+def supervised_at_two_levels():
+    encoder = chain(pool(pool_size=4), conv(5), layers.UpSampling2D(), conv(3))
+    decoder = chain(layers.UpSampling2D(), conv(3), conv(1))
+    return chain(encoder, lambda x: (x, decoder(x)))
+
+
+def guided():
+    coarse, fine = chain(pool(pool_size=4), conv(5), layers.UpSampling2D(4)), conv(3)
+    return lambda x, guide: fine(coarse(x) * guide)
+
+
+SCANS = (1, 101, 86, 3)
+CROPPED = {
+    "nearest": (lambda: two_levels(cropped(layers.UpSampling2D())), [SCANS]),
+    "resized": (lambda: two_levels(tf.image.resize), [SCANS]),
+    "normalised and dilated": (
+        lambda: two_levels(tf.image.resize, layers.LayerNormalization(), conv(2, dilation_rate=2)),
+        [SCANS],
+    ),
+    "an output at each level": (supervised_at_two_levels, [SCANS]),
+    "an input to the decoder": (guided, [(1, 80, 72, 3), (1, 80, 72, 1)]),
+    "3D": (
+        lambda: chain(
+            layers.MaxPooling3D(),
+            layers.Conv3D(2, 5, padding="same"),
+            layers.UpSampling3D(),
+            layers.Conv3D(4, 2, padding="same"),
+        ),
+        [(1, 25, 28, 23, 1)],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "jit_compile"), [*((case, False) for case in CROPPED), ("nearest", True)]
+)
+def test_a_decoder_runs_on_a_crop_of_each_tile(case, jit_compile):
+    build, shapes = CROPPED[case]
+    tiler, inputs, expected = tiler_for(build(), shapes, jit_compile=jit_compile)
+    tiles = list(tile_shapes(tiler.tileable.axes))
+
+    assert all(min(axis.crop) > 0 for axis in tiler.tileable.axes[1:-1])
+    for tile in (tiles[0], tiles[len(tiles) // 2]):
+        assert_same(tiler(inputs, tile), expected)
+
+
+def test_a_light_decoder_is_not_worth_a_crop():
+    encoder = chain(conv(3), conv(3), pool(pool_size=4), conv(5), layers.Conv2D(1, 1))
+    tiler = tiler_for(chain(encoder, layers.UpSampling2D(4), tf.sigmoid), [SCANS])[0]
+
+    assert not any(tiler.tileable.axes[1].crop)
+
+
 def counting():
     calls = tf.Variable(0.0)
     return lambda x: x * calls.assign_add(1)

@@ -60,7 +60,9 @@ class Tiler:
     @cached_property
     def memory(self) -> StepMemory:
         # Tiles run so often that some will meet a bad overlap of the CPU's threads.
-        return StepMemory(self.function, jit_compile=self._jit_compile, cautious=True)
+        return StepMemory(
+            self.function, jit_compile=self._jit_compile, cautious=True, fragments=True
+        )
 
     def argument_shapes(self, tile: Shape) -> list[Shape]:
         """Returns the shapes that `function` is called with."""
@@ -89,8 +91,12 @@ class Tiler:
                     continue
                 if tensor not in joined:
                     joined[tensor] = np.empty(self._whole(tensor), values.dtype)
-                correct = self._correct(tensor, tile, starts)
-                joined[tensor][self._box(tensor, tile, starts)][correct] = values[correct]
+                has, correct = self._box(tensor, tile, starts), self._correct(tensor, tile, starts)
+                within = (
+                    slice(part.start - whole.start, part.stop - whole.start)
+                    for part, whole in zip(correct, has, strict=True)
+                )
+                joined[tensor][correct] = values[tuple(within)]
             del results, values  # The next tile needs their memory.
 
         flat = (host_tensor([joined[tensor]]) for tensor in outputs)
@@ -111,15 +117,18 @@ class Tiler:
         box = [slice(0, length) for length in self._whole(tensor)]
         for course, length, start in zip(self._locality.courses, tile, starts, strict=True):
             if track := course.tracks.get(tensor):
-                beyond = int((course.axis.length - length - start) * track.rate)
-                box[track.axis] = slice(int(start * track.rate), track.length - beyond)
+                window = course.axis.window(length, start, course.crop_at(tensor.producer))
+                box[track.axis] = track.part(window.start, course.axis.length - window.stop)
         return tuple(box)
 
     def _correct(self, tensor: Tensor, tile: Shape, starts: Sequence[int]) -> _Box:
-        """Returns the part of the tile's `tensor` that is as the whole input's."""
-        box = [slice(None)] * len(self._whole(tensor))
+        """Returns the part of the whole input's `tensor` that a tile gets right."""
+        box = [slice(0, length) for length in self._whole(tensor)]
         for course, length, start in zip(self._locality.courses, tile, starts, strict=True):
             if track := course.tracks.get(tensor):
-                (before, after), is_last = track.wrong, start + length == course.axis.length
-                box[track.axis] = slice(before if start else 0, None if is_last else -after or None)
+                part = track.part(start, course.axis.length - start - length)
+                first, last = course.axis.outermost_starts(length)
+                begin = 0 if start == first else part.start + track.wrong[0]
+                end = track.length if start == last else part.stop - track.wrong[1]
+                box[track.axis] = slice(*np.clip([begin, end], 0, track.length))
         return tuple(box)

@@ -13,10 +13,10 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.ways import Call
-from oomguard._footprint.program import Node, Tensor
+from oomguard._execution.tiling.windows import Windows
+from oomguard._footprint.program import Node
 from oomguard._locality.analysis import Locality
 from oomguard._locality.rules import is_grouped, repetition, resizes_regularly
-from oomguard._locality.tracks import Track
 from oomguard._types import ConcreteFunction
 
 
@@ -49,33 +49,33 @@ class _Copier:
 
     def __init__(self, locality: Locality, tile: tf.Tensor, starts: tf.Tensor) -> None:
         self._courses, self._shapes = locality.courses, locality.shapes
-        whole = tf.constant([course.axis.length for course in self._courses], tf.int64)
-        self._cuts, self._starts = tf.unstack(whole - tf.shape(tile, tf.int64)), tf.unstack(starts)
+        self._windows = Windows(locality, tile, starts)
         self._repeated: dict[Node, tf.Tensor] = {}
 
     def copy(self, node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         if node in self._repeated:
             return [self._repeated.pop(node)]
+        shape = partial(self._windows.shape, node)
         if any(tensor in course.tracks for course in self._courses for tensor in node.inputs):
-            if repeated := repetition(Call(node, self._shapes)):
-                join, axis, times = repeated
-                self._repeated[join] = tf.repeat(
-                    tf.reshape(inputs[1], self._shape(node.inputs[1])), times, axis
-                )
-                return [None] * len(node.outputs)
             if node.op in SHAPE_READERS:
                 return [tf.constant(self._shapes.value(it), it.dtype) for it in node.outputs]
+            inputs = list(map(partial(self._windows.cropped, node), node.inputs, inputs))
+            if repeated := repetition(Call(node, self._shapes)):
+                join, axis, times = repeated
+                source = tf.reshape(inputs[1], shape(node.inputs[1]))
+                self._repeated[join] = tf.repeat(source, times, axis)
+                return [None] * len(node.outputs)
             if node.op == "EnsureShape":
                 return inputs
             if node.op == "Squeeze":  # It may be set to drop every axis of length 1.
-                return [tf.reshape(inputs[0], self._shape(node.outputs[0]))]
+                return [tf.reshape(inputs[0], shape(node.outputs[0]))]
             is_resize = node.op in ("ResizeBilinear", "ResizeNearestNeighbor")
             if is_resize and not resizes_regularly(Call(node, self._shapes)):
                 return [self._resample(node, inputs[0])]
 
         for course in self._courses:
             for edit in course.edits.get(node, ()):
-                length = self._shape(node.outputs[0])[course.tracks[node.outputs[0]].axis]
+                length = shape(node.outputs[0])[course.tracks[node.outputs[0]].axis]
                 operand, value = inputs[edit.slot], edit.offset + edit.scale * length
                 is_entry = np.arange(Call(node, self._shapes).shape(edit.slot)[0]) == edit.entry
                 inputs[edit.slot] = tf.where(is_entry, tf.cast(value, operand.dtype), operand)
@@ -84,24 +84,10 @@ class _Copier:
             return tf.function(partial(_copy, node), autograph=False, jit_compile=True)(inputs)
         return _copy(node, inputs)
 
-    def _shape(self, tensor: Tensor) -> list[tf.Tensor]:
-        shape = [tf.constant(length, tf.int64) for length in self._shapes.of(tensor) or ()]
-        for course, cut in zip(self._courses, self._cuts, strict=True):
-            if track := course.tracks.get(tensor):
-                # Several axes may have been merged into this one, so each scales it.
-                run = track.length - _at_rate(cut, track)
-                shape[track.axis] = shape[track.axis] * run // track.length
-        return shape
-
-    def _start(self, tensor: Tensor, axis: int) -> tf.Tensor:
-        for course, start in zip(self._courses, self._starts, strict=True):
-            if (track := course.tracks.get(tensor)) and track.axis == axis:
-                return _at_rate(start, track)
-        return tf.constant(0, tf.int64)
-
     def _resample(self, node: Node, images: tf.Tensor) -> tf.Tensor:
         """Resizes a tile at the positions where the whole input would be sampled."""
         source, (result,), call = node.inputs[0], node.outputs, Call(node, self._shapes)
+        shape, start = partial(self._windows.shape, node), partial(self._windows.start, node)
         images = tf.cast(images, result.dtype)
         for axis in (2, 1):
             # The operation itself shows those positions, by what it makes of a ramp.
@@ -112,10 +98,10 @@ class _Copier:
                 align_corners=node.attribute("align_corners"),
                 half_pixel_centers=node.attribute("half_pixel_centers"),
             )
-            wanted = [self._start(result, axis)], [self._shape(result)[axis]]
+            wanted = [start(result)[axis]], [shape(result)[axis]]
             positions = tf.slice(tf.reshape(resized, [-1]), *wanted)
-            below, last = tf.floor(positions), self._shape(source)[axis] - 1
-            indices = tf.cast(below, tf.int64) - self._start(source, axis)
+            below, last = tf.floor(positions), shape(source)[axis] - 1
+            indices = tf.cast(below, tf.int64) - start(source)[axis]
             nearest = tf.gather(images, tf.clip_by_value(indices, 0, last), axis=axis)
             if node.op == "ResizeBilinear":
                 beyond = tf.gather(images, tf.clip_by_value(indices + 1, 0, last), axis=axis)
@@ -130,7 +116,3 @@ def _copy(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     for original, result in zip(node.operation.outputs, copy.outputs, strict=True):
         copy_handle_data(original, result)
     return list(copy.outputs)
-
-
-def _at_rate(elements: tf.Tensor, track: Track) -> tf.Tensor:
-    return elements * track.rate.numerator // track.rate.denominator
