@@ -68,6 +68,25 @@ def fit_evaluate_predict():
         np.testing.assert_allclose(result, wanted, rtol=1e-3)
 
 
+def single_batches():
+    pool, strategy = two_cpus()
+    job, report, (x, y) = mirrored(strategy), oomguard.Report(), sequences(GLOBAL_BATCH)
+    reference, model = job.model(), job.model()
+    logs = [reference.train_on_batch(x, y) for _ in range(2)]
+    expected = reference.test_on_batch(x, y), reference.predict_on_batch(x)
+    with pool.leaving(TIGHT_MIB, for_data=2), pytest.raises(tf.errors.ResourceExhaustedError):
+        job.model().train_on_batch(x, y)
+    with pool.leaving(TIGHT_MIB, for_data=2):
+        found = [oomguard.train_on_batch(model, x, y, report=report) for _ in range(2)]
+        results = oomguard.test_on_batch(model, x, y), oomguard.predict_on_batch(model, x)
+
+    weights = [flat(it.trainable_weights) for it in (model, reference)]
+    assert distance(*weights, job.initial_weights()) < 1e-3
+    assert report.exact
+    for result, wanted in zip((found, *results), (logs, *expected), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-3)
+
+
 def mixed_precision_through_the_callback():
     def build():
         inputs = keras.Input((None, 4))
@@ -185,6 +204,7 @@ def what_cannot_be_split_is_left_whole():
     "check",
     [
         fit_evaluate_predict,
+        pytest.param(single_batches, marks=pytest.mark.sweep),
         pytest.param(mixed_precision_through_the_callback, marks=pytest.mark.sweep),
         pytest.param(weights_made_in_the_first_step, marks=pytest.mark.sweep),
         own_step_returns_a_plain_loss,
