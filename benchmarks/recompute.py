@@ -124,16 +124,14 @@ def compare(name, xla, rounds):
         )
         for share, offload in (TRANSFORMER_CAPS if name == "transformer" else CAPS)
     ]
-    running, refusals = [plain], []
-    for other in (*arms, *rivals(job, network, xla)):
-        try:
-            other.run(device, batch)
-            running.append(other)
-        except (oomguard.OutOfMemoryError, ValueError, TypeError) as error:
-            refusals.append((other.name, "", "", "", f"raises `{type(error).__name__}`"))
-    for _ in range(rounds):
-        for each in running:
-            each.run(device, batch)
+    running, refusals = [plain, *arms, *rivals(job, network, xla)], []
+    for _ in range(1 + rounds):  # The first round traces and plans, so its times are left out.
+        for each in list(running):
+            try:
+                each.run(device, batch)
+            except (oomguard.OutOfMemoryError, ValueError, TypeError) as error:
+                running.remove(each)
+                refusals.append((each.name, "", "", "", f"raises `{type(error).__name__}`"))
 
     title = (
         f"{name}: {activations / MIB:.0f} MiB of activations, {gradients / MIB:.0f} of gradients"
