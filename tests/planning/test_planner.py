@@ -228,3 +228,13 @@ def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():
     start = situation(costs, 10_000, StepTraits(batch_size=8, why_not_offload=None))
 
     assert not any(plan.offload for plan, _ in attempts(start))
+
+
+def test_a_failure_without_the_margin_does_not_rule_out_a_small_offload():
+    costs = Formula(slots=400, gradients=20, sample=1110, host_budget=10**6)
+    coupled = {"can_recompute": True, "why_split_is_inexact": lambda: "it has BatchNorm"}
+    start = situation(costs, 10_000, StepTraits(batch_size=8, why_not_offload=None, **coupled))
+    first, second, *_ = (plan for plan, _ in attempts(start))
+
+    assert first == start.whole and start.peak(first) > start.budget
+    assert second.micro_batch_size == 8 and second.offload.slot_bytes == 400

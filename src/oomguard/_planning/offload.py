@@ -92,6 +92,8 @@ def why_offload_was_no_help(now: Situation) -> str | None:
 
 def _is_too_little(freed: int, now: Situation) -> bool:
     """Whether `freed` bytes are too few to be worth a try. After an OOM, it takes more."""
+    if now.failed and all(now.peak(plan) > now.budget for plan in now.failed):
+        return freed <= 0  # Plans that lacked their margin cast no doubt on the estimates.
     has_failed = now.failed or now.step.failed_size or now.step.failed_pool
     return freed <= (now.budget * _WORTH_ANOTHER_TRY if has_failed else 0)
 
