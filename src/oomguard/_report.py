@@ -118,8 +118,8 @@ class Report:
 
 
 def _without_stages(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A schedule's stages are numbers that mean nothing outside the process."""
-    return {name: value for name, value in fields if name != "stages"}
+    """A schedule's stages and gaps are numbers that mean nothing outside the process."""
+    return {name: value for name, value in fields if name not in ("stages", "gaps")}
 
 
 def report_or_new(report: object) -> Report:

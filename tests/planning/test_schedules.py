@@ -1,6 +1,7 @@
 """The scheduler, on generated steps, checked by carrying its stages out on paper."""
 
 import random
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,3 +91,13 @@ def test_a_schedule_that_is_ready_is_used_again_unless_it_wastes_the_memory():
 
     assert Scheduler(None, [ready]).cheapest(51_000) is ready
     assert Scheduler(lambda: flow, [ready]).cheapest(100_000).slowdown < ready.slowdown
+
+
+@given(steps, st.integers(1, 10**6))
+def test_the_gaps_for_small_tensors_are_counted_and_take_little(flow, scale):
+    flow = replace(flow, sizes={tensor: size * scale for tensor, size in flow.sizes.items()})
+    schedule = Scheduler(lambda: flow).tightest()
+
+    assert schedule.gaps.total <= flow.bottleneck.size / 14
+    assert schedule.gaps.total + max(flow.sizes.values()) <= schedule.pool
+    assert schedule.gaps.count or scale < 1000  # Every generated step has small gradients.

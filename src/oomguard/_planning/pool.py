@@ -7,8 +7,8 @@ from oomguard._sizes import MIB
 WORTH_KEEPING = 128 * MIB
 """The allocator splits a free block only if at least half of it, or this much, would remain."""
 
-# Smaller tensors find a place in the gaps that others leave.
-_NEGLIGIBLE_SHARE = 1 / 512
+NEGLIGIBLE_SHARE = 1 / 512
+"""A tensor under this share of the largest allocation is assumed to find a gap between others."""
 
 
 class Pool:
@@ -22,7 +22,7 @@ class Pool:
     """
 
     def __init__(self, scale: int) -> None:
-        self._negligible = scale * _NEGLIGIBLE_SHARE
+        self._negligible = scale * NEGLIGIBLE_SHARE
         self._taken: dict[Hashable, tuple[int, int]] = {}
         self._gaps: dict[int, int] = {}
         self._top = self.reach = 0

@@ -10,7 +10,7 @@ from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._footprint.program import Node, Tensor
 from oomguard._footprint.step_graph import StepGraph
-from oomguard._planning.recompute.schedule import Schedule, Stage
+from oomguard._planning.recompute.schedule import Gaps, Schedule, Stage
 from oomguard._types import ConcreteFunction, Nest
 
 # What exists between two stages, on the device or on the host.
@@ -25,7 +25,7 @@ class StagedFunction:
 
     def __init__(self, function: ConcreteFunction, graph: StepGraph, schedule: Schedule) -> None:
         self._function, self._program = function, graph.program
-        self.exports = schedule.exports
+        self.exports, self._gaps = schedule.exports, schedule.gaps
         parameters = dict(zip(graph.program.inputs, function.graph.inputs, strict=True))
         self._stages = [_StageFunction(graph, stage, parameters) for stage in schedule.stages]
 
@@ -33,6 +33,7 @@ class StagedFunction:
         flat = [t for t in tf.nest.flatten(arguments, expand_composites=True) if t is not None]
         given = [*flat, *self._function.captured_inputs]
         held: _Held = dict(zip(self._program.inputs, given, strict=True))
+        spacers = _leave(self._gaps)
         try:
             # A regularizer's gradient would fold into a constant as large as its weight.
             with without_constant_folding() if self.exports else nullcontext():
@@ -40,7 +41,9 @@ class StagedFunction:
                     stage.run(held)
             results = iter([held[tensor] for tensor in self._program.outputs])
         finally:
-            held.clear()  # A traceback would keep the tensors alive during the next attempt.
+            # A traceback would keep the tensors alive during the next attempt.
+            held.clear()
+            spacers.clear()
         structure = self._function.structured_outputs
         leaves = tf.nest.flatten(structure, expand_composites=True)
         flat = [None if leaf is None else next(results) for leaf in leaves]
@@ -84,6 +87,12 @@ class _StageFunction:
             del held[tensor]
         for tensor in self._offloaded:
             held[tensor] = to_host_memory(held[tensor])
+
+
+def _leave(gaps: Gaps) -> list[tf.Tensor]:
+    """Allocates each gap with a spacer behind it, and returns the spacers alone."""
+    sizes = [gaps.size, gaps.spacer] * gaps.count
+    return [tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32) for size in sizes][1::2]
 
 
 def _original(tensor: Tensor, parameters: dict[Tensor, tf.Tensor]) -> tf.Tensor:

@@ -4,13 +4,34 @@ A schedule frees and allocates tensors of many sizes, around others that stay. T
 free memory, by anything from a twentieth to two fifths of the peak, so it is worth simulating.
 """
 
+import math
 from collections.abc import Sequence
 
-from oomguard._planning.pool import Pool
+from oomguard._planning.pool import NEGLIGIBLE_SHARE, Pool
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
-from oomguard._planning.recompute.schedule import Stage
+from oomguard._planning.recompute.schedule import Gaps, Stage
 
 _SCRATCH = "scratch"
+_SMALLEST_BLOCK = 256
+# Together, this many take a fourteenth of the largest working set.
+_MOST_GAPS = 32
+
+
+def gaps_needed(flow: Dataflow, stages: Sequence[Stage]) -> Gaps:
+    """Returns gaps for the tensors that `pool_needed` leaves out, with as much again to spare."""
+    size = int(flow.bottleneck.size * NEGLIGIBLE_SHARE)
+    if Gaps(size).spacer < _SMALLEST_BLOCK:
+        return Gaps()
+
+    def small_bytes(*tensors: int) -> int:
+        return sum(max(flow.sizes[it], _SMALLEST_BLOCK) for it in tensors if flow.sizes[it] <= size)
+
+    held = most = 0
+    for stage in stages:
+        held += small_bytes(*stage.fetched, *stage.outputs)
+        most = max(most, held)
+        held -= small_bytes(*stage.dropped, *stage.offloaded)
+    return Gaps(size, min(math.ceil(2 * most / size), _MOST_GAPS))
 
 
 def pool_needed(flow: Dataflow, stages: Sequence[Stage]) -> int:

@@ -28,6 +28,28 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Gaps:
+    """Free blocks of `size` bytes, kept apart by spacers, in which a step's small tensors gather.
+
+    Small gradients, each stage's constants and BatchNorm's new statistics outlive the activations
+    around them, and would cut the freed memory into blocks too short for a large tensor. The
+    allocator takes the smallest block that fits, so it puts them in these gaps instead.
+    """
+
+    size: int = 0
+    count: int = 0
+
+    @property
+    def spacer(self) -> int:
+        """Large enough not to slip into a hole elsewhere, which would let two gaps merge."""
+        return self.size // 8
+
+    @property
+    def total(self) -> int:
+        return self.count * (self.size + self.spacer)
+
+
+@dataclass(frozen=True)
 class Schedule:
     """The stages of one traced step. They are correct for any batch, and sized for one.
 
@@ -37,6 +59,7 @@ class Schedule:
         host_bytes: The most bytes of checkpoints in host memory.
         slowdown: The expected time, as a multiple of the plain step's.
         exports: Whether it returns gradients on the host.
+        gaps: What is set aside for small tensors before the first stage. `pool` includes it.
     """
 
     peak: int
@@ -45,6 +68,7 @@ class Schedule:
     slowdown: float
     stages: tuple[Stage, ...] = field(default=(), repr=False, hash=False)
     exports: bool = False
+    gaps: Gaps = field(default=Gaps(), repr=False)
 
     @property
     def evicts(self) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._planning.recompute.eviction import Turn
-from oomguard._planning.recompute.placement import pool_needed
+from oomguard._planning.recompute.placement import gaps_needed, pool_needed
 from oomguard._planning.recompute.schedule import Schedule, Stage
 
 # XLA takes one block for a stage's temporaries, and a small block is easier to place.
@@ -54,8 +54,9 @@ def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Sched
         on_host += flow.bytes_of(checkpoints) - flow.bytes_of(stage.fetched)
         peak, host_peak = max(peak, draft.peak), max(host_peak, on_host)
     cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in turns)
-    pool = max(peak, pool_needed(flow, stages))
-    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages), bool(flow.exported))
+    gaps, exports = gaps_needed(flow, stages), bool(flow.exported)
+    pool = max(peak, pool_needed(flow, stages) + gaps.total)
+    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages), exports, gaps)
 
 
 def _stage_length(
