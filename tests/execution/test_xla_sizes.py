@@ -112,13 +112,21 @@ def test_asking_xla_leaves_seeded_random_numbers_as_they_were():
 
 
 def test_the_peak_of_a_first_run_stands_only_until_a_second(pool):
+    before = pool.in_use()
     monitor = Monitor(report := oomguard.Report())
-    before = monitor.read("CPU:0").in_use
+    monitor.read("CPU:0")
 
     def run(mib, is_first):
-        take(mib * MIB)
+        # The allocator may give a free chunk of up to twice the request, and counts all of it.
+        tensor = take(mib * MIB)
+        taken = pool.in_use() - before
+        del tensor
         monitor.note_xla_run("CPU:0", "train", 100, is_first=is_first)
         monitor.read("CPU:0")
-        return (report.peak - before) // MIB
+        return taken, report.peak - before
 
-    assert [run(64, is_first=True), run(16, is_first=False)] == [64, 16]
+    first, first_peak = run(64, is_first=True)
+    second, second_peak = run(16, is_first=False)
+
+    assert first > second
+    assert [first_peak, second_peak] == pytest.approx([first, second], abs=MIB)
