@@ -19,10 +19,10 @@ def test_available_follows_live_tensors_on_every_logical_cpu(pool):
 
 
 def test_a_reset_lowers_the_peak_but_the_mark_remembers_it(pool):
-    pool.in_use()
-    start = memory.mark()["CPU:0"]
-    pool.take(50 * MIB)
-    memory.reset_peak()
+    with pool.in_one_block():
+        start = memory.mark()["CPU:0"]
+        pool.take(50 * MIB)
+        memory.reset_peak()
 
-    assert memory.measure().peak - start < MIB
-    assert memory.highest_since_mark()["CPU:0"] - start == pytest.approx(50 * MIB, abs=MIB)
+        assert memory.measure().peak - start < MIB
+        assert memory.highest_since_mark()["CPU:0"] - start == pytest.approx(50 * MIB, abs=MIB)

@@ -40,7 +40,7 @@ JOB = Job(build, two_batches)
 
 @pytest.fixture(scope="module")
 def reference_and_mib(pool):
-    return plain_run_and_peak(JOB)
+    return plain_run_and_peak(pool, JOB)
 
 
 @pytest.fixture
@@ -112,21 +112,15 @@ def test_asking_xla_leaves_seeded_random_numbers_as_they_were():
 
 
 def test_the_peak_of_a_first_run_stands_only_until_a_second(pool):
-    before = pool.in_use()
     monitor = Monitor(report := oomguard.Report())
-    monitor.read("CPU:0")
 
     def run(mib, is_first):
-        # The allocator may give a free chunk of up to twice the request, and counts all of it.
-        tensor = take(mib * MIB)
-        taken = pool.in_use() - before
-        del tensor
+        take(mib * MIB)
         monitor.note_xla_run("CPU:0", "train", 100, is_first=is_first)
         monitor.read("CPU:0")
-        return taken, report.peak - before
+        return (report.peak - before) // MIB
 
-    first, first_peak = run(64, is_first=True)
-    second, second_peak = run(16, is_first=False)
+    with pool.in_one_block():
+        before = monitor.read("CPU:0").in_use
 
-    assert first > second
-    assert [first_peak, second_peak] == pytest.approx([first, second], abs=MIB)
+        assert [run(64, is_first=True), run(16, is_first=False)] == [64, 16]

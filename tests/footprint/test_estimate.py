@@ -79,10 +79,11 @@ def test_inference_is_sized_as_predict_runs(pool):
     model.compile("adam", "mse", jit_compile=False)
     found, x = oomguard.estimate(model, batch_size=512, inference=True), np.ones((512, 64))
     model.predict_on_batch(x)
-    before = pool.in_use()
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    model.predict_on_batch(x)
-    measured = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    with pool.in_one_block():
+        before = pool.in_use()
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        model.predict_on_batch(x)
+        measured = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
 
     assert (found.gradients, found.optimizer_slots, found.unsized) == (0, 0, [])
     assert found.peak - found.parameters == pytest.approx(measured, 0.2)

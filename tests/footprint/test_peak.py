@@ -113,7 +113,7 @@ def test_a_loop_under_xla_keeps_a_weight_from_each_turn_and_nothing_for_its_shap
 
     traced = function.get_concrete_function(tf.TensorSpec([None, None, 256]))
     shape = (50, samples, 256)
-    with pool.leaving(200):  # In one block, so that no gap pads the measurement.
+    with pool.in_one_block():
         before = pool.in_use()
         tf.config.experimental.reset_memory_stats("CPU:0")
         traced(tf.zeros(shape))

@@ -48,3 +48,7 @@ class Pool:
             yield
         finally:
             ballast.clear()
+
+    def in_one_block(self):
+        """For measuring a peak: a tensor gets, and counts as, any hole of under twice its size."""
+        return self.leaving(200)

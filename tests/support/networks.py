@@ -107,7 +107,7 @@ def _is_statistic(variable):
     return "moving_" in variable.name
 
 
-def plain_run_and_peak(job):
+def plain_run_and_peak(pool, job):
     """Returns the uncapped run, and the MiB that its steps take beyond what is held before."""
     held = []
 
@@ -116,7 +116,8 @@ def plain_run_and_peak(job):
         held.append(tf.config.experimental.get_memory_info("CPU:0")["current"])
         tf.config.experimental.reset_memory_stats("CPU:0")
 
-    run = job.plain(callbacks=[on_batch(0, start_measuring)])
+    with pool.in_one_block():
+        run = job.plain(callbacks=[on_batch(0, start_measuring)])
     return run, (tf.config.experimental.get_memory_info("CPU:0")["peak"] - held[0]) / MIB
 
 

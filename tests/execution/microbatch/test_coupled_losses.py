@@ -75,7 +75,7 @@ def cases():
 @pytest.mark.parametrize(("loss", "xla"), list(cases()))
 def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
     job = job_for(loss, xla)
-    reference, peak = plain_run_and_peak(job)
+    reference, peak = plain_run_and_peak(pool, job)
     quarter = peak / 4
     if xla:  # Apart, since plain XLA may abort the process after a failed allocation.
         control = isolation.python("-c", PLAIN_XLA, loss.__name__, quarter, env=memory.CAPPED_CPU)

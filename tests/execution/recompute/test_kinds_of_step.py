@@ -176,7 +176,7 @@ TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 @pytest.mark.parametrize("name", JOBS)
 def test_the_result_is_that_of_plain_keras(pool, name):
     job = JOBS[name]
-    reference, peak = plain_run_and_peak(job)
+    reference, peak = plain_run_and_peak(pool, job)
     if "xla" not in name:  # After a failed allocation, plain XLA may abort the process.
         with pool.leaving(peak * 0.6, for_data=1):
             job.assert_plain_fails()
@@ -239,7 +239,7 @@ def mirrored():
             return network(deep)
 
     job = Job(build, partial(series, 2 * BATCH))
-    reference, peak = plain_run_and_peak(job)
+    reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak * 0.6, for_data=1):
         job.assert_plain_fails()
     with pool.leaving(peak * 0.6, for_data=1):

@@ -47,7 +47,7 @@ SMALL = Job(partial(network, networks.shallow), series)
 )
 def test_the_batch_runs_whole(pool, name):
     job = ARCHITECTURES[name]
-    reference, peak = plain_run_and_peak(job)
+    reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak * 0.7, for_data=1):
         job.assert_plain_fails()
     with pool.leaving(peak * 0.7, for_data=1):
@@ -61,7 +61,7 @@ def test_the_batch_runs_whole(pool, name):
 
 @pytest.mark.any_version
 def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimated(pool):
-    reference, peak = plain_run_and_peak(TOWER)
+    reference, peak = plain_run_and_peak(pool, TOWER)
     data = TOWER.data()
     footprint = oomguard.estimate(TOWER.model(), data["x"], data["y"], data["batch_size"])
     mib = footprint.exact_peak / 0.85 / 2**20
@@ -79,7 +79,7 @@ def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimate
 
 def test_a_failed_stage_is_undone_and_the_next_plan_is_tighter(pool):
     job = ARCHITECTURES["residual"]
-    reference, peak = plain_run_and_peak(job)
+    reference, peak = plain_run_and_peak(pool, job)
     ballast = pool.ballast(leaving=peak * 0.9, for_data=1)
 
     def squeeze():
