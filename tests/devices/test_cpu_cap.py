@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 import oomguard
@@ -43,6 +44,20 @@ def test_the_cap_gives_an_error_and_behaves_like_one_block():
     assert seen["same"] == seen["second"]
     assert seen["late"].cpu_limit == 200 * MIB
     assert seen["late"].notes[0].startswith("Too late to cap the CPU at 1 GiB")
+
+
+def compute_under_a_large_cap():
+    oomguard.configure(memory_limit="9GiB")
+    import tensorflow as tf
+
+    return float(tf.reduce_sum(tf.ones([4]))), psutil.Process().memory_info().rss
+
+
+@pytest.mark.skipif(psutil.virtual_memory().total < 10 * 2**30, reason="needs 10 GiB of memory")
+def test_a_cap_of_more_floats_than_int32_counts_works_and_touches_no_memory():
+    total, resident = isolated(compute_under_a_large_cap, env=NO_GPU)
+
+    assert total == 4 and resident < 2048 * MIB
 
 
 def cap_with_onednn_on():

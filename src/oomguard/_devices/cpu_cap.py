@@ -3,6 +3,7 @@
 import os
 import sys
 
+from oomguard._devices.allocation import take
 from oomguard._devices.host import host_memory
 from oomguard._sizes import MIB, Size, format_size, parse_size
 
@@ -72,7 +73,7 @@ def _claim_as_one_region() -> None:
     rest = (cpu_cap() or 0) - _FIRST_REGION
     with tf.init_scope(), tf.device("CPU:0"):
         if rest > _FIRST_REGION and tf.executing_eagerly():
-            tf.raw_ops.Empty(shape=[rest // 4], dtype=tf.float32)
+            take(rest)
             tf.config.experimental.reset_memory_stats("CPU:0")
 
 
