@@ -174,6 +174,8 @@ def test_slots_that_do_not_fit_are_restored_on_the_host(pool, tmp_path):
     x = np.ones((8, 512), "float32")
     case = job(lambda: model(*map(layers.Dense, [512] * 8), shape=(512,)), x=x, y=x[:, :4])
     with pool.leaving(18):  # The weights take 8 MiB, and Adam's slots 16.
+        case.assert_plain_fails()
+        gc.collect()
         die(case, tmp_path)
         gc.collect()
         with a_process(tmp_path):
