@@ -93,7 +93,7 @@ class Report:
     def to_json(self) -> str:
         """Returns the attributes and properties as a JSON object."""
         properties = {"exact": self.exact, "micro_batch_size": self.micro_batch_size}
-        return json.dumps(asdict(self, dict_factory=_without_stages) | properties, indent=2)
+        return json.dumps(asdict(self, dict_factory=_without_internals) | properties, indent=2)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws memory against the budget over time, with each decision marked.
@@ -117,7 +117,7 @@ class Report:
         return "\n  ".join([f"oomguard report: {', '.join(facts)}", *map(str, self.events)])
 
 
-def _without_stages(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_internals(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """A schedule's stages and gaps are numbers that mean nothing outside the process."""
     return {name: value for name, value in fields if name not in ("stages", "gaps")}
 

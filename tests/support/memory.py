@@ -3,7 +3,8 @@
 import gc
 from contextlib import contextmanager
 
-from oomguard._doctor.ballast import fill, take
+from oomguard._devices.allocation import take
+from oomguard._doctor.ballast import fill
 
 MIB = 2**20
 POOL_MIB = 768

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import context
 from oomguard._devices import choice, settings
+from oomguard._devices.allocation import take
 from oomguard._devices.cpu_cap import cpu_cap
 from oomguard._devices.host import host_memory
 from oomguard._devices.nvml import Gpu, read_gpus, read_usage
@@ -95,7 +96,7 @@ def take_as_one_region(device: str, size: int) -> bool:
     in_use = measure(name).in_use or 0
     try:
         with tf.device(name):
-            tf.raw_ops.Empty(shape=[size // 1024, 256], dtype=tf.float32)
+            take(size - size % 1024)
     except tf.errors.ResourceExhaustedError:
         return False
     forget_peak(name)

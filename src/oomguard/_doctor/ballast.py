@@ -4,16 +4,10 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
+from oomguard._devices.allocation import take
 from oomguard._sizes import MIB
 
 _CRUMBS = MIB // 2
-
-
-def take(size: int) -> Any:
-    """Allocates `size` bytes without touching them."""
-    import tensorflow as tf
-
-    return tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32)
 
 
 def fill(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from oomguard._footprint.program import Node, Program, Tensor
-from oomguard._planning.pool import WORTH_KEEPING, Pool
+from oomguard._planning.pool import SMALLEST_BLOCK, WORTH_KEEPING, Pool
 from oomguard._sizes import MIB
 
 # A request that would leave too little of a block gets all of it. That pads it, on average, by:
@@ -14,8 +14,8 @@ _PADDING, _MOST_PADDING = 0.06, 8 * MIB
 _WORKSPACE_PADDING = 0.25
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2
-# The allocator's smallest unit, and how many of them a pool is taken to have free between tensors.
-_CHUNK, _SPARE_CHUNKS = 256, 16
+# How many of the allocator's smallest blocks a pool is taken to have free between tensors.
+_SPARE_CHUNKS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -102,5 +102,5 @@ def pool_for_xla(peak: int, copies: Sequence[int], *, cautious: bool = False) ->
     that was free. A few scalars, such as metrics, find holes. BatchNorm's statistics do not.
     A `cautious` figure counts on no holes.
     """
-    chunks = sum(-(-size // _CHUNK) for size in copies)
+    chunks = sum(-(-size // SMALLEST_BLOCK) for size in copies)
     return peak + min(peak, WORTH_KEEPING) if cautious or chunks > _SPARE_CHUNKS else peak

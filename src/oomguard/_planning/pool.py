@@ -4,6 +4,9 @@ from collections.abc import Hashable, Iterable
 
 from oomguard._sizes import MIB
 
+SMALLEST_BLOCK = 256
+"""The allocator rounds each request up to a multiple of this."""
+
 WORTH_KEEPING = 128 * MIB
 """The allocator splits a free block only if at least half of it, or this much, would remain."""
 

@@ -7,12 +7,11 @@ free memory, by anything from a twentieth to two fifths of the peak, so it is wo
 import math
 from collections.abc import Sequence
 
-from oomguard._planning.pool import NEGLIGIBLE_SHARE, Pool
+from oomguard._planning.pool import NEGLIGIBLE_SHARE, SMALLEST_BLOCK, Pool
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._planning.recompute.schedule import Gaps, Stage
 
 _SCRATCH = "scratch"
-_SMALLEST_BLOCK = 256
 # Together, this many take a fourteenth of the largest working set.
 _MOST_GAPS = 32
 
@@ -20,11 +19,11 @@ _MOST_GAPS = 32
 def gaps_needed(flow: Dataflow, stages: Sequence[Stage]) -> Gaps:
     """Returns gaps for the tensors that `pool_needed` leaves out, with as much again to spare."""
     size = int(flow.bottleneck.size * NEGLIGIBLE_SHARE)
-    if Gaps(size).spacer < _SMALLEST_BLOCK:
+    if Gaps(size).spacer < SMALLEST_BLOCK:
         return Gaps()
 
     def small_bytes(*tensors: int) -> int:
-        return sum(max(flow.sizes[it], _SMALLEST_BLOCK) for it in tensors if flow.sizes[it] <= size)
+        return sum(max(flow.sizes[it], SMALLEST_BLOCK) for it in tensors if flow.sizes[it] <= size)
 
     held = most = 0
     for stage in stages:
