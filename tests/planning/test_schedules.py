@@ -101,3 +101,26 @@ def test_the_gaps_for_small_tensors_are_counted_and_take_little(flow, scale):
     assert schedule.gaps.total <= flow.bottleneck.size / 14
     assert schedule.gaps.total + max(flow.sizes.values()) <= schedule.pool
     assert schedule.gaps.count or scale < 1000  # Every generated step has small gradients.
+
+
+def test_a_source_is_kept_a_little_longer_if_that_saves_repeating_a_convolution():
+    """As in BatchNorm, whose gradient reads a layer's result, and next the centred result."""
+    operations = []
+
+    def add(*inputs, cost=1):
+        operations.append(Operation(len(operations), inputs, (len(operations),), cost))
+        return len(operations) - 1
+
+    signal, saved = add(), []
+    for _ in range(20):
+        convolved = add(signal, cost=100)
+        saved.append((convolved, centred := add(convolved)))
+        signal = add(centred)
+    for convolved, centred in reversed(saved):
+        signal = add(add(signal, convolved), centred)
+    flow = Dataflow(operations, dict.fromkeys(range(len(operations)), 1000), {signal})
+
+    ran, _, _ = carry_out(flow, Scheduler(lambda: flow).cheapest(30_000))
+
+    assert len(ran) > len(operations)
+    assert sum(op.cost == 100 for op in ran) == 20

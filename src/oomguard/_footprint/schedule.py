@@ -17,7 +17,8 @@ TYPICAL_BATCH = 128
 _RACES = 6
 # Time is counted in passes over one element. Only rough ratios matter.
 _PRODUCTS_PER_PASS = 16
-_CONVOLUTION_OVERHEAD = 6
+# Against a matrix product. A gradient unfolds its images, and a depthwise filter reuses little.
+_GRADIENT_OVERHEAD, _DEPTHWISE_OVERHEAD = 2, 6
 _PASSES_PER_RANDOM_NUMBER = 6
 _WORTH_A_THREAD = 4000
 
@@ -109,12 +110,12 @@ def duration(node: Node, sized: Sized) -> float:
         facts = [*inputs, sized.facts[node.outputs[0]]]
         filters = (facts[kernel].shape or (1,))[-1] or 1
         products = facts[result].elements * facts[kernel].elements / filters
-        products *= _CONVOLUTION_OVERHEAD
+        products *= _GRADIENT_OVERHEAD if "Backprop" in node.op else 1
     elif node.op in kernels.DEPTHWISE_CONVOLUTIONS:
         kernel, result = kernels.DEPTHWISE_CONVOLUTIONS[node.op]
         facts = [*inputs, sized.facts[node.outputs[0]]]
         window = math.prod(size or 1 for size in (facts[kernel].shape or ())[:2])
-        products = facts[result].elements * window * _CONVOLUTION_OVERHEAD
+        products = facts[result].elements * window * _DEPTHWISE_OVERHEAD
     elif "Random" in node.op:
         return sum(sizes) * _PASSES_PER_RANDOM_NUMBER
     return sum(sizes) / 2 + products / _PRODUCTS_PER_PASS

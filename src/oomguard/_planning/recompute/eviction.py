@@ -7,6 +7,7 @@ each tensor's next use is known and need not be guessed.
 """
 
 import heapq
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ _LONGEST_RECIPE = 48
 _STALE = 1.1
 # The price of an eviction doubles once its chain takes this share of the target.
 _CROWDED_SHARE = 1 / 4
+# A source is kept past its last use if that takes back at most this share of an eviction's relief.
+_WORTH_HOLDING = 1 / 2
 _MOST_TURNS_EACH = 8
 
 
@@ -74,6 +77,7 @@ class _Player:
         self._queue: list[tuple[float, int]] = []
         self._chains: dict[int, _Chain] = {}
         self._rebuilt_from: dict[int, list[int]] = {tensor: [] for tensor in flow.sizes}
+        self._held_until: defaultdict[int, list[int]] = defaultdict(list)
         self._push(flow.order)
 
     def play(self, most_cost: float) -> list[Turn] | None:
@@ -114,11 +118,12 @@ class _Player:
         fetched = tuple(tensor for tensor in op.inputs if tensor in self._on_host)
         self._make_room(flow.bytes_of(fetched) + flow.bytes_of(op.outputs) + op.scratch, op)
         self._pending.pop()
-        for tensor in op.inputs:
+        held = self._held_until.pop(len(self._pending), [])
+        for tensor in (*op.inputs, *held):
             self._uses[tensor].pop()
         for tensor in (*fetched, *op.outputs):
             self._arrive(tensor)
-        for tensor in (*op.inputs, *op.outputs):
+        for tensor in (*op.inputs, *op.outputs, *held):
             if not self._uses[tensor]:
                 self._leave(tensor)
             elif offer := self._offer(tensor):
@@ -164,8 +169,12 @@ class _Player:
             joined.size += chain.size
             chain.merged_into = joined
         self._chains[tensor] = joined
+        due = self._uses[tensor][-1]
         for source in offer.sources:
             self._rebuilt_from[source].append(tensor)
+            if self._uses[source][0] > due:
+                self._uses[source].insert(0, due)
+                self._held_until[due].append(source)
 
     def _offer(self, tensor: int) -> _Offer | None:
         """Returns the cheapest way to evict `tensor`, priced in time per byte and turn freed."""
@@ -176,7 +185,7 @@ class _Player:
             return None
         size, offers = flow.sizes[tensor], []
         relief = size * (len(self._pending) - self._uses[tensor][-1])
-        if recipe := flow.may_repeat and self._recipe(tensor):
+        if recipe := flow.may_repeat and self._recipe(tensor, relief):
             cost, sources = recipe
             # Without this, one long chain would come back whole, and have to be evicted again.
             burst = sum(chain.size for chain in self._chains_around(tensor, sources))
@@ -186,8 +195,12 @@ class _Player:
             offers.append(_Offer(size * flow.copy_cost / relief, None))
         return min(offers, key=lambda offer: offer.price, default=None)
 
-    def _recipe(self, tensor: int) -> tuple[float, list[int]] | None:
-        """The cost of rebuilding `tensor` for its next use, from tensors that outlast that use."""
+    def _recipe(self, tensor: int, relief: int) -> tuple[float, list[int]] | None:
+        """The cost of rebuilding `tensor` for its next use, from tensors that last until then.
+
+        Those that nearly do are kept a little longer. BatchNorm's gradient reads its input, and
+        just after that the centred input, which would otherwise take the convolution again.
+        """
         flow, due = self._flow, self._uses[tensor][-1]
         first = flow.producers[tensor]
         operations, sources, wanted = {first}, [], [first]
@@ -201,7 +214,7 @@ class _Player:
                 uses, producer = self._uses[source], flow.producers[source]
                 if source in flow.small or producer in operations:
                     continue
-                if uses and uses[0] <= due:
+                if uses and (uses[0] - due) * flow.sizes[source] <= relief * _WORTH_HOLDING:
                     sources.append(source)
                 else:
                     operations.add(producer)
