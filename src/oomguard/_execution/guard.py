@@ -2,6 +2,7 @@
 
 import gc
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ from oomguard._execution.history import History
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
+from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.offload.slots import Moves, is_on_host
 from oomguard._execution.regions import largest_tried, reserve
 from oomguard._execution.rollback import size_of
@@ -98,6 +100,7 @@ class GuardedStep:
         self.batch_axes: Callable[[], Sequence[int]] = list
         self._largest_batch = 0
         self._moves_seen = Moves.count
+        weakref.finalize(self, HOST_BUFFERS.release)  # A custom loop has no other end.
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
         """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
@@ -199,6 +202,7 @@ class GuardedStep:
         return self._executors[-1].traces.deferred.function.graph if is_traced else tf.Graph()
 
     def release(self) -> None:
+        HOST_BUFFERS.release()
         for executor in self._executors:
             executor.release()
 

@@ -16,7 +16,7 @@ from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._sizes import KIB
 
 # A round trip to the host, for each byte, in the passes over an element that durations count.
-_COPY_COST_ON_CPU, _COPY_COST_ON_GPU = 5.0, 16.0
+_COPY_COST_ON_CPU, _COPY_COST_ON_GPU = 1.0, 16.0
 _LARGEST_COPIED_CONSTANT = 64 * KIB
 _TF1_CONTROL_FLOW = frozenset(["Enter", "Merge", "Switch"])
 

@@ -2,6 +2,8 @@
 
 import math
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,21 +14,28 @@ from oomguard._types import Array, Shape
 # What TensorFlow's kernels expect of a buffer.
 _ALIGNMENT = 64
 
+Allocate = Callable[[int], Array]
+"""Returns an array of so many bytes."""
+
+_new_bytes: Allocate = partial(np.empty, dtype=np.uint8)
 _BUFFERS_BY_ADDRESS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
-def host_tensor(parts: list[Array], dtype: Any = None) -> tf.Tensor:
+def host_tensor(
+    parts: list[Array], dtype: Any = None, allocate: Allocate = _new_bytes
+) -> tf.Tensor:
     """Joins `parts` into a tensor whose memory is NumPy's."""
     first = parts[0]
     if first.dtype.name == "bfloat16":  # NumPy cannot export this type.
         with tf.device("CPU"):
-            return tf.bitcast(host_tensor([part.view(np.int16) for part in parts]), tf.bfloat16)
+            bits = [part.view(np.int16) for part in parts]
+            return tf.bitcast(host_tensor(bits, allocate=allocate), tf.bfloat16)
     if not (first.ndim and first.size and first.dtype.kind in "iuf"):
         with tf.device("CPU"):
             return tf.constant(np.concatenate(parts) if first.ndim else first)
     dtype = np.dtype(dtype or first.dtype.name)
     shape = (sum(map(len, parts)), *first.shape[1:])
-    return _shared(np.concatenate(parts, out=_aligned(shape, dtype)))
+    return _shared(np.concatenate(parts, out=_aligned(shape, dtype, allocate)))
 
 
 def blank_tensor(shape: Shape, dtype: tf.DType) -> tf.Tensor:
@@ -37,9 +46,9 @@ def blank_tensor(shape: Shape, dtype: tf.DType) -> tf.Tensor:
         return tf.bitcast(_shared(_aligned(shape, np.dtype(f"i{dtype.size}"))), dtype)
 
 
-def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def _aligned(shape: Shape, dtype: np.dtype[Any], allocate: Allocate = _new_bytes) -> Array:
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    memory = allocate(size + _ALIGNMENT)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
@@ -50,12 +59,12 @@ def _shared(array: Array) -> tf.Tensor:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def to_host_memory(tensor: tf.Tensor) -> tf.Tensor:
+def to_host_memory(tensor: tf.Tensor, allocate: Allocate = _new_bytes) -> tf.Tensor:
     """Returns `tensor`'s value on the host, so that the device's copy can go."""
     if "CPU" not in tensor.backing_device:
         with tf.device("CPU"):
             return tf.identity(tensor)
-    return tensor if is_outside_pool(tensor) else host_tensor([_view(tensor)])
+    return tensor if is_outside_pool(tensor) else host_tensor([_view(tensor)], allocate=allocate)
 
 
 def to_device(tensor: tf.Tensor) -> tf.Tensor:

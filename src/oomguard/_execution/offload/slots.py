@@ -20,6 +20,7 @@ from oomguard._compat.tensorflow.variables import (
 )
 from oomguard._devices.host import host_memory
 from oomguard._devices.memory import measure
+from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.rollback import size_of
 from oomguard._graph.update_stages import LARGE
 from oomguard._types import Function, Optimizer
@@ -44,6 +45,7 @@ def why_not_offload_from(device: str) -> str | None:
 
 def spare_host_memory() -> int:
     """Returns what a plan may take of the host's memory, within the limits of its cgroups."""
+    HOST_BUFFERS.release()  # They would count as taken.
     return int(host_memory().available * _SHARE_OF_HOST)
 
 

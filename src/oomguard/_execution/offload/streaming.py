@@ -12,7 +12,13 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.functions import call_flat, without_constant_folding
 from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
-from oomguard._compat.tensorflow.variables import restore_value, shared_value, temporary_variable
+from oomguard._compat.tensorflow.variables import (
+    TemporaryVariable,
+    restore_value,
+    shared_value,
+    temporary_variable,
+)
+from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.offload.slots import is_on_host
 from oomguard._execution.rollback import size_of
 from oomguard._graph.update_stages import (
@@ -80,24 +86,24 @@ class StreamedUpdate:
 
     def _run_stage(self, stage: Stage, values: list[_Value]) -> list[_Value]:
         fetched = list(map(self._fetch, values))
-        arguments = [it.handle if isinstance(it, tf.Variable) else it for it in fetched]
+        arguments = [it if isinstance(it, tf.Tensor) else it.handle for it in fetched]
         results = call_flat(self._functions[id(stage)], arguments) or []
         for value, copy in zip(values, fetched, strict=True):
-            if isinstance(value, tf.Variable) and copy is not value:
+            if isinstance(copy, TemporaryVariable):
                 restore_value(value, self._send(shared_value(copy)))
         return list(map(self._keep, results))
 
-    def _fetch(self, value: _Value) -> _Value:
-        if not is_on_host(value, self._device):
+    def _fetch(self, value: _Value) -> _Value | TemporaryVariable:
+        is_slot = isinstance(value, tf.Variable)
+        tensor = shared_value(value) if is_slot else value
+        if not is_on_host(tensor, self._device):
             return value
-        self.bytes_to_device += size_of([value])
-        if isinstance(value, tf.Variable):
-            return temporary_variable(shared_value(value))
-        return to_device(value)
+        self.bytes_to_device += size_of([tensor])
+        return temporary_variable(tensor) if is_slot else to_device(tensor)
 
     def _send(self, tensor: tf.Tensor) -> tf.Tensor:
         self.bytes_to_host += size_of([tensor])
-        return to_host_memory(tensor)
+        return to_host_memory(tensor, HOST_BUFFERS.lend)
 
     def _keep(self, result: tf.Tensor) -> tf.Tensor:
         """A large result waits for its later stage on the host."""

@@ -9,6 +9,7 @@ from oomguard._compat.tensorflow.functions import call_flat, without_constant_fo
 from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._devices.allocation import take
+from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._footprint.program import Node, Tensor
 from oomguard._footprint.step_graph import StepGraph
 from oomguard._planning.recompute.schedule import Gaps, Schedule, Stage
@@ -87,7 +88,7 @@ class _StageFunction:
         for tensor in self._dropped:
             del held[tensor]
         for tensor in self._offloaded:
-            held[tensor] = to_host_memory(held[tensor])
+            held[tensor] = to_host_memory(held[tensor], HOST_BUFFERS.lend)
 
 
 def _leave(gaps: Gaps) -> list[tf.Tensor]:
