@@ -25,7 +25,7 @@ from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
 
-IMAGE, BATCHES, ROUNDS = (32, 32, 3), (32, 256), 3
+IMAGE, BATCHES, ROUNDS, STEPS = (32, 32, 3), (32, 256), 9, 6
 
 
 def build(xla=False):
@@ -53,7 +53,7 @@ def step_time(fit, model, data):
 
 
 def speed(device, size, xla):
-    data, plain, guarded = batches(size, 5), build(xla), build(xla)
+    data, plain, guarded = batches(size, STEPS), build(xla), build(xla)
     peak = device.peak(lambda: build(xla), lambda model: plain_fit(model, data.take(1)))
     ratios = []
     for _ in range(ROUNDS):

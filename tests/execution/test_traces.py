@@ -2,10 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 
 import oomguard
+from oomguard._execution.microbatch.functions import PhaseFunctions
+from oomguard._patching import intercepted
 from tests.support.jobs import BATCH, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
 
 
@@ -40,6 +43,53 @@ def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
 
     assert sizes == [None, BATCH]
     job.assert_same(run, job.plain(epochs=12), tolerance=1e-4)
+
+
+def test_texts_of_any_length_share_the_first_trace():
+    shapes = []
+
+    def note(ids):
+        shapes.append(tuple(ids.shape))
+        return ids
+
+    def build():
+        layers, ids = keras.layers, keras.Input([None], dtype="int32")
+        pooled = layers.GlobalAveragePooling1D()(layers.Embedding(9, 4)(layers.Lambda(note)(ids)))
+        model = keras.Model(ids, layers.Dense(1)(pooled))
+        model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+        return model
+
+    ids = tf.constant(np.random.default_rng(0).integers(9, size=(4, 7)), tf.int32)
+    texts = tf.data.Dataset.range(5, 8).map(lambda length: (ids[:, :length], tf.ones([4, 1])))
+    job = Job(build, lambda: {"x": texts}, {"epochs": 1})
+    model = job.model()
+    shapes.clear()
+    run = Run(model, oomguard.fit(model, **job.arguments()))
+
+    assert shapes == [(None, None)]
+    job.assert_same(run, job.plain())
+
+
+def test_micro_batches_of_every_size_share_one_trace_of_their_pass(pool):
+    job, traced, sizes = Job(), [], set()
+
+    def trace(original, functions, index, *arguments):
+        traced.append(index)
+        return original(functions, index, *arguments)
+
+    def run(original, functions, index, arguments, seed, counts):
+        sizes.add(counts[0])
+        return original(functions, index, arguments, seed, counts)
+
+    with (
+        pool.leaving(TIGHT_MIB),
+        intercepted(PhaseFunctions, "compute_pass", trace),
+        intercepted(PhaseFunctions, "run_pass", run),
+    ):
+        guarded = job.guarded()
+
+    assert len(sizes) > len(traced) == 1
+    job.assert_same(guarded, job.plain())
 
 
 def test_a_later_run_can_be_made_eager():

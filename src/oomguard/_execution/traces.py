@@ -82,7 +82,7 @@ def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
         return traces
 
     wider = known[-1].signature.widened(general) if known else None
-    for signature in filter(None, (wider, general)):
+    for signature in filter(None, (wider, general.with_any_length(step.element_spec()), general)):
         try:
             return traced_for(signature)
         except Exception as error:

@@ -16,6 +16,8 @@ from oomguard._execution.trace import TracedStep
 from oomguard._footprint.program import Program, Tensor
 from oomguard._types import ConcreteFunction, Function, Shape
 
+_Pair = tuple[int, int]
+
 
 class PhaseFunctions:
     """Serves every shape of batch that has these `phases`.
@@ -47,6 +49,11 @@ class PhaseFunctions:
             for phase, taken in zip(phases, map(self._taken, range(len(phases))), strict=True)
         ]
         self.masks = [_masks(phase) for phase in phases]
+        # XLA needs constant shapes, and the body of a loop or a branch cannot be handed the sizes.
+        self._needs_fixed_sizes = [
+            self._uses_xla(index) or any(node.bodies for node in phase.nodes)
+            for index, phase in enumerate(phases)
+        ]
         kept = {*program.outputs, *(mask for masks in self.masks for mask in masks)}
         self._last_use = {
             need.tensor: index
@@ -103,12 +110,18 @@ class PhaseFunctions:
     def run_pass(
         self,
         index: int,
-        samples: tuple[int, int],
         arguments: list[tf.Tensor],
-        numbers: Sequence[tuple[int, int]],
+        seed: _Pair,
+        counts: Sequence[_Pair],
     ) -> dict[Need, tf.Tensor]:
-        """Returns the results that are not added to a sum. See `compute_pass` for the arguments."""
+        """Returns the results that are not added to a sum.
+
+        Args:
+            counts: How many samples the micro-batch has, and the batch; then the same for the rows
+                that each mask selects.
+        """
         phase = self.phases[index]
+        samples = counts[0] if self._needs_fixed_sizes[index] else None
         sums = self._host_sums[index] if self._sums_on_host(index) else self._sums[index]
 
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -124,7 +137,7 @@ class PhaseFunctions:
             return add(self._compiled(index, compute)(*arguments))
 
         with tf.device("CPU"):
-            arguments = [*arguments, tf.constant(np.array(numbers, np.int64))]
+            arguments = [*arguments, tf.constant(np.array([seed, *counts], np.int64))]
         if index in self.substitutes:
             results = add(self.substitutes[index](*arguments))
         else:
@@ -132,19 +145,18 @@ class PhaseFunctions:
         return dict(zip((it for it in phase.results if it not in sums), results, strict=True))
 
     def compute_pass(
-        self, index: int, samples: tuple[int, int], arguments: Sequence[tf.Tensor]
+        self, index: int, samples: _Pair | None, arguments: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
         """Traces a pass for one micro-batch, and returns all its results.
 
         Args:
-            samples: How many the micro-batch has, and the batch.
-            arguments: Those of the pass, and then a tensor of pairs: the seed, and for each mask,
-                how many rows it selects in the micro-batch and in the batch.
+            samples: How many the micro-batch has, and the batch. With None, the trace serves any.
+            arguments: Those of the pass, and then a tensor with `run_pass`'s seed and counts.
         """
         with tf.device("CPU"):
             seed, *counts = tf.unstack(arguments[-1])
-            masks, pairs = [None, *self.masks[index]], [samples, *map(tf.unstack, counts)]
-        rewriter = Rewriter(dict(zip(masks, pairs, strict=True)), seed)
+            pairs = [samples or tf.unstack(counts[0]), *map(tf.unstack, counts[1:])]
+        rewriter = Rewriter(dict(zip([None, *self.masks[index]], pairs, strict=True)), seed)
         return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
 
     def _copy(

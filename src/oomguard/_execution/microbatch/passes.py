@@ -168,9 +168,8 @@ class Passes:
         def run(start: int, stop: int) -> None:
             needs = functions.arguments[index]
             arguments = [values.part(need, phase, before, start, stop) for need in needs]
-            counts = [(before[it][stop] - before[it][start], before[it][-1]) for it in masks]
-            numbers = [(seed, start), *counts]
-            results = functions.run_pass(index, (stop - start, samples), arguments, numbers)
+            counts = [(before[it][stop] - before[it][start], before[it][-1]) for it in before]
+            results = functions.run_pass(index, arguments, (seed, start), counts)
             for need, part in results.items():
                 earlier = parts.setdefault(need, [])
                 if isinstance(need.layout, Rows):

@@ -1,5 +1,6 @@
 """A Keras model's three steps, guarded, in the form that its `train_function` and the like have."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -73,7 +74,8 @@ class GuardedFunction:
         is_validation: bool,
     ) -> None:
         self._model, self._mode = model, mode
-        step = _describe(model, mode, scaling, is_validation)
+        self._element_spec: Nest = None
+        step = _describe(model, mode, scaling, is_validation, lambda: self._element_spec)
         self._step: GuardedStep | DistributedStep
         self._is_first_call = True
         if strategy := real_strategy(model.distribute_strategy):
@@ -87,7 +89,7 @@ class GuardedFunction:
         self.reporter, self.release = self._step.reporter, self._step.release
 
     def __call__(self, source: Any) -> Nest:
-        outputs = []
+        outputs, self._element_spec = [], getattr(source, "element_spec", None)
         try:
             for batch in models.batches_of(self._model, self._mode, source):
                 outputs.append(self._run(batch))
@@ -118,7 +120,9 @@ class GuardedFunction:
         return self._join_logs(outputs, running)
 
 
-def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) -> Step:
+def _describe(
+    model: Model, mode: str, scaling: Scaling, is_validation: bool, element_spec: Callable[[], Nest]
+) -> Step:
     method = getattr(model, f"{mode}_step")
     function, wants_xla = unwrapped(method)
     overridden = [f"{mode}_step"] + (["compute_loss"] if mode != "predict" else [])
@@ -139,6 +143,7 @@ def _describe(model: Model, mode: str, scaling: Scaling, is_validation: bool) ->
         why_not_split=f"`{stateful[0]}` keeps a state for each row" if stateful else None,
         device=_device_of(model),
         has_peers=any(map(optimizers.reduces_across_processes, found)),
+        element_spec=element_spec,
         output_meters=lambda: models.output_meters(model),
         layer_names=lambda: [layer.name for layer in models.layers_of(model)],
         surroundings=lambda: models.any_input_size(model) if scaling.scale else nullcontext(),
