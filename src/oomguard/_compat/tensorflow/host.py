@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from oomguard._types import Array, Shape
 
-# What TensorFlow's kernels expect of a buffer.
-_ALIGNMENT = 64
+ALIGNMENT = 64
+"""What TensorFlow's kernels expect of a buffer's address."""
 
 Allocate = Callable[[int], Array]
 """Returns an array of so many bytes."""
@@ -48,8 +48,8 @@ def blank_tensor(shape: Shape, dtype: tf.DType) -> tf.Tensor:
 
 def _aligned(shape: Shape, dtype: np.dtype[Any], allocate: Allocate = _new_bytes) -> Array:
     size = math.prod(shape) * dtype.itemsize
-    memory = allocate(size + _ALIGNMENT)
-    start = -memory.ctypes.data % _ALIGNMENT
+    memory = allocate(size + ALIGNMENT)
+    start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -1,13 +1,15 @@
 """Cutting a tensor of the whole batch into micro-batches, and joining theirs, by its layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.host import host_tensor
+from oomguard._compat.tensorflow.host import ALIGNMENT, host_tensor
 from oomguard._coupling.layout import Layout, Rows, Total
+from oomguard._sizes import KIB
 from oomguard._types import Array
 
 COMBINE = {
@@ -18,18 +20,41 @@ COMBINE = {
     Total.ALL: tf.logical_and,
     Total.ANY: tf.logical_or,
 }
+_SPLIT_ON_ANY_DEVICE = tf.float16, tf.float32, tf.float64, tf.int32, tf.int64
+_NEGLIGIBLE_COPY = 16 * KIB
 
 
-def cut(tensor: tf.Tensor, rows: Rows, start: int, stop: int, count: int) -> tf.Tensor:
-    """Returns the part for the samples from `start` to `stop`, of `count`."""
-    each = tensor.shape[rows.axis] // rows.blocks // max(count, 1)
+def cut(tensor: tf.Tensor, rows: Rows, edges: Array) -> Iterator[tf.Tensor]:
+    """Yields each micro-batch's part. `edges` are where they start and end, in samples."""
+    each = tensor.shape[rows.axis] // rows.blocks // max(int(edges[-1]), 1)
+    edges = edges * each
+    if rows[:2] != (0, 1) or not _splits_for_free(tensor):
+        yield from (_part(tensor, rows, start, stop) for start, stop in pairwise(edges.tolist()))
+        return
+    # One call for all: between short micro-batches, a call for each takes a sixth of the time.
+    with tf.device(tensor.device):
+        parts = tf.split(tensor, np.diff(edges).tolist())[::-1]
+    while parts:  # A part that is kept would keep its copy on the GPU.
+        yield parts.pop()
+
+
+def _splits_for_free(tensor: tf.Tensor) -> bool:
+    """Whether its parts share its memory, as aligned rows do, or else take next to none."""
+    if tensor.dtype not in _SPLIT_ON_ANY_DEVICE:
+        return False
+    row = math.prod(tensor.shape[1:]) * tensor.dtype.size
+    return row % ALIGNMENT == 0 or row * tensor.shape[0] <= _NEGLIGIBLE_COPY
+
+
+def _part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
+    """Returns the rows from `start` to `stop` of each block."""
     # Cut where the tensor lies, so that only the micro-batch travels to the device.
     with tf.device(tensor.device):
-        firsts = [(block * count + start) * each for block in range(rows.blocks)]
-        if rows.blocks > 1:
-            positions = np.add.outer(firsts, np.arange((stop - start) * each)).ravel()
-            return tf.gather(tensor, positions, axis=rows.axis)
-        return tensor[(slice(None),) * rows.axis + (slice(start * each, stop * each),)]
+        if rows.blocks == 1:
+            return tensor[(slice(None),) * rows.axis + (slice(start, stop),)]
+        firsts = np.arange(rows.blocks) * (tensor.shape[rows.axis] // rows.blocks)
+        positions = np.add.outer(firsts, np.arange(start, stop)).ravel()
+        return tf.gather(tensor, positions, axis=rows.axis)
 
 
 def join(parts: Sequence["tf.Tensor | Array"], layout: Layout) -> tf.Tensor:

@@ -1,8 +1,9 @@
 """Running a batch as the stages and passes of its `Partition`, which gives the batch's result."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise, repeat
 
 import numpy as np
 import tensorflow as tf
@@ -157,19 +158,18 @@ class Passes:
         phase, samples, masks = functions.phases[index], bounds[-1][1], functions.masks[index]
         if not phase.results:
             return
-        # For the samples, and for what each mask selects: how many rows come before each sample.
-        before: dict[Tensor | None, Array] = {None: np.arange(samples + 1)}
+        # For the samples, and for what each mask selects: where each micro-batch starts and ends.
+        edges: dict[Tensor | None, Array] = {None: np.array([0, *(stop for _, stop in bounds)])}
         for mask in masks:
             selected = np.count_nonzero(np.reshape(values[mask], (samples, -1)), axis=1)
-            before[mask] = np.concatenate([[0], np.cumsum(selected)])
+            edges[mask] = np.concatenate([[0], np.cumsum(selected)])[edges[None]]
 
+        arguments = [values.parts(need, phase, edges) for need in functions.arguments[index]]
         parts: dict[Need, list[tf.Tensor]] = {}
 
-        def run(start: int, stop: int) -> None:
-            needs = functions.arguments[index]
-            arguments = [values.part(need, phase, before, start, stop) for need in needs]
-            counts = [(before[it][stop] - before[it][start], before[it][-1]) for it in before]
-            results = functions.run_pass(index, arguments, (seed, start), counts)
+        def run(turn: int, start: int) -> None:
+            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
+            results = functions.run_pass(index, list(map(next, arguments)), (seed, start), counts)
             for need, part in results.items():
                 earlier = parts.setdefault(need, [])
                 if isinstance(need.layout, Rows):
@@ -180,8 +180,8 @@ class Passes:
                     earlier[:] = [part]
 
         functions.begin_sums(index)
-        for start, stop in bounds:
-            run(start, stop)
+        for turn, (start, _) in enumerate(bounds):
+            run(turn, start)
         while parts:
             need, its_parts = parts.popitem()
             values[need.tensor] = join(its_parts, need.layout)
@@ -217,23 +217,27 @@ class _Values(dict[Tensor, tf.Tensor]):
                 if expected and expected[0] not in (None, self[tensor].shape[0]):
                     raise _WrongGuessError(tensor.producer)
 
-    def part(
-        self, need: Need, phase: Phase, before: Mapping[Tensor | None, Array], start: int, stop: int
-    ) -> tf.Tensor:
-        """Returns what the micro-batch from `start` to `stop` has of a tensor."""
+    def parts(
+        self, need: Need, phase: Phase, edges: Mapping[Tensor | None, Array]
+    ) -> Iterator[tf.Tensor]:
+        """Yields what each micro-batch has of a tensor."""
         tensor, rows = self[need.tensor], need.layout
         if not isinstance(rows, Rows):
-            return tensor
-        first, last, count = map(int, before[rows.selection][[start, stop, -1]])
-        part = cut(tensor, rows, first, last, count)
+            return repeat(tensor)
+        parts = cut(tensor, rows, edges[rows.selection])
         if not rows.indexes:
-            return part
+            return parts
         table, axis = rows.indexes
         each = (self._partition.shapes[table][axis] or 0) // self._samples
         node = next(it for it, split in phase.nodes.items() if split and rows in split.operands)
-        indices = np.array(part)
-        along_batch = indices[..., 0] if node.op.endswith("Nd") else indices
-        along_batch -= start * each
-        if np.any((along_batch < 0) | (along_batch >= (stop - start) * each)):
-            raise _WrongGuessError(node)
-        return tf.constant(indices)
+        return map(partial(_counted_from_own_rows, node), parts, pairwise(edges[None] * each))
+
+
+def _counted_from_own_rows(node: Node, part: tf.Tensor, bounds: tuple[int, int]) -> tf.Tensor:
+    """Makes `node`'s indices into the whole batch's rows point into those within `bounds`."""
+    indices, (start, stop) = np.array(part), map(int, bounds)
+    along_batch = indices[..., 0] if node.op.endswith("Nd") else indices
+    along_batch -= start
+    if np.any((along_batch < 0) | (along_batch >= stop - start)):
+        raise _WrongGuessError(node)
+    return tf.constant(indices)
