@@ -25,7 +25,7 @@ from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
 
-IMAGE, BATCHES, ROUNDS, STEPS = (32, 32, 3), (32, 256), 9, 6
+IMAGE, BATCHES, ROUNDS, STEPS = (32, 32, 3), (32, 256), 7, 9
 
 
 def build(xla=False):
@@ -49,7 +49,8 @@ def step_time(fit, model, data):
         on_train_batch_begin=lambda batch, logs: starts.append(time.process_time())
     )
     history = fit(model, data, callbacks=[clock])
-    return np.diff(starts[2:]).mean(), history
+    # The second step is measured, and the third may be planned again from that.
+    return np.median(np.diff(starts[3:])), history
 
 
 def speed(device, size, xla):
