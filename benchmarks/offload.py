@@ -1,10 +1,12 @@
 """What offload costs in time and in bytes moved, and a large model trained in little memory.
 
-python -m benchmarks.offload [time] [resnet152] [--xla] [--steps N]
+python -m benchmarks.offload [time] [resnet152] [--xla] [--rounds N]
 """
 
 import argparse
+import gc
 import logging
+from collections import deque
 from functools import partial
 from time import perf_counter, process_time
 
@@ -25,7 +27,8 @@ from oomguard._sizes import format_size
 PCIE_BYTES_PER_SECOND = 25e9
 DEPTH = 24
 # The layers' width, the batch size, and the memory to spare as a multiple of the weights.
-JOBS = ((512, 512, 1.3), (512, 512, 0.2), (512, 256, 0.2))
+JOBS = ((640, 640, 1.3), (640, 640, 0.2), (768, 384, 0.2))
+STEPS = 10
 logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 
@@ -65,27 +68,34 @@ def step_seconds(fit, model, data):
         on_train_batch_begin=lambda batch, logs: starts.append((process_time(), perf_counter()))
     )
     fit(model, data, callbacks=[watch])
-    return np.median(np.diff(starts[2:], axis=0), axis=0)
+    return np.median(np.diff(starts[3:], axis=0), axis=0)
 
 
 def time_one(width, size, spare, options):
-    """Times plain Keras, then oomguard, then plain Keras again as the control.
+    """Times plain Keras and oomguard in turns. The control is one plain run against the next.
 
     The cap leaves the activations what they need, and `spare` times the weights.
     """
-    device, data = Device(), batches((size, width), options.steps)
-    plain, model = (build(partial(stack, width), options.xla) for _ in range(2))
-    footprint, updates = oomguard.estimate(model, batch_size=size), []
+    device, data, updates = Device(), batches((size, width), STEPS), deque(maxlen=1)
+    new_model = partial(build, partial(stack, width), options.xla)
+    plain = new_model()
+    footprint = oomguard.estimate(plain, batch_size=size)
+    free = 1.1 * footprint.activations + spare * footprint.parameters
 
     def watch(call, update, gradients):
         updates.append(update)
         return call(update, gradients)
 
-    before = step_seconds(plain_fit, plain, data)
-    free = 1.1 * footprint.activations + spare * footprint.parameters
-    with device.leaving(free), intercepted(StreamedUpdate, "__call__", watch):
-        ratios = step_seconds(guarded_fit, model, data) / before
-    control = step_seconds(plain_fit, plain, data) / before
+    around, guarded = [step_seconds(plain_fit, plain, data)], []
+    for _ in range(options.rounds):
+        updates.clear()
+        model = new_model()
+        gc.collect()
+        with device.leaving(free, blocks=512), intercepted(StreamedUpdate, "__call__", watch):
+            guarded.append(step_seconds(guarded_fit, model, data))
+        around.append(step_seconds(plain_fit, plain, data))
+    before, after = np.array(around[:-1]), np.array(around[1:])
+    ratios, control = np.median([2 * np.array(guarded) / (before + after), after / before], axis=1)
 
     offload = model.history.report.plan.offload
     up = updates[-1].bytes_to_device
@@ -93,11 +103,13 @@ def time_one(width, size, spare, options):
     what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
     times = [f"{it:.2f} ({noise:.2f})" for it, noise in zip(ratios, control, strict=True)]
     moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-    row(width, size, what, f"{1000 * before[1]:.0f} ms", *times, *moved)
+    row(
+        width, size, what, offload.lanes, f"{1000 * np.median(before[:, 1]):.0f} ms", *times, *moved
+    )
 
 
 def timed(device, options):
-    columns = "Offloaded", "Plain step", "Processor time (control)", "Wall time (control)"
+    columns = "Offloaded", "Lanes", "Plain step", "Processor time (control)", "Wall time (control)"
     moved = "To the device", "To the host", "Over PCIe 4, calculated"
     table("Time", "Width", "Batch", *columns, *moved)
     for job in JOBS:
@@ -135,7 +147,7 @@ def main():
     sections = {"time": timed, "resnet152": resnet152}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
-    parser.add_argument("--steps", type=int, default=14)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--xla", action="store_true")
     options = parser.parse_args()
     device = Device()

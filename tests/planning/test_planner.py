@@ -43,6 +43,9 @@ class Formula(Costs):
     def update(self, plan):
         return 2 * self.gradients
 
+    def update_stage(self, plan):
+        return self.gradients // 4
+
     def freed_early(self, plan):
         return self.gradients // 2
 
@@ -221,6 +224,18 @@ def test_only_as_many_slots_are_offloaded_as_the_whole_batch_needs():
 
     assert [plan.offload.slot_bytes for plan in plans] == [0, 1000, 3000, 4000]
     assert {plan.micro_batch_size for plan in plans} == {8}
+
+
+def test_an_offloaded_update_runs_more_stages_at_once_in_spare_memory_but_not_after_a_failure():
+    step = StepTraits(batch_size=8, why_not_offload=None)
+
+    def lanes(sample, **traits):
+        costs = Formula(slots=40_000, gradients=400, sample=sample, host_budget=10**6)
+        budget = round(max(400 + 8 * sample, 800) / 0.89)
+        return next_plan(situation(costs, budget, replace(step, **traits))).offload.lanes
+
+    assert [lanes(sample) for sample in (1, 100, 150, 400)] == [1, 2, 4, 8]
+    assert lanes(400, failed_size=64) == 1
 
 
 def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():

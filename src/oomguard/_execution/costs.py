@@ -50,6 +50,9 @@ class StepCosts(Costs):
     def update(self, plan: Plan) -> int | None:
         return None if self._may_be_rebuilt(plan) else self._update.peak(plan.offload)
 
+    def update_stage(self, plan: Plan) -> int | None:
+        return None if self._may_be_rebuilt(plan) else self._update.streamed.device
+
     def slot_sizes(self, plan: Plan) -> list[int]:
         return self._update.slot_sizes
 

@@ -1,6 +1,5 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
-import operator
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -10,14 +9,11 @@ from itertools import pairwise
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
-from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.batch import Batch
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.microbatch.splitter import Splitter
-from oomguard._execution.offload.slots import place, slots_created_on_host, slots_of
-from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.predictions import find_batch_axes
 from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._execution.rollback import Snapshot
@@ -26,10 +22,11 @@ from oomguard._execution.tiling.tiler import Tiler
 from oomguard._execution.trace import TRACING, StepResult, TracedStep
 from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
-from oomguard._execution.update import cut_short_on_oom, trace_update
+from oomguard._execution.update import cut_short_on_oom
+from oomguard._execution.updater import Updater
 from oomguard._footprint.peak import FunctionSizer
 from oomguard._planning.calibration import Calibration
-from oomguard._planning.plan import Offload, Plan
+from oomguard._planning.plan import Plan
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
 
@@ -46,11 +43,10 @@ class Executor:
     def __init__(self, traces: Traces) -> None:
         self.traces, self.step = traces, traces.step
         self.sizer, self.calibration = FunctionSizer(self.step.jit_compile), Calibration()
-        self._fixed: dict[Hashable, Transaction] = {}
+        self.updater = Updater(traces)
         self._has_fixed_shapes = False
         self._recomputations: dict[TracedStep | SizedPass, Recomputation] = {}
         self._schedules_run: set[Schedule | None] = set()
-        self._slot_handles: list[tf.Tensor] = []
         self._tilers: dict[Hashable, Tiler] = {}
         self._batch_axes: list[int] | None = None
 
@@ -74,12 +70,13 @@ class Executor:
             with Snapshot(traces.whole.written).restored_on_error():
                 result = traces.whole(batch.tensors)
             return self.apply(result, plan) if traces.whole.calls else result.outputs
-        if fixed := self._fixed.pop(batch.shapes, None):
+        if fixed := self.updater.fixed.pop(batch.shapes, None):
             outputs = fixed(batch)
-            self._fixed[batch.shapes] = fixed  # Only now: after a failure, its constants can go.
+            # Only now: after a failure, its constants can go.
+            self.updater.fixed[batch.shapes] = fixed
             return outputs
         if not self.step.eager:
-            return self._transaction(batch)
+            return self.updater.transaction(batch)
         snapshot = Snapshot()
         with snapshot.restored_on_error(), snapshot.growing(self.step.optimizers):
             return self._run_as_written(batch)
@@ -176,10 +173,7 @@ class Executor:
     def apply(self, result: StepResult, plan: Plan) -> Nest:
         """Makes the update that `compute` left out, and returns the step's outputs."""
         if self.traces.deferred.calls:
-            update = self.streamed_update if plan.offload else self.update
-            # Keras 2's SGD multiplies its slots by zero, which would fold into a copy of each.
-            with cut_short_on_oom(), without_constant_folding():
-                update(result.gradients)
+            self.updater(result.gradients, plan.offload)
         return result.outputs
 
     def dry_run_unguarded(self, batch: Batch) -> None:
@@ -190,9 +184,7 @@ class Executor:
     def build_slots(self, *, on_host: bool = False) -> bool:
         """Allocates the optimizers' slots. Returns whether the step must now be traced again."""
         trace = self.traces.deferred
-        with slots_created_on_host(self.step.device) if on_host else nullcontext():
-            for call in trace.calls:
-                optimizers.build(call.optimizer, call.variables)
+        self.updater.build_slots(on_host=on_host)
         if trace.holds_constant_scale:
             # The loss scale has only now become a variable, so the step must be traced again.
             for owner, name in (
@@ -203,10 +195,6 @@ class Executor:
                 vars(owner).pop(name, None)
         return trace.holds_constant_scale
 
-    def slots(self) -> list[tf.Variable]:
-        """Returns those that offload may move. A strategy's are copied to every replica."""
-        return [] if self.step.local_replicas or self.step.eager else slots_of(self.step.optimizers)
-
     def variables(self) -> list[tf.Variable]:
         """Returns the step's and its optimizers', unless a strategy has copied them."""
         if self.step.local_replicas or self.step.eager:
@@ -214,22 +202,6 @@ class Executor:
         state = [it for optimizer in self.step.optimizers for it in optimizers.state_of(optimizer)]
         used = map(optimizers.raw, self.traces.deferred.function.variables)
         return list({id(variable): variable for variable in (*used, *state)}.values())
-
-    def place_slots(self, offload: Offload) -> None:
-        self.forget_moved_slots()
-        place(self.slots(), offload.slot_bytes, self.step.device)
-        self.forget_moved_slots()
-
-    def forget_moved_slots(self) -> bool:
-        """Returns whether any has changed its device, which outdates every trace that uses it."""
-        handles = [slot.handle for slot in self.slots()]
-        if have_moved := any(map(operator.is_not, handles, self._slot_handles)):
-            self._fixed.clear()
-            vars(self.traces).pop("as_written", None)
-            for name in ("update", "streamed_update", "_transaction"):
-                vars(self).pop(name, None)
-        self._slot_handles = handles
-        return have_moved
 
     def fix_shapes(self, plan: Plan, batch: Batch) -> None:
         """Traces the step once more, for whole batches like this one. Later calls do nothing.
@@ -248,35 +220,11 @@ class Executor:
             trace = TracedStep(step, exact, traces.usual_size, None, defer_updates=True)
             # As in Keras, a layer that was frozen after the first trace goes on training.
             if list(map(id, trace.weights)) == list(map(id, general.weights)):
-                self._fixed[batch.shapes] = Transaction(trace, self.update)
-
-    def release(self) -> None:
-        """Frees what is kept on the device from one step to the next."""
-        for transaction in (*self._fixed.values(), vars(self).get("_transaction")):
-            if transaction:
-                transaction.release()
+                self.updater.fixed[batch.shapes] = Transaction(trace, self.updater.function)
 
     @cached_property
     def splitter(self) -> Splitter:
         return Splitter(self.traces)
-
-    @cached_property
-    def update(self) -> ConcreteFunction:
-        """A function of the flat gradients. Tracing it allocates the optimizer's slots."""
-        self.build_slots()
-        self.forget_moved_slots()
-        return trace_update(self.traces.deferred)
-
-    @cached_property
-    def streamed_update(self) -> StreamedUpdate:
-        with TRACING, collector_paused():
-            step = self.step
-            return StreamedUpdate(self.update, self.slots(), step.device, step.jit_compile)
-
-    @cached_property
-    def _transaction(self) -> Transaction:
-        whole = self.traces.whole
-        return Transaction(whole, self.update if whole.calls else None)
 
     def _run_as_written(self, batch: Batch) -> Nest:
         if not self.step.eager:

@@ -22,9 +22,8 @@ from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.buffers import HOST_BUFFERS
-from oomguard._execution.offload.slots import Moves, is_on_host
+from oomguard._execution.offload.slots import Moves
 from oomguard._execution.regions import largest_tried, reserve
-from oomguard._execution.rollback import size_of
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._execution.update import UpdateCutShortError
@@ -100,7 +99,7 @@ class GuardedStep:
         self.batch_axes: Callable[[], Sequence[int]] = list
         self._largest_batch = 0
         self._moves_seen = Moves.count
-        weakref.finalize(self, HOST_BUFFERS.release)  # A custom loop has no other end.
+        weakref.finalize(self, HOST_BUFFERS.release)  # Custom loops never call `release`.
 
     def __call__(self, data: Nest, variant: Hashable = None) -> Nest:
         """Returns the step's outputs. `variant` is what a trace depends on, besides shapes."""
@@ -204,7 +203,7 @@ class GuardedStep:
     def release(self) -> None:
         HOST_BUFFERS.release()
         for executor in self._executors:
-            executor.release()
+            executor.updater.release()
 
     def _adopt(
         self, key: Hashable, executor: Executor, plan: Plan, now: Situation, batch: Batch
@@ -248,12 +247,11 @@ class GuardedStep:
         """Plans again if another step has moved this one's slots, and leaves them where it did."""
         self._moves_seen = Moves.count
         for executor in self._executors:
-            if executor.forget_moved_slots():
-                on_host = [it for it in executor.slots() if is_on_host(it, self.step.device)]
-                self._history.offloaded, self._adopted = size_of(on_host), {}
+            if executor.updater.forget_moved_slots():
+                self._history.offloaded, self._adopted = executor.updater.bytes_on_host(), {}
 
     def _place_slots(self, executor: Executor, offload: Offload) -> None:
-        executor.place_slots(offload)
+        executor.updater.place_slots(offload)
         self._moves_seen = Moves.count
         if offload.slot_bytes != self._history.offloaded:
             # Other plans, and the failures that shaped them, had another amount of free memory.

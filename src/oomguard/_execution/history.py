@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from oomguard._execution.batch import Batch
 from oomguard._execution.costs import StepCosts
 from oomguard._execution.executor import Executor
-from oomguard._execution.offload.slots import is_on_host, why_not_offload_from
+from oomguard._execution.offload.slots import why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._images.scaling import Scaling
 from oomguard._messages import Caveat, logger
@@ -46,7 +46,7 @@ class History:
             step.eager or executor.calibration.surely_fits(batch.shapes_at(batch.size), budget)
         )
         # Sizing takes time, and looking into an eager step takes a run of it.
-        if is_settled and not any(is_on_host(slot, step.device) for slot in executor.slots()):
+        if is_settled and not executor.updater.bytes_on_host():
             traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
             return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
         traits = StepTraits(

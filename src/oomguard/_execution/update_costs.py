@@ -11,7 +11,6 @@ from oomguard._compat.keras import optimizers
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.offload.gradients import large_gradients
-from oomguard._execution.offload.slots import is_on_host
 from oomguard._execution.offload.streaming import stages_of
 from oomguard._execution.rollback import size_of
 from oomguard._execution.trace import TRACING
@@ -36,7 +35,7 @@ class UpdateCosts:
 
     def __init__(self, executor: Executor, batch: Batch, budget: int) -> None:
         self._executor, self._batch, self._budget = executor, batch, budget
-        executor.forget_moved_slots()
+        executor.updater.forget_moved_slots()
         self._step, self._trace = executor.step, executor.traces.deferred
         self._unbuilt = [it for it in self._trace.calls if not optimizers.is_built(it.optimizer)]
         specs = self._trace.gradient_specs
@@ -53,14 +52,14 @@ class UpdateCosts:
         tables = [weight for spec, weight in pairs if isinstance(spec, tf.IndexedSlicesSpec)]
         sparse = sum(size_of([table]) // table.shape[0] for table in tables) * self._sparse_rows
         gradients = self.dense_gradients + sparse - self._exported(offload)
-        return int(gradients + self._streamed.device)
+        return int(gradients + self.streamed.device)
 
     def host(self, offload: Offload) -> int:
         """The bytes that the host gains. A slot's new value arrives before the old one is freed."""
         if not offload:
             return 0
         gained = max(offload.slot_bytes - self._on_host, 0) + max(self.slot_sizes, default=0)
-        return gained + self._exported(offload) + self._streamed.host
+        return gained + self._exported(offload) + self.streamed.host
 
     @property
     def slot_sizes(self) -> list[int]:
@@ -71,7 +70,7 @@ class UpdateCosts:
 
     @cached_property
     def _on_host(self) -> int:
-        return size_of([it for it in self._executor.slots() if is_on_host(it, self._step.device)])
+        return self._executor.updater.bytes_on_host()
 
     @cached_property
     def _unbuilt_bytes(self) -> int:
@@ -83,12 +82,13 @@ class UpdateCosts:
 
     @cached_property
     def _traced(self) -> _Traced:
+        updater = self._executor.updater
         with self._with_slots() as hollow:
-            update = trace_update(self._trace) if self._unbuilt else self._executor.update
-            return _Traced(update, self._executor.slots(), hollow)
+            update = trace_update(self._trace) if self._unbuilt else updater.function
+            return _Traced(update, updater.slots(), hollow)
 
     @cached_property
-    def _streamed(self) -> UpdateMemory:
+    def streamed(self) -> UpdateMemory:
         return update_memory(stages_of(self._traced.update, self._traced.slots), self._sparse_rows)
 
     @contextmanager

@@ -32,12 +32,14 @@ class Stage:
     Attributes:
         outputs: The results that later stages read.
         weights: The names of the inputs that are large variables, and not the optimizer's.
+        lane_starts: The places in `operations` that need not wait for the operation before.
     """
 
     operations: list[tf.Operation]
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor]
     weights: set[str]
+    lane_starts: tuple[int, ...] = (0,)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,32 @@ def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpda
         variables = {t.name for t in inputs if t.dtype == tf.resource and bytes_of(t) >= LARGE}
         steps.append(Stage(list(operations), inputs, outputs, variables - slots))
     return StagedUpdate(graph, steps)
+
+
+def side_by_side(update: StagedUpdate, lanes: int) -> StagedUpdate:
+    """Joins every `lanes` stages into one, which needs at most what they need together."""
+    steps: list[Stage | Branch] = []
+    for step in update.steps:
+        last = steps[-1] if steps else None
+        if isinstance(step, Branch):
+            sides = (side_by_side(side, lanes) for side in (step.if_true, step.if_false))
+            steps.append(Branch(step.operation, *sides))
+        elif isinstance(last, Stage) and len(last.lane_starts) < lanes:
+            steps[-1] = _joined(last, step)
+        else:
+            steps.append(step)
+    return StagedUpdate(update.graph, steps)
+
+
+def _joined(first: Stage, second: Stage) -> Stage:
+    known = {tensor.name for tensor in (*first.inputs, *first.outputs)}
+    return Stage(
+        first.operations + second.operations,
+        first.inputs + [tensor for tensor in second.inputs if tensor.name not in known],
+        first.outputs + second.outputs,
+        first.weights | second.weights,
+        (*first.lane_starts, len(first.operations)),
+    )
 
 
 def origin(tensor: tf.Tensor) -> tf.Tensor:

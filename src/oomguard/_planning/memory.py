@@ -59,6 +59,10 @@ class Costs:
         """The optimizer's update: every gradient, and its temporaries."""
         return None
 
+    def update_stage(self, plan: Plan) -> int | None:
+        """The most that one stage of an offloaded update takes."""
+        return None
+
     def slot_sizes(self, plan: Plan) -> Sequence[int] | None:
         """The bytes of each slot that could be offloaded."""
         return ()
@@ -103,6 +107,7 @@ class MemoryModel:
         self.variables = _or_unknown(costs.variables, on_unknown)
         self.step = _or_unknown(costs.step, on_unknown)
         self.update = _or_unknown(costs.update, on_unknown)
+        self.update_stage = _or_unknown(costs.update_stage, on_unknown)
         self.slot_sizes = _or_unknown(costs.slot_sizes, on_unknown)
         self.host = _or_unknown(costs.host, on_unknown)
         self._on_unknown = on_unknown

@@ -13,6 +13,7 @@ Remedy = Callable[[Situation], Plan | None]
 
 _WORTH_A_SAFE_UPDATE = 1.5  # The largest slowdown accepted to reserve memory for the update.
 _WORTH_ANOTHER_TRY = 1 / 8  # After an OOM, offload must free this share of the budget.
+_LANES = (8, 4, 2)  # Each count takes a trace of its own, so there are few.
 
 
 def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
@@ -61,6 +62,20 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
     return staged(bases[size]) if size else None
 
 
+def with_lanes(plan: Plan, now: Situation) -> Plan:
+    """Lets several stages of an offloaded update run at once, in the memory of the activations.
+
+    One stage leaves the processor idle between its small operations. An update cannot be undone,
+    so further stages take at most half of what the step has just freed, and none after an OOM.
+    """
+    stage = now.memory.update_stage(plan) if plan.offload and not now.has_failed else None
+    if not stage:
+        return plan
+    spare = min(now.estimate(plan), now.budget) - now.memory.estimate(plan, with_step=False)
+    lanes = next((count for count in _LANES if (count - 1) * stage <= spare / 2), 1)
+    return replace(plan, offload=replace(plan.offload, lanes=lanes))
+
+
 def leanest_offloads(now: Situation) -> Iterator[Plan]:
     """Yields the plans with offload that need the least of the device, and that the host holds."""
     if freed := _with_most_offloaded(now):
@@ -94,8 +109,7 @@ def _is_too_little(freed: int, now: Situation) -> bool:
     """Whether `freed` bytes are too few to be worth a try. After an OOM, it takes more."""
     if now.failed and all(now.peak(plan) > now.budget for plan in now.failed):
         return freed <= 0  # Plans that lacked their margin cast no doubt on the estimates.
-    has_failed = now.failed or now.step.failed_size or now.step.failed_pool
-    return freed <= (now.budget * _WORTH_ANOTHER_TRY if has_failed else 0)
+    return freed <= (now.budget * _WORTH_ANOTHER_TRY if now.has_failed else 0)
 
 
 def _with_most_offloaded(now: Situation) -> Situation | None:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.tiles import Tileable
@@ -16,10 +16,13 @@ class Offload:
     Attributes:
         slot_bytes: How much of the optimizer's slots, the largest first.
         gradients: Whether each gradient goes there as it is produced.
+        lanes: How many stages of the update run side by side. It is no part of a plan's
+            identity: a plan that failed is not tried again with another count.
     """
 
     slot_bytes: int = 0
     gradients: bool = False
+    lanes: int = field(default=1, compare=False)
 
     def __bool__(self) -> bool:
         return self.gradients or self.slot_bytes > 0

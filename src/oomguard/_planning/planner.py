@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help
+from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help, with_lanes
 from oomguard._planning.plan import Plan, Stop
 from oomguard._planning.remedies import REMEDIES, cpu_fallback
 from oomguard._planning.situation import Situation
@@ -29,7 +29,8 @@ def next_plan(now: Situation) -> Plan | Stop:
     (22, 11)
     """
     plans = (remedy(now) for remedy in REMEDIES)
-    return next((plan for plan in plans if plan and plan not in now.failed), None) or stop_for(now)
+    plan = next((plan for plan in plans if plan and plan not in now.failed), None)
+    return with_lanes(plan, now) if plan else stop_for(now)
 
 
 def block_to_reserve(plan: Plan, now: Situation, reserved: int) -> int:

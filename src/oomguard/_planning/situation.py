@@ -61,6 +61,11 @@ class Situation:
         return replace(self.whole, guarded=False, offload=Offload())
 
     @property
+    def has_failed(self) -> bool:
+        """Whether memory has run out, on this batch or on an earlier one."""
+        return bool(self.failed or self.step.failed_size or self.step.failed_pool)
+
+    @property
     def failed_sizes(self) -> list[int]:
         """The micro-batch sizes that have failed at the present scale, device and offload."""
         here = self.step.scale, self.step.cpu_fallback

@@ -71,12 +71,12 @@ def traced(make, sparse=False):
     return function, optimizer, lambda: flat([*weights, *tools.state_of(optimizer)])
 
 
-def stream(make, steps, *, sparse=False, xla=False):
+def stream(make, steps, *, sparse=False, xla=False, lanes=1):
     """Runs both updates, checks that they agree, and returns the streamed one and its slots."""
     plain, _, expected = traced(make, sparse)
     update, optimizer, state = traced(make, sparse)
     slots = slots_of([optimizer])
-    streamed = StreamedUpdate(update, slots, DEVICE, xla)
+    streamed = StreamedUpdate(update, slots, DEVICE, xla, lanes)
     for slot in slots:
         send_to_host(slot)
     for gradients in steps:
@@ -95,10 +95,17 @@ def test_every_optimizer_makes_its_own_update(name):
         assert streamed.bytes_to_device == streamed.bytes_to_host == size_of(slots)
 
 
-@pytest.mark.parametrize(("sparse", "xla"), [(True, False), (False, True), (True, True)])
-def test_sparse_gradients_and_xla(sparse, xla):
+@pytest.mark.parametrize("name", sorted({"global-clip", "loss-scale", *TWO_PASSES} & {*OPTIMIZERS}))
+def test_stages_side_by_side_keep_the_order_of_each_variables_writes(name):
+    stream(OPTIMIZERS[name], [gradients_of(step, False) for step in range(4)], lanes=8)
+
+
+@pytest.mark.parametrize(
+    ("sparse", "xla", "lanes"), [(True, False, 4), (False, True, 4), (True, True, 1)]
+)
+def test_sparse_gradients_and_xla(sparse, xla, lanes):
     steps = [gradients_of(step, sparse) for step in range(2)]
-    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla)
+    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla, lanes=lanes)
 
 
 def test_an_overflow_skips_the_update_and_moves_no_slot():

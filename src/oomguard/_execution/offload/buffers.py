@@ -33,7 +33,7 @@ class HostBuffers:
             memory = spare.pop() if spare else np.empty(size, np.uint8).data
         # Every view of `loan` keeps it alive, since its base is not an array.
         loan = np.frombuffer(memory, np.uint8)
-        weakref.finalize(loan, self._take_back, memory, self._releases)
+        weakref.finalize(loan, self._take_back, memory, self._releases).atexit = False
         return loan
 
     def release(self) -> None:

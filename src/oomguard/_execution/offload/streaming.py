@@ -30,6 +30,7 @@ from oomguard._graph.update_stages import (
     cut_update,
     inputs_of,
     origin,
+    side_by_side,
 )
 from oomguard._sizes import MIB
 from oomguard._types import ConcreteFunction, Gradient
@@ -50,14 +51,22 @@ def stages_of(update: ConcreteFunction, slots: Sequence[tf.Variable]) -> StagedU
 class StreamedUpdate:
     """Does what the traced `update` does, wherever `slots` are.
 
+    Args:
+        lanes: How many stages run at once, as one function.
+
     Attributes:
         bytes_to_device, bytes_to_host: What its latest call moved.
     """
 
     def __init__(
-        self, update: ConcreteFunction, slots: Sequence[tf.Variable], device: str, jit_compile: bool
+        self,
+        update: ConcreteFunction,
+        slots: Sequence[tf.Variable],
+        device: str,
+        jit_compile: bool,
+        lanes: int = 1,
     ) -> None:
-        self._staged, self._device = stages_of(update, slots), device
+        self._staged, self._device = side_by_side(stages_of(update, slots), lanes), device
         # A slot's handle changes when it moves, so it is looked up at each call.
         by_handle = {id(slot.handle): slot for slot in slots}
         self._captured = [by_handle.get(id(tensor), tensor) for tensor in update.captured_inputs]
@@ -117,8 +126,10 @@ def _trace(stage: Stage, jit_compile: bool) -> ConcreteFunction:
             copy_handle_data(original, argument)
             values[original.name] = argument
         previous: list[tf.Operation] = []
-        for op in stage.operations:
+        for place, op in enumerate(stage.operations):
             # In order, or TensorFlow would hold the temporaries of all the variables at once.
+            # Between lanes, `tf.function` itself keeps each variable's reads and writes in order.
+            previous = [] if place in stage.lane_starts else previous
             inputs = [values[tensor.name] for tensor in inputs_of(op)]
             if not jit_compile and _replaces_a_weight(op, stage):
                 with tf.control_dependencies(previous):
