@@ -1,13 +1,18 @@
 """Where the analysis cuts a step: how many passes it takes, and what it keeps for the batch."""
 
+import weakref
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from oomguard._execution.batch import Batch
+from oomguard._execution.microbatch.functions import PhaseFunctions
 from oomguard._execution.microbatch.passes import Passes
 from oomguard._execution.step import Step
+from oomguard._execution.stop import release_tensors
 from oomguard._execution.traces import traces_for
+from oomguard._patching import intercepted
 from tests.support import losses
 from tests.support.jobs import keras, layers, only_keras2, only_keras3
 from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
@@ -199,6 +204,37 @@ def test_both_passes_draw_the_same_numbers():
     assert passes.partition(batch).model_passes == 2 and passes.partition(batch).draws_in_parts
     assert float(gradient) == pytest.approx(float(norm), 1e-5)
     assert float(next_norm) != pytest.approx(float(norm), 1e-5)
+
+
+def test_an_error_that_is_kept_holds_none_of_a_failed_passes_tensors():
+    weight, joined = tf.Variable(1.0), []
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            norm = tf.norm(tf.tanh(weight * x))
+        return tape.gradient(norm, weight)
+
+    def note(run_stage, *arguments):
+        results = run_stage(*arguments)
+        joined.extend(map(weakref.ref, results.values()))
+        return results
+
+    def fail_the_second(run_pass, functions, index, *arguments):
+        if index > 1:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return run_pass(functions, index, *arguments)
+
+    batch = Batch(tf.constant(growing(64)))
+    step = Step(function=gradient, name="step", phase="train", device="/CPU:0")
+    with (
+        intercepted(PhaseFunctions, "run_stage", note),
+        intercepted(PhaseFunctions, "run_pass", fail_the_second),
+        pytest.raises(tf.errors.ResourceExhaustedError) as caught,
+    ):
+        Passes(traces_for(step, batch, []).whole)(batch, 3)
+    release_tensors(caught.value)
+
+    assert joined and all(tensor() is None for tensor in joined)
 
 
 class Holding(layers.Layer):

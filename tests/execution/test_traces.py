@@ -9,7 +9,7 @@ from tensorflow.python.framework.func_graph import FuncGraph
 import oomguard
 from oomguard._execution.microbatch.functions import PhaseFunctions
 from oomguard._patching import intercepted
-from tests.support.jobs import BATCH, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
+from tests.support.jobs import BATCH, KERAS3, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
 
 
 def test_later_runs_reuse_the_first_trace(pool):
@@ -45,7 +45,7 @@ def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
     job.assert_same(run, job.plain(epochs=12), tolerance=1e-4)
 
 
-def test_texts_of_any_length_share_the_first_trace():
+def test_texts_are_traced_for_any_length_at_once_only_where_plain_keras_does_so():
     shapes = []
 
     def note(ids):
@@ -66,7 +66,7 @@ def test_texts_of_any_length_share_the_first_trace():
     shapes.clear()
     run = Run(model, oomguard.fit(model, **job.arguments()))
 
-    assert shapes == [(None, None)]
+    assert shapes == [(None, 5)] * KERAS3 + [(None, None)]
     job.assert_same(run, job.plain())
 
 

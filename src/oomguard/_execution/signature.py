@@ -46,9 +46,9 @@ class Signature:
         return Signature(self.nest(specs))
 
     def with_any_length(self, element_spec: Nest) -> "Signature | None":
-        """Leaves open the length of each matrix of token ids, where `element_spec` does so too.
+        """Leaves open the length of each matrix of integers, where `element_spec` does so too.
 
-        Texts are padded to each batch's longest, so a trace of the first length serves only once.
+        Token ids are padded to each batch's longest text, so a trace of one length serves once.
         """
         declared = [it for it in tf.nest.flatten(element_spec) if it is not None]
         if len(declared) != len(self.specs):
@@ -63,7 +63,7 @@ class Signature:
 def _with_any_length(spec: tf.TypeSpec, declared: tf.TypeSpec) -> tf.TypeSpec:
     if not all(isinstance(it, tf.TensorSpec) and it.shape.rank == 2 for it in (spec, declared)):
         return spec
-    # One column is a label, though Keras 2 declares no length for any that a generator yields.
+    # Keras 2 leaves every axis of a generator's arrays open, even for a single column of labels.
     varies = spec.dtype.is_integer and spec.shape[1] > 1 and declared.shape[1] is None
     return tf.TensorSpec([None, None], spec.dtype) if varies else spec
 

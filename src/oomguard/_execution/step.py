@@ -26,7 +26,7 @@ class Step:
         device: Where it runs.
         local_replicas: Under a `tf.distribute` strategy, how many replicas this process runs.
         has_peers: Other processes or replicas join its update, and wait for it.
-        element_spec: Returns the specs that its data source declares for a batch, or None.
+        element_spec: Returns the specs that the unguarded step would be traced with, if known.
         output_meters: Lists the metrics that weigh a batch by its static size, or by 1 without one.
         layer_names: Lists the names of its layers, for messages.
         surroundings: Entered whenever `function` runs.

@@ -118,6 +118,11 @@ def batches_of(model: Model, mode: str, source: Any) -> Iterator[Any]:
         getattr(model, f"_{mode}_counter").assign_add(1, read_value=False)
 
 
+def traced_spec(model: Model, source: Any) -> Nest:
+    """Returns the specs that Keras 2 traces a step with. Keras 3 uses each batch's own shapes."""
+    return None if is_keras3(model) else getattr(source, "element_spec", None)
+
+
 def _as_tensors(batch: Nest) -> Any:
     """`*_on_batch` passes arrays as they are. An absent input comes as an empty `Optional`."""
     leaves = tf.nest.flatten(batch)

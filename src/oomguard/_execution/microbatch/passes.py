@@ -166,25 +166,25 @@ class Passes:
 
         arguments = [values.parts(need, phase, edges) for need in functions.arguments[index]]
         parts: dict[Need, list[tf.Tensor]] = {}
-
-        def run(turn: int, start: int) -> None:
-            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
-            results = functions.run_pass(index, list(map(next, arguments)), (seed, start), counts)
-            for need, part in results.items():
-                earlier = parts.setdefault(need, [])
-                if isinstance(need.layout, Rows):
-                    earlier.append(np.array(part) if need.tensor in self._on_host else part)
-                elif need.layout and earlier:
-                    earlier[0] = COMBINE[need.layout](earlier[0], part)
-                else:
-                    earlier[:] = [part]
-
         functions.begin_sums(index)
         for turn, (start, _) in enumerate(bounds):
-            run(turn, start)
+            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
+            given = map(next, arguments)
+            self._collect(parts, functions.run_pass(index, list(given), (seed, start), counts))
         while parts:
             need, its_parts = parts.popitem()
             values[need.tensor] = join(its_parts, need.layout)
+
+    def _collect(self, parts: dict[Need, list[tf.Tensor]], results: dict[Need, tf.Tensor]) -> None:
+        """Adds one micro-batch's `results` to those of the earlier ones."""
+        for need, part in results.items():
+            earlier = parts.setdefault(need, [])
+            if isinstance(need.layout, Rows):
+                earlier.append(np.array(part) if need.tensor in self._on_host else part)
+            elif need.layout and earlier:
+                earlier[0] = COMBINE[need.layout](earlier[0], part)
+            else:
+                earlier[:] = [part]
 
 
 class _Values(dict[Tensor, tf.Tensor]):

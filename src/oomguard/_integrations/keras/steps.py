@@ -89,7 +89,9 @@ class GuardedFunction:
         self.reporter, self.release = self._step.reporter, self._step.release
 
     def __call__(self, source: Any) -> Nest:
-        outputs, self._element_spec = [], getattr(source, "element_spec", None)
+        outputs = []
+        if self._is_first_call:
+            self._element_spec = models.traced_spec(self._model, source)
         try:
             for batch in models.batches_of(self._model, self._mode, source):
                 outputs.append(self._run(batch))

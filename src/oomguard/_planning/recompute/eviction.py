@@ -198,8 +198,9 @@ class _Player:
     def _recipe(self, tensor: int, relief: int) -> tuple[float, list[int]] | None:
         """The cost of rebuilding `tensor` for its next use, from tensors that last until then.
 
-        Those that nearly do are kept a little longer. BatchNorm's gradient reads its input, and
-        just after that the centred input, which would otherwise take the convolution again.
+        A source whose last use comes shortly before is held until then. For example, BatchNorm's
+        gradient reads the layer's input `x`, and next `x - mean`. If `x` were freed in between,
+        rebuilding the difference would repeat the convolution that made `x`.
         """
         flow, due = self._flow, self._uses[tensor][-1]
         first = flow.producers[tensor]
