@@ -2,13 +2,14 @@
 
 python -m benchmarks.two_pass
 
-Times are processor time. The model has dense layers on each pixel, and a contrastive loss.
+Times are processor time. Each model has a contrastive loss. "dense" works on each pixel alone.
 """
 
 import itertools
 import logging
 import statistics
 import time
+from functools import partial
 
 from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
 
@@ -25,15 +26,19 @@ from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import info_nce
 
-IMAGE, BATCHES, ROUNDS, STEPS = (32, 32, 3), (32, 256), 7, 9
+IMAGE, ROUNDS, STEPS = (32, 32, 3), 7, 7
+ENCODERS = {
+    "dense": lambda: [layers.Dense(96, "relu") for _ in range(3)],
+    "convnet": lambda: [layers.Conv2D(48, 3, padding="same", activation="relu") for _ in range(4)],
+}
+# On a CPU, a convolution's gradient takes 27 MiB of scratch space, so convnets get large batches.
+JOBS = ("dense", 32), ("dense", 256), ("convnet", 256)
 
 
-def build(xla=False):
+def build(xla=False, encoder="dense"):
     keras.utils.set_random_seed(0)
-    # On a CPU, the gradient of a convolution takes 27 MiB of scratch space at any batch size.
-    per_pixel = [layers.Dense(96, "relu") for _ in range(3)]
     head = [layers.GlobalAveragePooling2D(), layers.Dense(32)]
-    model = keras.Sequential([keras.Input(IMAGE), *per_pixel, *head])
+    model = keras.Sequential([keras.Input(IMAGE), *ENCODERS[encoder](), *head])
     model.compile(keras.optimizers.SGD(0.1), info_nce, jit_compile=xla)
     return model
 
@@ -53,19 +58,29 @@ def step_time(fit, model, data):
     return np.median(np.diff(starts[3:])), history
 
 
-def speed(device, size, xla):
-    data, plain, guarded = batches(size, STEPS), build(xla), build(xla)
-    peak = device.peak(lambda: build(xla), lambda model: plain_fit(model, data.take(1)))
-    ratios = []
+def forward_time(model, images):
+    start = time.process_time()
+    model.predict_on_batch(images)
+    return time.process_time() - start
+
+
+def speed(device, encoder, size, xla):
+    new_model = partial(build, xla, encoder)
+    data, plain, guarded = batches(size, STEPS), new_model(), new_model()
+    peak = device.peak(new_model, lambda model: plain_fit(model, data.take(1)))
+    images, _ = next(iter(data))
+    steps, floors, ratios = [], [], []
     for _ in range(ROUNDS):
-        whole, _ = step_time(plain_fit, plain, data)
+        steps.append(step_time(plain_fit, plain, data)[0])
+        forward = statistics.median(forward_time(plain, images) for _ in range(3))
         with device.leaving(peak / 4):
             split, history = step_time(guarded_fit, guarded, data)
-        ratios.append(split / whole)
+        floors.append(1 + forward / steps[-1])
+        ratios.append(split / steps[-1])
     assert history.report.plan.two_pass and history.report.exact
+    step, floor = f"{1000 * statistics.median(steps):.0f} ms", f"{statistics.median(floors):.2f}"
     spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    step = f"{1000 * whole:.0f} ms"
-    row(size, "on" if xla else "off", step, history.report.micro_batch_size, spread)
+    row(encoder, size, "on" if xla else "off", step, history.report.micro_batch_size, floor, spread)
 
 
 def memory(device, size, budget):
@@ -114,9 +129,10 @@ def main():
     print(
         "\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds())
     )
-    table("With a quarter of the memory", "Batch", "XLA", "Plain step", "Micro-batch", "Time")
-    for size, xla in itertools.product(BATCHES, (False, True)):
-        speed(device, size, xla)
+    columns = "Batch", "XLA", "Plain step", "Micro-batch", "With one more forward pass", "Time"
+    table("With a quarter of the memory", "Model", *columns)
+    for job, xla in itertools.product(JOBS, (False, True)):
+        speed(device, *job, xla)
     table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
     budget = memory(device, 256, None)
     memory(device, 64, budget)
