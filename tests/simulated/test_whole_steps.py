@@ -81,9 +81,9 @@ def train_both():
     found["plain transformer"] = run_in(14, lambda: error_of(job.plain))
 
     job = convnet_job()
-    reference, run = job.plain(), run_in(17, job.guarded)
+    reference, run = job.plain(), run_in(15, job.guarded)
     found["convnet"] = job.distance(run, reference), run.report
-    found["plain convnet"] = run_in(17, lambda: error_of(job.plain))
+    found["plain convnet"] = run_in(15, lambda: error_of(job.plain))
     return found
 
 
