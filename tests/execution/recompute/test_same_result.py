@@ -14,6 +14,7 @@ import tensorflow as tf
 import oomguard
 from tests.support import networks
 from tests.support.jobs import KERAS3, Job, codes, distance, flat, keras, on_batch
+from tests.support.memory import MIB
 from tests.support.networks import (
     BATCH,
     assert_recomputed_exactly,
@@ -79,7 +80,8 @@ def test_a_sample_that_does_not_fit_alone_trains_in_the_memory_that_was_estimate
 
 def test_a_failed_stage_is_undone_and_the_next_plan_is_tighter(pool):
     job = ARCHITECTURES["residual"]
-    reference, peak = plain_run_and_peak(pool, job)
+    # A measured peak can be a fifth higher by the threads' luck, and the batch would then fit.
+    reference, peak = job.plain(), oomguard.estimate(job.model(), batch_size=BATCH).peak / MIB
     ballast = pool.ballast(leaving=peak * 0.9, for_data=1)
 
     def squeeze():
