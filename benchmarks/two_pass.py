@@ -31,7 +31,7 @@ ENCODERS = {
     "dense": lambda: [layers.Dense(96, "relu") for _ in range(3)],
     "convnet": lambda: [layers.Conv2D(48, 3, padding="same", activation="relu") for _ in range(4)],
 }
-# On a CPU, a convolution's gradient takes 27 MiB of scratch space, so convnets get large batches.
+# On a CPU, a convolution's gradient takes 27 MiB of scratch space, which a small batch lacks.
 JOBS = ("dense", 32), ("dense", 256), ("convnet", 256)
 
 
