@@ -4,7 +4,6 @@ python -m benchmarks.offload [time] [resnet152] [--xla] [--rounds N]
 """
 
 import argparse
-import gc
 import logging
 from collections import deque
 from functools import partial
@@ -90,7 +89,6 @@ def time_one(width, size, spare, options):
     for _ in range(options.rounds):
         updates.clear()
         model = new_model()
-        gc.collect()
         with device.leaving(free, blocks=512), intercepted(StreamedUpdate, "__call__", watch):
             guarded.append(step_seconds(guarded_fit, model, data))
         around.append(step_seconds(plain_fit, plain, data))

@@ -72,7 +72,7 @@ def local_variable(value: tf.Tensor) -> tf.Variable:
 
 
 class TemporaryVariable(NamedTuple):
-    """Storage that a function can write. It is made in a tenth of a `tf.Variable`'s time."""
+    """Storage that a function can write. It is quicker to make than a `tf.Variable`."""
 
     handle: tf.Tensor
     dtype: tf.DType
