@@ -24,6 +24,14 @@ def copies(function, **options):
     return memory_of(function, **options).peak([ONE_MIB]) / MIB
 
 
+def measured_peak(pool, run):
+    with pool.in_one_block():
+        before = pool.in_use()
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        run()
+        return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
 def about(count):
     """The allowance for the allocator's padding is under a tenth."""
     return pytest.approx(count * 1.03, rel=0.04)
@@ -58,6 +66,20 @@ def test_a_tensor_that_must_leave_memory_for_others_needs_more_than_its_size(fun
     _, pool = memory_of(function).peak_and_pool([ONE_MIB], samples=ONE_MIB[0])
 
     assert pool / MIB == pytest.approx(count, rel=0.01)
+
+
+@pytest.mark.parametrize(("side", "channels"), [(8, 16), (32, 32)])
+def test_a_convolutions_input_gradient_unfolds_small_images_together(pool, side, channels):
+    kernel, gradient = tf.ones([3, 3, channels, channels]), tf.ones([32, side, side, channels])
+
+    @tf.function
+    def function(gradient):
+        return tf.nn.conv2d_transpose(gradient, kernel, gradient.shape, 1)
+
+    memory = StepMemory(function.get_concrete_function(gradient), jit_compile=False)
+    measured = measured_peak(pool, lambda: function(gradient)) + gradient.numpy().nbytes
+
+    assert memory.peak([gradient.shape]) == pytest.approx(measured, rel=0.15)
 
 
 def test_variables_are_not_counted():
@@ -113,11 +135,7 @@ def test_a_loop_under_xla_keeps_a_weight_from_each_turn_and_nothing_for_its_shap
 
     traced = function.get_concrete_function(tf.TensorSpec([None, None, 256]))
     shape = (50, samples, 256)
-    with pool.in_one_block():
-        before = pool.in_use()
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        traced(tf.zeros(shape))
-        measured = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    measured = measured_peak(pool, lambda: traced(tf.zeros(shape)))
 
     assert measured <= StepMemory(traced, jit_compile=True).peak([shape]) <= 1.3 * measured
 

@@ -12,7 +12,8 @@ from oomguard._sizes import KIB, MIB
 
 # The CPU's convolution gradients run im2col on as many images at a time as fit in this.
 _UNFOLDING_TARGET = 30 * MIB
-_ELEMENTS_WORTH_A_THREAD = 512 * KIB
+# The input gradient takes one image at a time if that gives each thread this many elements.
+_ELEMENTS_WORTH_A_THREAD = 64 * KIB
 
 
 def temporary_bytes(
