@@ -71,7 +71,9 @@ def with_lanes(plan: Plan, now: Situation) -> Plan:
     stage = now.memory.update_stage(plan) if plan.offload and not now.has_failed else None
     if not stage:
         return plan
-    spare = min(now.estimate(plan), now.budget) - now.memory.estimate(plan, with_step=False)
+    step = now.memory.step(plan) if now.policy.plan_ahead else None
+    unused = now.budget - now.memory.estimate(plan, with_step=False)
+    spare = min(step.live if step else 0, unused)
     lanes = next((count for count in _LANES if (count - 1) * stage <= spare / 2), 1)
     return replace(plan, offload=replace(plan.offload, lanes=lanes))
 
