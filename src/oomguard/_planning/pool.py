@@ -47,10 +47,9 @@ class Pool:
             self.reach = max(self.reach, self._top + min(size, WORTH_KEEPING) // 2)
         self._taken[owner] = start, size
 
-    def hand_over(self, owner: Hashable, heir: Hashable) -> bool:
+    def hand_over(self, owner: Hashable, heir: Hashable) -> None:
         if owner in self._taken:
             self._taken[heir] = self._taken.pop(owner)
-        return heir in self._taken
 
     def free(self, owners: Iterable[Hashable]) -> None:
         for owner in filter(self._taken.__contains__, owners):

@@ -61,19 +61,23 @@ class _StageFunction:
         self._fetched, self._offloaded = tensors(stage.fetched), tensors(stage.offloaded)
         planned = [graph.nodes[number] for number in stage.operations]
         nodes, self._inputs = _with_free_nodes(planned, tensors(stage.inputs))
-        ordered = set(planned)
+        # The operation just before a wait may end early, so those beside it are waited for too.
+        awaited = {
+            node: planned[stage.waits[wait - 1] : wait]
+            for node, wait in zip(planned, stage.waits, strict=True)
+        }
 
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
             values = dict(zip(self._inputs, arguments, strict=True))
             for tensor, argument in values.items():
                 copy_handle_data(_original(tensor, parameters), argument)
-            previous: list[tf.Operation] = []
+            copies: dict[Node, tf.Operation] = {}
             for node in nodes:
-                # Left to itself, TensorFlow starts all that it can at once, and needs more memory.
-                after = previous if node in ordered else []
-                copy = copy_operation(node.operation, [values[t] for t in node.inputs], after)
-                previous = [copy] if node in ordered else previous
-                values.update(zip(node.outputs, copy.outputs, strict=True))
+                after = [copies[earlier] for earlier in awaited.get(node, ())]
+                copies[node] = copy_operation(
+                    node.operation, [values[t] for t in node.inputs], after
+                )
+                values.update(zip(node.outputs, copies[node].outputs, strict=True))
             return [values[tensor] for tensor in self._outputs]
 
         specs = [tf.TensorSpec(tensor.traced_shape, tensor.dtype) for tensor in self._inputs]

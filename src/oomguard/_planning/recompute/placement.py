@@ -6,6 +6,7 @@ free memory, by anything from a twentieth to two fifths of the peak, so it is wo
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from oomguard._planning.pool import NEGLIGIBLE_SHARE, SMALLEST_BLOCK, Pool
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
@@ -14,6 +15,21 @@ from oomguard._planning.recompute.schedule import Gaps, Stage
 _SCRATCH = "scratch"
 # Together, this many take a fourteenth of the largest working set.
 _MOST_GAPS = 32
+
+
+class Use(NamedTuple):
+    """The tensors that an operation allocates as it starts, and frees as it ends.
+
+    Attributes:
+        overwritten: The input whose memory its first result takes over.
+        overwrites_after: How many of the stage's first operations must have finished for that.
+    """
+
+    operation: Operation
+    allocated: Sequence[int]
+    freed: Sequence[int]
+    overwritten: int | None = None
+    overwrites_after: int = 0
 
 
 def gaps_needed(flow: Dataflow, stages: Sequence[Stage]) -> Gaps:
@@ -36,7 +52,6 @@ def gaps_needed(flow: Dataflow, stages: Sequence[Stage]) -> Gaps:
 def pool_needed(flow: Dataflow, stages: Sequence[Stage]) -> int:
     """Returns the high-water mark of the schedule's allocations in an unbounded pool."""
     pool = Pool(scale=flow.bottleneck.size)
-    by_number = {op.number: op for op in flow.operations}
     for stage in stages:
         for tensor in stage.fetched:
             pool.allocate(tensor, flow.sizes[tensor])
@@ -45,20 +60,36 @@ def pool_needed(flow: Dataflow, stages: Sequence[Stage]) -> int:
             for tensor in stage.outputs:
                 pool.allocate(tensor, flow.sizes[tensor])
         else:
-            _run(flow, [by_number[number] for number in stage.operations], stage, pool)
+            _run(flow, stage, pool)
         pool.free([_SCRATCH, *stage.dropped, *stage.offloaded])
     return pool.reach
 
 
-def _run(flow: Dataflow, operations: list[Operation], stage: Stage, pool: Pool) -> None:
+def uses_in(flow: Dataflow, stage: Stage) -> list[Use]:
+    """Returns what each operation of a stage does with memory, where XLA does not run it."""
+    operations = [flow.by_number[number] for number in stage.operations]
     last_user = {tensor: op for op in operations for tensor in (*op.inputs, *op.outputs)}
     outlasting = {*stage.inputs, *stage.outputs}
+    uses: list[Use] = []
+    read_by: dict[int, int] = {}
     for op in operations:
         ended = [t for t in (*op.inputs, *op.outputs) if last_user[t] is op and t not in outlasting]
-        for tensor in op.outputs:
-            size = flow.sizes[tensor]
-            spare = [t for t in ended if op.in_place and t in op.inputs and flow.sizes[t] == size]
-            if not (spare and pool.hand_over(spare[0], tensor)):
-                pool.allocate(tensor, size)
-        pool.allocate(_SCRATCH, op.scratch)
-        pool.free([_SCRATCH, *ended])
+        size = flow.sizes[op.outputs[0]] if op.in_place else None
+        spare = next((t for t in ended if t in op.inputs and flow.sizes[t] == size), None)
+        if spare is None:
+            uses.append(Use(op, op.outputs, ended))
+        else:
+            ended.remove(spare)
+            uses.append(Use(op, op.outputs[1:], ended, spare, read_by.get(spare, 0)))
+        read_by.update(dict.fromkeys(op.inputs, len(uses)))
+    return uses
+
+
+def _run(flow: Dataflow, stage: Stage, pool: Pool) -> None:
+    for use in uses_in(flow, stage):
+        if use.overwritten is not None:
+            pool.hand_over(use.overwritten, use.operation.outputs[0])
+        for tensor in use.allocated:
+            pool.allocate(tensor, flow.sizes[tensor])
+        pool.allocate(_SCRATCH, use.operation.scratch)
+        pool.free([_SCRATCH, *use.freed])

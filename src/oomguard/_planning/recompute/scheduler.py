@@ -6,6 +6,7 @@ from functools import cached_property
 
 from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.eviction import play
+from oomguard._planning.recompute.overlap import with_overlap
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.stages import cut_into_stages
 
@@ -13,7 +14,7 @@ MOST_SLOWDOWN = 3.0
 """Recomputation that would make a step slower than this is not offered."""
 
 # Past this, recomputation alone is not enough, and checkpoints on the host are considered.
-_FAIR_SLOWDOWN = 1.25
+_FAIR_SLOWDOWN = 1.15
 # The stages' peak is aimed at this share of the pool, and eviction at this share of that peak.
 # Without the second gap, each stage would be a single operation.
 _BELOW = 0.95
@@ -47,8 +48,8 @@ class Scheduler:
         best = self._within(limit, 0)
         if host_limit and not (best and best.slowdown <= _FAIR_SLOWDOWN):
             found = filter(None, (best, self._within(limit, host_limit)))
-            return min(found, key=lambda schedule: schedule.slowdown, default=None)
-        return best
+            best = min(found, key=lambda schedule: schedule.slowdown, default=None)
+        return best and with_overlap(self.flow, best, limit)
 
     def tightest(self, host_limit: int = 0) -> Schedule:
         """Returns the schedule with the smallest pool that a bisection finds."""
