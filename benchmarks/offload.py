@@ -7,7 +7,6 @@ import argparse
 import logging
 from collections import deque
 from functools import partial
-from time import perf_counter, process_time
 
 from benchmarks.device import MIB, Device, in_a_new_process  # Configures TensorFlow, so first.
 
@@ -16,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import oomguard
+from benchmarks.arms import take_turns, training_arm
 from benchmarks.models import CLASSES, keras, layers
 from benchmarks.timing import guarded_fit, plain_fit, row, table
 from oomguard._execution.offload.streaming import StreamedUpdate
@@ -27,7 +27,6 @@ PCIE_BYTES_PER_SECOND = 25e9
 DEPTH = 24
 # The layers' width, the batch size, and the memory to spare as a multiple of the weights.
 JOBS = ((640, 640, 1.3), (640, 640, 0.2), (768, 384, 0.2))
-STEPS = 10
 logging.getLogger("oomguard").setLevel(logging.WARNING)
 
 
@@ -60,54 +59,39 @@ def flat(model):
     return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
 
 
-def step_seconds(fit, model, data):
-    """Returns the median step's processor time and wall time."""
-    starts = []
-    watch = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: starts.append((process_time(), perf_counter()))
-    )
-    fit(model, data, callbacks=[watch])
-    return np.median(np.diff(starts[3:], axis=0), axis=0)
-
-
 def time_one(width, size, spare, options):
-    """Times plain Keras and oomguard in turns. The control is one plain run against the next.
+    """The cap leaves the activations what they need, and `spare` times the weights."""
+    device, updates = Device(), deque(maxlen=1)
+    model, batch = build(partial(stack, width), options.xla), next(iter(batches((size, width), 1)))
+    footprint = oomguard.estimate(model, batch_size=size)
 
-    The cap leaves the activations what they need, and `spare` times the weights.
-    """
-    device, data, updates = Device(), batches((size, width), STEPS), deque(maxlen=1)
-    new_model = partial(build, partial(stack, width), options.xla)
-    plain = new_model()
-    footprint = oomguard.estimate(plain, batch_size=size)
-    free = 1.1 * footprint.activations + spare * footprint.parameters
+    def loss_of(x, y):
+        return model.loss(y, model(x, training=True))
+
+    def arm(name, cap=None):
+        return training_arm(name, loss_of, model.trainable_weights, adamw(), options.xla, cap)
 
     def watch(call, update, gradients):
         updates.append(update)
         return call(update, gradients)
 
-    around, guarded = [step_seconds(plain_fit, plain, data)], []
-    for _ in range(options.rounds):
-        updates.clear()
-        model = new_model()
-        with device.leaving(free, blocks=512), intercepted(StreamedUpdate, "__call__", watch):
-            guarded.append(step_seconds(guarded_fit, model, data))
-        around.append(step_seconds(plain_fit, plain, data))
-    before, after = np.array(around[:-1]), np.array(around[1:])
-    ratios, control = np.median([2 * np.array(guarded) / (before + after), after / before], axis=1)
+    plain = arm("plain")
+    guarded = arm("guarded", 1.1 * footprint.activations + spare * footprint.parameters)
+    with intercepted(StreamedUpdate, "__call__", watch):
+        take_turns([plain, guarded], device, batch, options.rounds)
 
-    offload = model.history.report.plan.offload
-    up = updates[-1].bytes_to_device
+    report = guarded.step.report
+    assert report.exact and not report.failed_allocations
+    offload, up = report.plan.offload, updates[-1].bytes_to_device
     down = updates[-1].bytes_to_host + footprint.gradients * offload.gradients
     what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
-    times = [f"{it:.2f} ({noise:.2f})" for it, noise in zip(ratios, control, strict=True)]
+    times = plain.milliseconds(options.rounds), *guarded.against(plain, options.rounds)
     moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-    row(
-        width, size, what, offload.lanes, f"{1000 * np.median(before[:, 1]):.0f} ms", *times, *moved
-    )
+    row(width, size, what, offload.lanes, *times, *moved)
 
 
 def timed(device, options):
-    columns = "Offloaded", "Lanes", "Plain step", "Processor time (control)", "Wall time (control)"
+    columns = "Offloaded", "Lanes", "Plain step", "Processor time", "Wall time"
     moved = "To the device", "To the host", "Over PCIe 4, calculated"
     table("Time", "Width", "Batch", *columns, *moved)
     for job in JOBS:
@@ -145,7 +129,7 @@ def main():
     sections = {"time": timed, "resnet152": resnet152}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--xla", action="store_true")
     options = parser.parse_args()
     device = Device()

@@ -8,11 +8,9 @@ plain step's peak. The others run with memory to spare. A model's arms take turn
 """
 
 import argparse
-import gc
 import logging
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from functools import partial
 
 from benchmarks.device import MIB, Device, in_a_new_process  # Configures TensorFlow, so first.
 
@@ -22,10 +20,10 @@ import numpy as np
 import tensorflow as tf
 
 import oomguard
+from benchmarks.arms import training_arm
 from benchmarks.large_models import JOBS, resnet
 from benchmarks.models import keras
 from benchmarks.timing import row, table
-from oomguard._devices.memory import measure, reset_peak
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.recompute.recomputation import Recomputation
 from oomguard._footprint.peak import StepMemory
@@ -49,10 +47,14 @@ def by_hand(blocks):
     return call
 
 
+def loss_of(network, call, x, y):
+    logits = network.forward(x, call)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
+
+
 def gradients_of(network, call, x, y):
     with tf.GradientTape() as tape:
-        logits = network.forward(x, call)
-        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
+        loss = loss_of(network, call, x, y)
     return tape.gradient(loss, network.weights)
 
 
@@ -62,40 +64,10 @@ def built(job):
     return network
 
 
-@dataclass
-class Arm:
-    """One way to run the step. `cap` is the free memory that it gets, in bytes."""
-
-    name: str
-    step: object
-    cap: float | None = None
-    peaks: list = field(default_factory=list)
-    seconds: list = field(default_factory=list)
-
-    def run(self, device, batch):
-        # The other arms' weights and constants have cut the free memory into many blocks.
-        with device.leaving(self.cap, crumbs=4 * MIB, blocks=512) if self.cap else nullcontext():
-            gc.collect()
-            before = measure().in_use
-            reset_peak()
-            processor, wall = time.process_time(), time.perf_counter()
-            self.step(*batch)
-            self.seconds.append((time.process_time() - processor, time.perf_counter() - wall))
-            self.peaks.append(measure().peak - before)
-
-
 def arm(name, network, call, xla, cap=None, offload=False):
-    optimizer = keras.optimizers.SGD(1e-4)
-    optimizer.build(network.weights)
-
-    def step(x, y):
-        gradients = gradients_of(network, call, x, y)
-        optimizer.apply_gradients(zip(gradients, network.weights, strict=True))
-
-    if cap is None:
-        return Arm(name, tf.function(step, autograph=False, jit_compile=xla))
+    loss, optimizer = partial(loss_of, network, call), keras.optimizers.SGD(1e-4)
     policy = oomguard.Policy(offload=offload, require_exact=True)
-    return Arm(name, oomguard.step(optimizer, policy=policy, jit_compile=xla)(step), cap)
+    return training_arm(name, loss, network.weights, optimizer, xla, cap, policy)
 
 
 def rivals(job, network, xla):
@@ -139,8 +111,7 @@ def compare(name, xla, rounds):
     table(title, "Arm", "Activations' peak", "Processor time", "Wall time", "Notes")
     for other in running[1:]:
         share = (max(other.peaks[1:]) - gradients) / activations
-        ratios = np.median(np.divide(other.seconds[-rounds:], plain.seconds[-rounds:]), axis=0)
-        row(other.name, f"{share:.2f}", *(f"{ratio:.2f}" for ratio in ratios), notes_on(other))
+        row(other.name, f"{share:.2f}", *other.against(plain, rounds), notes_on(other))
     for refusal in refusals:
         row(*refusal)
 

@@ -1,17 +1,18 @@
 """What two passes cost in time and memory, and how long the analysis takes.
 
-python -m benchmarks.two_pass
-
-Times are processor time. Each model has a contrastive loss. "dense" works on each pixel alone.
+python -m benchmarks.two_pass [--rounds N] [JOB ...]
 """
 
+import argparse
 import itertools
 import logging
-import statistics
 import time
-from functools import partial
 
-from benchmarks.device import MIB, Device  # Configures TensorFlow, so it goes first.
+from benchmarks.device import (
+    MIB,
+    Device,
+    in_a_new_process,
+)  # Configures TensorFlow, so it goes first.
 
 # isort: split
 
@@ -19,27 +20,56 @@ import numpy as np
 import tensorflow as tf
 
 import oomguard
-from benchmarks.timing import guarded_fit, plain_fit, row, table
+from benchmarks.arms import Arm, take_turns, training_arm
+from benchmarks.models import VOCABULARY, unet
+from benchmarks.timing import plain_fit, row, table
 from oomguard._coupling.partition import partition
 from oomguard._execution.collector import collector_paused
 from oomguard._footprint.program import read_function
 from tests.support.jobs import distance, flat, keras, layers
-from tests.support.losses import info_nce
+from tests.support.losses import clip, dice, info_nce
 
-IMAGE, ROUNDS, STEPS = (32, 32, 3), 7, 7
-ENCODERS = {
-    "dense": lambda: [layers.Dense(96, "relu") for _ in range(3)],
-    "convnet": lambda: [layers.Conv2D(48, 3, padding="same", activation="relu") for _ in range(4)],
-}
-# On a CPU, a convolution's gradient takes 27 MiB of scratch space, which a small batch lacks.
-JOBS = ("dense", 32), ("dense", 256), ("convnet", 256)
+IMAGE = (32, 32, 3)
+logging.getLogger("oomguard").setLevel(logging.CRITICAL)
 
 
-def build(xla=False, encoder="dense"):
-    keras.utils.set_random_seed(0)
+def encoder(*body):
     head = [layers.GlobalAveragePooling2D(), layers.Dense(32)]
-    model = keras.Sequential([keras.Input(IMAGE), *ENCODERS[encoder](), *head])
-    model.compile(keras.optimizers.SGD(0.1), info_nce, jit_compile=xla)
+    return keras.Sequential([keras.Input(IMAGE), *body, *head])
+
+
+def dense():
+    """It works on each pixel alone."""
+    return encoder(*(layers.Dense(96, "relu") for _ in range(3)))
+
+
+def convnet():
+    return encoder(*(layers.Conv2D(48, 3, padding="same", activation="relu") for _ in range(4)))
+
+
+def text_encoder():
+    x = tokens = keras.Input((128,), dtype="int32")
+    x = layers.Embedding(VOCABULARY, 128)(x)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(128)(layers.Dense(512, "gelu")(x)))
+    return keras.Model(tokens, layers.Dense(32)(layers.GlobalAveragePooling1D()(x)))
+
+
+# The network, its loss and the batch size.
+JOBS = {
+    "dense-32": (dense, info_nce, 32),
+    "dense-256": (dense, info_nce, 256),
+    "convnet": (convnet, info_nce, 256),
+    "transformer": (text_encoder, clip, 64),
+    "unet": (lambda: unet((64, 64, 3)), dice, 128),
+}
+
+
+def build():
+    keras.utils.set_random_seed(0)
+    model = dense()
+    model.compile(keras.optimizers.SGD(0.1), info_nce, jit_compile=False)
     return model
 
 
@@ -48,39 +78,31 @@ def batches(size, steps):
     return tf.data.Dataset.from_tensors((images, np.zeros(size, "float32"))).repeat(steps)
 
 
-def step_time(fit, model, data):
-    starts = []
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: starts.append(time.process_time())
-    )
-    history = fit(model, data, callbacks=[clock])
-    # The second step is measured, and the third may be planned again from that.
-    return np.median(np.diff(starts[3:])), history
+def speed(name, xla, rounds):
+    device, (network, loss, size) = Device(), JOBS[name]
+    keras.utils.set_random_seed(0)
+    model, random = network(), np.random.default_rng(0)
+    [inputs], shape = model.inputs, (size, *model.input_shape[1:])
+    x = random.integers(VOCABULARY, size=shape) if len(shape) == 2 else random.normal(size=shape)
+    y = random.integers(2, size=(size, *model.output_shape[1:]))
+    batch = tf.constant(x, inputs.dtype), tf.constant(y, tf.float32)
 
+    def loss_of(x, y):
+        return tf.reduce_mean(loss(y, model(x, training=True)))
 
-def forward_time(model, images):
-    start = time.process_time()
-    model.predict_on_batch(images)
-    return time.process_time() - start
+    def arm(cap=None):
+        optimizer = keras.optimizers.SGD(1e-3)
+        return training_arm(name, loss_of, model.trainable_weights, optimizer, xla, cap)
 
-
-def speed(device, encoder, size, xla):
-    new_model = partial(build, xla, encoder)
-    data, plain, guarded = batches(size, STEPS), new_model(), new_model()
-    peak = device.peak(new_model, lambda model: plain_fit(model, data.take(1)))
-    images, _ = next(iter(data))
-    steps, floors, ratios = [], [], []
-    for _ in range(ROUNDS):
-        steps.append(step_time(plain_fit, plain, data)[0])
-        forward = statistics.median(forward_time(plain, images) for _ in range(3))
-        with device.leaving(peak / 4):
-            split, history = step_time(guarded_fit, guarded, data)
-        floors.append(1 + forward / steps[-1])
-        ratios.append(split / steps[-1])
-    assert history.report.plan.two_pass and history.report.exact
-    step, floor = f"{1000 * statistics.median(steps):.0f} ms", f"{statistics.median(floors):.2f}"
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    row(encoder, size, "on" if xla else "off", step, history.report.micro_batch_size, floor, spread)
+    plain, forward = arm(), Arm(name, tf.function(loss_of, autograph=False, jit_compile=xla))
+    take_turns([plain], device, batch, rounds=0)
+    guarded = arm(np.median(plain.peaks) / 4)
+    take_turns([plain, forward, guarded], device, batch, rounds)
+    report = guarded.step.report
+    assert report.plan.two_pass and report.exact
+    sizes = size, report.micro_batch_size, report.failed_allocations
+    ratios = forward.against(plain, rounds)[1], *guarded.against(plain, rounds)
+    row(name, "on" if xla else "off", *sizes, plain.milliseconds(rounds), *ratios)
 
 
 def memory(device, size, budget):
@@ -124,15 +146,20 @@ def analysis_seconds():
 
 
 def main():
-    logging.getLogger("oomguard").setLevel(logging.CRITICAL)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--rounds", type=int, default=21, help="timed steps for each arm")
+    options = parser.parse_args()
     print(device := Device())
+    columns = "Batch", "Micro-batch", "Failed allocations", "Plain step", "Its forward pass"
+    table("With a quarter of the memory", "Job", "XLA", *columns, "Processor time", "Wall time")
+    for name, xla in itertools.product(options.names or JOBS, (False, True)):
+        in_a_new_process(speed, name, xla, options.rounds)
+    if options.names:
+        return
     print(
         "\nResNet50: {:.2f} s to read the graph, {:.2f} s to partition".format(*analysis_seconds())
     )
-    columns = "Batch", "XLA", "Plain step", "Micro-batch", "With one more forward pass", "Time"
-    table("With a quarter of the memory", "Model", *columns)
-    for job, xla in itertools.product(JOBS, (False, True)):
-        speed(device, *job, xla)
     table("One budget", "Batch", "Plain peak", "Too large", "Micro-batch", "Exact", "Distance")
     budget = memory(device, 256, None)
     memory(device, 64, budget)
