@@ -62,7 +62,7 @@ JOBS = {
     "dense-256": (dense, info_nce, 256),
     "convnet": (convnet, info_nce, 256),
     "transformer": (text_encoder, clip, 64),
-    "unet": (lambda: unet((64, 64, 3)), dice, 128),
+    "unet": (lambda: unet((128, 128, 3)), dice, 64),
 }
 
 

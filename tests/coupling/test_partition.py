@@ -84,6 +84,34 @@ def test_wide_layers_after_a_narrow_meeting_are_split_too(meeting, blocks):
     assert partition.stage_bytes < WIDE / 2
 
 
+def squeezed_and_excited(h):
+    squeezed = layers.Dense(2, "tanh")(layers.GlobalAveragePooling1D(keepdims=True)(h))
+    return h * layers.Dense(1, "sigmoid")(squeezed)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda h: layers.LayerNormalization()(h),
+        lambda h: layers.GroupNormalization(2)(h),
+        lambda h: layers.UnitNormalization()(h),
+        squeezed_and_excited,
+    ],
+    ids=["layer-norm", "group-norm", "unit-norm", "squeeze-and-excite"],
+)
+def test_small_statistics_of_each_sample_add_no_pass_to_a_contrastive_model(block):
+    def body(x):
+        h = layers.Reshape((2, 2))(x)
+        for _ in range(3):
+            h = block(layers.Dense(512, "tanh")(layers.Dense(4)(h)))
+        return layers.Dense(8)(layers.GlobalAveragePooling1D()(h))
+
+    partition, _ = checked_partition(model_of((4,), body, losses.clip), growing(4), growing(8))
+
+    assert partition.model_passes == 2
+    assert partition.stage_bytes < WIDE
+
+
 @pytest.mark.parametrize("loss", losses.OF_TOKENS)
 def test_a_mean_over_labelled_tokens_takes_one_pass_and_joins_no_logits(loss):
     model = model_of(

@@ -178,15 +178,17 @@ class Placement:
             at_hand = [
                 tensor
                 for tensor, layout in needs
-                if (tensor, layout) in cut or tensor in joined or self._is_small(tensor)
+                if (tensor, layout) in cut or tensor in joined or self._is_free_to_join(tensor)
             ]
             shrinks = self._bytes(node.outputs) <= self._bytes(at_hand)
             stays = node in self.late and needs and len(at_hand) == len(needs) and shrinks
             if stays or any(it.tensor.is_container or isinstance(it.layout, Total) for it in cut):
                 del self.splits[node]
 
-    def _is_small(self, tensor: Tensor) -> bool:
-        return not tensor.is_container and self.shapes.bytes(tensor) <= self._small
+    def _is_free_to_join(self, tensor: Tensor) -> bool:
+        """A late tensor, such as a gradient of LayerNorm's statistics, would cost another pass."""
+        is_small = not tensor.is_container and self.shapes.bytes(tensor) <= self._small
+        return is_small and tensor.producer not in self.late
 
     def _join_what_lies_between_meetings(self) -> None:
         """Keeps the nodes between two meetings whole: splitting them would cost another pass.
