@@ -66,7 +66,8 @@ def with_lanes(plan: Plan, now: Situation) -> Plan:
     """Lets several stages of an offloaded update run at once, in the memory of the activations.
 
     One stage leaves the processor idle between its small operations. An update cannot be undone,
-    so further stages take at most half of what the step has just freed, and none after an OOM.
+    so further stages take at most half of what is free and what the step needed. After an OOM,
+    there are none.
     """
     stage = now.memory.update_stage(plan) if plan.offload and not now.has_failed else None
     if not stage:
