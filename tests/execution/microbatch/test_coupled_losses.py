@@ -106,7 +106,7 @@ def test_a_narrow_batch_norm_ahead_of_a_wide_layer_needs_no_recomputation(pool):
         run = job.guarded()
 
     job.assert_same(run, reference)
-    assert run.report.exact and run.report.plan.two_pass and not run.report.plan.recompute
+    assert run.report.exact and run.report.plan.partitioned and not run.report.plan.recompute
 
 
 def test_evaluate_logs_the_whole_batchs_loss(pool):
