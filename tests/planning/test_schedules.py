@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
+from oomguard._planning.recompute.overlap import with_overlap
 from oomguard._planning.recompute.scheduler import Scheduler
 
 
@@ -122,6 +123,16 @@ def test_operations_overlap_only_on_a_device_that_gains_by_it():
 
     assert operations_that_start_early(False) == 0
     assert operations_that_start_early(True) > 100
+
+
+def test_operations_run_in_order_where_no_tighter_schedule_could_follow_a_failure():
+    flow = replace(training_step(10), may_overlap=True)
+    huge = replace(flow.operations[5], scratch=10**6)
+    flow = replace(flow, operations=[*flow.operations[:5], huge, *flow.operations[6:]])
+    schedule = Scheduler(lambda: flow).tightest()
+
+    assert with_overlap(flow, schedule, int(flow.floor * 1.2)) == schedule
+    assert with_overlap(flow, schedule, flow.floor * 2) != schedule
 
 
 def test_less_memory_costs_more_time_and_the_host_comes_last():

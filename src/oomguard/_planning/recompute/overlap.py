@@ -20,11 +20,13 @@ _MOST_AHEAD = 12
 _ROOMY_SHARE = 0.7
 # Beyond it, overlap may add only this share of the largest working set.
 _HARMLESS_SHARE = 1 / 16
+# Closer to the floor, no tighter schedule could take over from one that the threads' order broke.
+_CLEAR_OF_THE_FLOOR = 1.25
 
 
 def with_overlap(flow: Dataflow, schedule: Schedule, limit: int) -> Schedule:
     """Returns `schedule` with as much overlap as is safe in a pool of `limit` bytes."""
-    if not flow.may_overlap:
+    if not flow.may_overlap or limit < flow.floor * _CLEAR_OF_THE_FLOOR:
         return schedule
     fragmentation = schedule.pool - schedule.peak
     stages, held, peak = [], 0, schedule.peak
