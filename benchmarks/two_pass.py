@@ -8,11 +8,7 @@ import itertools
 import logging
 import time
 
-from benchmarks.device import (
-    MIB,
-    Device,
-    in_a_new_process,
-)  # Configures TensorFlow, so it goes first.
+from benchmarks.device import MIB, Device, in_a_new_process  # Configures TensorFlow, so first.
 
 # isort: split
 

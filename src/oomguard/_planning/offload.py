@@ -63,7 +63,7 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
 
 
 def with_lanes(plan: Plan, now: Situation) -> Plan:
-    """Lets several stages of an offloaded update run at once, in the memory of the activations.
+    """Lets several stages of an offloaded update run at once, in memory that is spare by then.
 
     One stage leaves the processor idle between its small operations. An update cannot be undone,
     so further stages take at most half of what is free and what the step needed. After an OOM,
