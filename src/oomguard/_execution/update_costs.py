@@ -55,10 +55,10 @@ class UpdateCosts:
         return int(gradients + self.streamed.device)
 
     def host(self, offload: Offload) -> int:
-        """The bytes that the host gains. A slot's new value arrives before the old one is freed."""
+        """The bytes that the host gains."""
         if not offload:
             return 0
-        gained = max(offload.slot_bytes - self._on_host, 0) + max(self.slot_sizes, default=0)
+        gained = max(offload.slot_bytes - self._on_host, 0)
         return gained + self._exported(offload) + self.streamed.host
 
     @property

@@ -11,7 +11,7 @@ _HIDDEN_TEMPORARIES = 2
 
 
 class UpdateMemory(NamedTuple):
-    """The most bytes that a stage takes on the device, and that wait on the host in between."""
+    """The most bytes that a stage takes on the device, and on the host beside the slots."""
 
     device: int
     host: int
@@ -19,10 +19,13 @@ class UpdateMemory(NamedTuple):
 
 def update_memory(update: StagedUpdate, rows: int) -> UpdateMemory:
     """`rows` is the most that a sparse gradient has."""
-    stages = list(update.stages())
+    stages = [it for part in update.with_branches() for it in part.steps if isinstance(it, Stage)]
     waiting = [bytes_of(tensor, rows) for stage in stages for tensor in stage.outputs]
     peak = max((_peak(stage, rows) for stage in stages), default=0)
-    return UpdateMemory(peak, sum(size for size in waiting if size >= LARGE))
+    # A slot's new value arrives on the host before its old one is freed.
+    renewed = (sum(bytes_of(t) for t in it.inputs if t.name in it.slots) for it in stages)
+    host = sum(size for size in waiting if size >= LARGE) + max(renewed, default=0)
+    return UpdateMemory(peak, host)
 
 
 def _peak(stage: Stage, rows: int) -> int:

@@ -32,14 +32,24 @@ class Stage:
     Attributes:
         outputs: The results that later stages read.
         weights: The names of the inputs that are large variables, and not the optimizer's.
-        lane_starts: The places in `operations` that need not wait for the operation before.
+        slots: The names of those that are the optimizer's.
     """
 
     operations: list[tf.Operation]
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor]
     weights: set[str]
-    lane_starts: tuple[int, ...] = (0,)
+    slots: set[str]
+
+    @property
+    def summarised(self) -> set[str]:
+        """The names of its large inputs, if all it does is reduce them, as for a global norm."""
+        large = [tensor for tensor in self.inputs if bytes_of(tensor) >= LARGE]
+        does_more = any(map(_has_effect, self.operations)) or self.weights or self.slots
+        if does_more or any(bytes_of(tensor) >= LARGE for tensor in self.outputs):
+            return set()
+        # A long sum of 16-bit floats comes out differently on each kind of device.
+        return {it.name for it in large} if all(it.dtype.size >= 4 for it in large) else set()
 
 
 @dataclass(frozen=True)
@@ -56,13 +66,12 @@ class StagedUpdate:
     graph: tf.Graph
     steps: list[Stage | Branch]
 
-    def stages(self) -> Iterator[Stage]:
-        """Yields every stage, of both sides of each branch."""
+    def with_branches(self) -> Iterator["StagedUpdate"]:
+        """Yields this update, and both sides of each branch at any depth."""
+        yield self
         for step in self.steps:
-            if isinstance(step, Stage):
-                yield step
-            else:
-                yield from (*step.if_true.stages(), *step.if_false.stages())
+            if isinstance(step, Branch):
+                yield from (*step.if_true.with_branches(), *step.if_false.with_branches())
 
 
 def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpdate:
@@ -87,34 +96,22 @@ def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpda
         inputs = [tensor for tensor in needed.values() if tensor.op not in own]
         outputs = [t for op in group for t in op.outputs if last_use.get(t.name, place) > place]
         variables = {t.name for t in inputs if t.dtype == tf.resource and bytes_of(t) >= LARGE}
-        steps.append(Stage(list(operations), inputs, outputs, variables - slots))
+        steps.append(Stage(list(operations), inputs, outputs, variables - slots, variables & slots))
     return StagedUpdate(graph, steps)
 
 
-def side_by_side(update: StagedUpdate, lanes: int) -> StagedUpdate:
-    """Joins every `lanes` stages into one, which needs at most what they need together."""
-    steps: list[Stage | Branch] = []
+def side_by_side(update: StagedUpdate, lanes: int) -> list[list[Stage] | Branch]:
+    """Returns the update's steps, with up to `lanes` consecutive stages in each list."""
+    steps: list[list[Stage] | Branch] = []
     for step in update.steps:
         last = steps[-1] if steps else None
         if isinstance(step, Branch):
-            sides = (side_by_side(side, lanes) for side in (step.if_true, step.if_false))
-            steps.append(Branch(step.operation, *sides))
-        elif isinstance(last, Stage) and len(last.lane_starts) < lanes:
-            steps[-1] = _joined(last, step)
-        else:
             steps.append(step)
-    return StagedUpdate(update.graph, steps)
-
-
-def _joined(first: Stage, second: Stage) -> Stage:
-    known = {tensor.name for tensor in (*first.inputs, *first.outputs)}
-    return Stage(
-        first.operations + second.operations,
-        first.inputs + [tensor for tensor in second.inputs if tensor.name not in known],
-        first.outputs + second.outputs,
-        first.weights | second.weights,
-        (*first.lane_starts, len(first.operations)),
-    )
+        elif isinstance(last, list) and len(last) < lanes:
+            last.append(step)
+        else:
+            steps.append([step])
+    return steps
 
 
 def origin(tensor: tf.Tensor) -> tf.Tensor:
@@ -147,8 +144,7 @@ class _Turns:
         results = list(map(origin, graph.outputs))
         passed_on = [*results, *(t for op in operations if _is_branch(op) for t in inputs_of(op))]
         self._once = {op for op in operations if _runs_once(op)} | {t.op for t in passed_on}
-        writes = [op for op in operations if op.op_def.is_stateful and op.type != _READ]
-        ends = [*writes, *(tensor.op for tensor in results)]
+        ends = [*filter(_has_effect, operations), *(tensor.op for tensor in results)]
         needed = each_after_its_needs(ends, self._earlier)
         self.order = [op for op in needed if op in self._once and op.type != "Placeholder"]
         self._repeated = {turn: self._find_repeated(turn) for turn in self.order}
@@ -230,6 +226,10 @@ def _cut_branch(operation: tf.Operation, slots: set[str], stage_bytes: int) -> B
 
 def _is_branch(op: tf.Operation) -> bool:
     return op.type in ("If", "StatelessIf")
+
+
+def _has_effect(op: tf.Operation) -> bool:
+    return bool(op.op_def.is_stateful and op.type != _READ)
 
 
 def _runs_once(op: tf.Operation) -> bool:

@@ -66,15 +66,16 @@ def with_lanes(plan: Plan, now: Situation) -> Plan:
     """Lets several stages of an offloaded update run at once, in memory that is spare by then.
 
     One stage leaves the processor idle between its small operations. An update cannot be undone,
-    so further stages take at most half of what is free and what the step needed. After an OOM,
-    there are none.
+    so further stages take at most half of what the step needed, and of what is free on the device
+    and on the host, where their slots' new values arrive. After an OOM, there are none.
     """
     stage = now.memory.update_stage(plan) if plan.offload and not now.has_failed else None
     if not stage:
         return plan
     step = now.memory.step(plan) if now.policy.plan_ahead else None
     unused = now.budget - now.memory.estimate(plan, with_step=False)
-    spare = min(step.live if step else 0, unused)
+    unused_on_host = now.memory.costs.host_budget - (now.memory.host(plan) or 0)
+    spare = min(step.live if step else 0, unused, unused_on_host)
     lanes = next((count for count in _LANES if (count - 1) * stage <= spare / 2), 1)
     return replace(plan, offload=replace(plan.offload, lanes=lanes))
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers as tools
 from oomguard._compat.tensorflow.host import to_host_memory
-from oomguard._execution.offload.slots import is_on_host, send_to_host, slots_of
+from oomguard._execution.offload.slots import is_on_host, place, send_to_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.rollback import size_of
 from tests.support.jobs import KERAS3, flat, keras
@@ -115,11 +115,37 @@ def test_an_overflow_skips_the_update_and_moves_no_slot():
     assert streamed.bytes_to_device == 0
 
 
-def test_global_clipping_reads_gradients_on_the_host_twice_and_stores_no_copy():
-    update, optimizer, _ = traced(OPTIMIZERS["global-clip"])
-    streamed = StreamedUpdate(update, slots_of([optimizer]), DEVICE, jit_compile=False)
-    gradients = list(map(to_host_memory, gradients_of(0, False)))
-    streamed(gradients)
+@pytest.mark.parametrize("name", ["global-clip", "loss-scale"])
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_gradients_are_summarised_on_the_host_and_not_fetched_for_that(name, lanes):
+    steps = [list(map(to_host_memory, gradients_of(step, False))) for step in range(2)]
+    streamed, slots = stream(OPTIMIZERS[name], steps, lanes=lanes)
 
-    assert streamed.bytes_to_device == pytest.approx(2 * size_of(gradients), rel=0.01)
-    assert streamed.bytes_to_host == 0
+    assert streamed.bytes_to_host == size_of(slots)
+    assert streamed.bytes_to_device - size_of(slots) == pytest.approx(size_of(steps[0]), rel=0.01)
+
+
+def test_a_tensor_that_was_read_from_a_slot_keeps_its_value():
+    streamed, slots = stream(O.Adam, [gradients_of(0, False)])
+    read = [tf.identity(slot) for slot in slots]
+    before = flat(read)
+    for step in (1, 2, 3):
+        streamed(gradients_of(step, False))
+
+    np.testing.assert_array_equal(flat(read), before)
+    assert not np.array_equal(flat(slots), before)
+
+
+def test_a_slot_is_updated_wherever_it_has_been_moved_since():
+    plain, _, expected = traced(O.Adam)
+    update, optimizer, state = traced(O.Adam)
+    slots = slots_of([optimizer])
+    streamed = StreamedUpdate(update, slots, DEVICE, jit_compile=False, lanes=2)
+    for step, share in enumerate([1, 0.5, 0, 1]):
+        place(slots, int(share * size_of(slots)), DEVICE)
+        places = [is_on_host(slot, DEVICE) for slot in slots]
+        plain(gradients_of(step, False))
+        streamed(gradients_of(step, False))
+
+        assert [is_on_host(slot, DEVICE) for slot in slots] == places
+        np.testing.assert_allclose(state(), expected(), rtol=1e-3, atol=1e-6)

@@ -38,12 +38,23 @@ def host_tensor(
     return _shared(np.concatenate(parts, out=_aligned(shape, dtype, allocate)))
 
 
-def blank_tensor(shape: Shape, dtype: tf.DType) -> tf.Tensor:
+def blank_tensor(shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes) -> tf.Tensor:
     """Returns a tensor that must not be read. The system gives it no RAM until it is written."""
+    if math.prod(shape) and dtype in (tf.float16, tf.float32, tf.float64):
+        return _shared(_aligned(shape, np.dtype(dtype.name), allocate))
     with tf.device("CPU"):
         if not (math.prod(shape) and (dtype.is_floating or dtype.is_integer)):
             return tf.zeros(shape, dtype)
-        return tf.bitcast(_shared(_aligned(shape, np.dtype(f"i{dtype.size}"))), dtype)
+        return tf.bitcast(_shared(_aligned(shape, np.dtype(f"i{dtype.size}"), allocate)), dtype)
+
+
+def written_into(blank: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Returns `value` in the memory of a `blank_tensor` of its shape. It can be traced."""
+    row = tf.reshape(value, [1, -1])
+    with tf.device("CPU"):
+        # No other operation writes to memory that TensorFlow does not own.
+        written = tf.raw_ops.InplaceUpdate(x=tf.reshape(blank, [1, -1]), i=[0], v=row)
+        return tf.reshape(written, blank.shape)
 
 
 def _aligned(shape: Shape, dtype: np.dtype[Any], allocate: Allocate = _new_bytes) -> Array:

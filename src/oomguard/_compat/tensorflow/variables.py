@@ -71,18 +71,18 @@ def local_variable(value: tf.Tensor) -> tf.Variable:
     return ResourceVariable(value, shape=tf.TensorShape(None), trainable=False)
 
 
-class TemporaryVariable(NamedTuple):
-    """Storage that a function can write. It is quicker to make than a `tf.Variable`."""
+class BareVariable(NamedTuple):
+    """A variable's storage alone, as a traced function sees it."""
 
     handle: tf.Tensor
     dtype: tf.DType
 
 
-def temporary_variable(value: tf.Tensor) -> TemporaryVariable:
+def temporary_variable(value: tf.Tensor) -> BareVariable:
     """Puts `value` on the current device, until nothing refers to the result's handle."""
     name = context.anonymous_name()
     handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
-    restore_value(variable := TemporaryVariable(handle, value.dtype), value)
+    restore_value(variable := BareVariable(handle, value.dtype), value)
     return variable
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.functions import call_flat, without_constant_folding
 from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
-from oomguard._devices.allocation import take
+from oomguard._devices.allocation import take_each
 from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._footprint.program import Node, Tensor
 from oomguard._footprint.step_graph import StepGraph
@@ -97,8 +97,7 @@ class _StageFunction:
 
 def _leave(gaps: Gaps) -> list[tf.Tensor]:
     """Allocates each gap with a spacer behind it, and returns the spacers alone."""
-    sizes = [gaps.size, gaps.spacer] * gaps.count
-    return [take(size) for size in sizes][1::2]
+    return take_each([gaps.size, gaps.spacer] * gaps.count)[1::2]
 
 
 def _original(tensor: Tensor, parameters: dict[Tensor, tf.Tensor]) -> tf.Tensor:

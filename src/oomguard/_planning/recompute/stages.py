@@ -18,6 +18,8 @@ from oomguard._planning.recompute.schedule import Schedule, Stage
 
 # XLA takes one block for a stage's temporaries, and a small block is easier to place.
 _STAGE_SHARE = 1 / 4
+# The device is idle while a stage's gradients leave it, so those stages are longer and fewer.
+_EXPORTING_STAGE_SHARE = 1 / 2
 _LONGEST_STAGE = 512
 
 
@@ -66,7 +68,9 @@ def _stage_length(
 
     A stage's outputs must be stored. Inside a stage they could be fused away or overwritten.
     """
-    allowance = max(budget * _STAGE_SHARE, 2 * flow.bottleneck.size)
+    is_long = flow.exported and not ahead[0][0].operation.compiled
+    share = _EXPORTING_STAGE_SHARE if is_long else _STAGE_SHARE
+    allowance = max(budget * share, 2 * flow.bottleneck.size)
     draft = _Draft(flow, held)
     endings: list[_Ending] = []
     for turn, fates in ahead:
