@@ -13,7 +13,6 @@ Remedy = Callable[[Situation], Plan | None]
 
 _WORTH_A_SAFE_UPDATE = 1.5  # The largest slowdown accepted to reserve memory for the update.
 _WORTH_ANOTHER_TRY = 1 / 8  # After an OOM, offload must free this share of the budget.
-_LANES = (8, 4, 2)  # Each count takes a trace of its own, so there are few.
 
 
 def with_slots_offloaded(now: Situation, *remedies: Remedy) -> Plan | None:
@@ -60,24 +59,6 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
     guess = whole.micro_batch_size / 4
     size = largest_that_fits(list(bases), lambda size: bool(staged(bases[size])), guess)
     return staged(bases[size]) if size else None
-
-
-def with_lanes(plan: Plan, now: Situation) -> Plan:
-    """Lets several stages of an offloaded update run at once, in memory that is spare by then.
-
-    One stage leaves the processor idle between its small operations. An update cannot be undone,
-    so further stages take at most half of what the step needed, and of what is free on the device
-    and on the host, where their slots' new values arrive. After an OOM, there are none.
-    """
-    stage = now.memory.update_stage(plan) if plan.offload and not now.has_failed else None
-    if not stage:
-        return plan
-    step = now.memory.step(plan) if now.policy.plan_ahead else None
-    unused = now.budget - now.memory.estimate(plan, with_step=False)
-    unused_on_host = now.memory.costs.host_budget - (now.memory.host(plan) or 0)
-    spare = min(step.live if step else 0, unused, unused_on_host)
-    lanes = next((count for count in _LANES if (count - 1) * stage <= spare / 2), 1)
-    return replace(plan, offload=replace(plan.offload, lanes=lanes))
 
 
 def leanest_offloads(now: Situation) -> Iterator[Plan]:

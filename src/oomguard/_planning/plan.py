@@ -44,6 +44,8 @@ class Plan:
             Otherwise each micro-batch runs the whole step, which may change the result.
         two_pass: Whether that takes a forward pass of its own, ahead of the one with gradients.
         tile: The shape of the tiles that the largest input is cut into, batch axis included.
+        forward_lanes: How many micro-batches that forward pass runs side by side. Like
+            `Offload.lanes`, it is no part of a plan's identity.
     """
 
     micro_batch_size: int
@@ -56,6 +58,7 @@ class Plan:
     partitioned: bool = False
     two_pass: bool = False
     tile: Shape | None = None
+    forward_lanes: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

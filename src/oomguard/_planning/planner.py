@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help, with_lanes
+from oomguard._planning.lanes import with_lanes
+from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help
 from oomguard._planning.plan import Plan, Stop
 from oomguard._planning.remedies import REMEDIES, cpu_fallback
 from oomguard._planning.situation import Situation

@@ -1,6 +1,7 @@
 """The functions that run the stages and passes of a partition. Each is traced on first use."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,9 +15,25 @@ from oomguard._execution.microbatch.running_sum import HostSum, RunningSum
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.trace import TracedStep
 from oomguard._footprint.program import Program, Tensor
-from oomguard._types import ConcreteFunction, Function, Shape
+from oomguard._types import ConcreteFunction, Function, Nest, Shape
 
 _Pair = tuple[int, int]
+
+
+class MicroBatch(NamedTuple):
+    """What a pass is given for one micro-batch.
+
+    Attributes:
+        counts: How many samples it has, and the batch; then the same for the rows of each mask.
+    """
+
+    arguments: list[tf.Tensor]
+    seed: _Pair
+    counts: Sequence[_Pair]
+
+    def numbers(self) -> tf.Tensor:
+        with tf.device("CPU"):
+            return tf.constant(np.array([self.seed, *self.counts], np.int64))
 
 
 class PhaseFunctions:
@@ -35,6 +52,7 @@ class PhaseFunctions:
         self._trace, self.phases = trace, phases
         self.substitutes: dict[int, Function] = {}
         self._functions: dict[Hashable, ConcreteFunction] = {}
+        self._nested: dict[tuple[int, _Pair | None], Function] = {}
         outer = trace.function.captured_inputs
         captured = zip(program.inputs[::-1], outer[::-1], strict=False)
         self._captured = {Need(tensor): value for tensor, value in captured}
@@ -74,9 +92,10 @@ class PhaseFunctions:
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
             return self._copy(index, Rewriter(), zip([*needs, *taken], arguments, strict=True))
 
-        def stage(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        def stage(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
             sums = {need: tf.cast(total.take(), need.tensor.dtype) for need, total in taken.items()}
-            results = self._compiled(index, compute)(*arguments, *sums.values())
+            compiled = tf.function(compute, autograph=False, jit_compile=True)
+            results = (compiled if self._uses_xla(index) else compute)(*arguments, *sums.values())
             return [*results, *map(sums.get, passed_on)]
 
         def of_sums(*arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -99,7 +118,7 @@ class PhaseFunctions:
             return []
 
         if self._sums[index] and not self._sums_on_host(index):
-            self._call(("begin", index), begin, [], [])
+            self._call(("begin", index), begin, [])
 
     def release_sums(self) -> None:
         for index, sums in enumerate(self._sums):
@@ -107,25 +126,12 @@ class PhaseFunctions:
                 total.release()
                 self._host_sums[index][need].release()
 
-    def run_pass(
-        self,
-        index: int,
-        arguments: list[tf.Tensor],
-        seed: _Pair,
-        counts: Sequence[_Pair],
-    ) -> dict[Need, tf.Tensor]:
-        """Returns the results that are not added to a sum.
-
-        Args:
-            counts: How many samples the micro-batch has, and the batch; then the same for the rows
-                that each mask selects.
-        """
-        phase = self.phases[index]
-        samples = counts[0] if self._needs_fixed_sizes[index] else None
+    def run_pass(self, index: int, lanes: Sequence[MicroBatch]) -> list[dict[Need, tf.Tensor]]:
+        """Runs these micro-batches at once. Returns each one's results that no sum takes."""
+        phase, needs = self.phases[index], self.arguments[index]
+        sizes = tuple(it.counts[0] if self._needs_fixed_sizes[index] else None for it in lanes)
         sums = self._host_sums[index] if self._sums_on_host(index) else self._sums[index]
-
-        def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            return self.compute_pass(index, samples, arguments)
+        given = [[*it.arguments, it.numbers()] for it in lanes]
 
         def add(results: list[tf.Tensor]) -> list[tf.Tensor]:
             made = dict(zip(phase.results, results, strict=True))
@@ -133,16 +139,18 @@ class PhaseFunctions:
                 total.add(made.pop(need))
             return list(made.values())
 
-        def one_pass(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            return add(self._compiled(index, compute)(*arguments))
+        def side_by_side(*of_lanes: list[tf.Tensor]) -> list[list[tf.Tensor]]:
+            # A sum takes the lanes in order, so the result does not depend on which ends first.
+            is_nested = len(lanes) > 1 or self._uses_xla(index)
+            compute = self._nested_pass if is_nested else self.compute_pass
+            return [add(compute(index, *lane)) for lane in zip(sizes, of_lanes, strict=True)]
 
-        with tf.device("CPU"):
-            arguments = [*arguments, tf.constant(np.array([seed, *counts], np.int64))]
         if index in self.substitutes:
-            results = add(self.substitutes[index](*arguments))
+            results = [add(self.substitutes[index](*arguments)) for arguments in given]
         else:
-            results = self._call((index, samples), one_pass, self.arguments[index], arguments)
-        return dict(zip((it for it in phase.results if it not in sums), results, strict=True))
+            results = self._call((index, sizes), side_by_side, needs, *given)
+        kept = [need for need in phase.results if need not in sums]
+        return [dict(zip(kept, it, strict=True)) for it in results]
 
     def compute_pass(
         self, index: int, samples: _Pair | None, arguments: Sequence[tf.Tensor]
@@ -151,7 +159,7 @@ class PhaseFunctions:
 
         Args:
             samples: How many the micro-batch has, and the batch. With None, the trace serves any.
-            arguments: Those of the pass, and then a tensor with `run_pass`'s seed and counts.
+            arguments: Those of the pass, and then `MicroBatch.numbers`.
         """
         with tf.device("CPU"):
             seed, *counts = tf.unstack(arguments[-1])
@@ -159,16 +167,24 @@ class PhaseFunctions:
         rewriter = Rewriter(dict(zip([None, *self.masks[index]], pairs, strict=True)), seed)
         return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
 
+    def _nested_pass(
+        self, index: int, samples: _Pair | None, arguments: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """As `compute_pass`, by calling a function that is traced and compiled only once."""
+        if (index, samples) not in self._nested:
+            self._nested[index, samples] = tf.function(
+                lambda given: self.compute_pass(index, samples, given),
+                autograph=False,
+                jit_compile=self._uses_xla(index),
+            )
+        return self._nested[index, samples](arguments)
+
     def _copy(
         self, index: int, rewriter: Rewriter, given: Iterable[tuple[Need, tf.Tensor]]
     ) -> list[tf.Tensor]:
         phase, capture = self.phases[index], tf.compat.v1.get_default_graph().capture
         known = {it: capture(self._captured[it]) for it in phase.arguments if it in self._captured}
         return rewriter.run(phase.nodes, known | dict(given), phase.results)
-
-    def _compiled(self, index: int, function: Function) -> Function:
-        uses_xla = self._uses_xla(index)
-        return tf.function(function, autograph=False, jit_compile=True) if uses_xla else function
 
     def _uses_xla(self, index: int) -> bool:
         """Whether the step uses XLA, and the phase gains by it.
@@ -182,13 +198,19 @@ class PhaseFunctions:
         return self._trace.step.jit_compile and gains
 
     def _call(
-        self, key: Hashable, function: Function, needs: list[Need], arguments: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
+        self, key: Hashable, function: Function, needs: list[Need], *lanes: list[tf.Tensor]
+    ) -> Nest:
+        """Calls `function` with a list for each lane: the tensors of `needs`, and any others."""
         if key not in self._functions:
-            further = map(tf.TensorSpec.from_tensor, arguments[len(needs) :])
-            specs = [*(spec_of(*need) for need in needs), *further]
+            specs = (
+                [
+                    *(spec_of(*it) for it in needs),
+                    *map(tf.TensorSpec.from_tensor, lane[len(needs) :]),
+                ]
+                for lane in lanes
+            )
             self._functions[key] = self._trace.compile(function, *specs)
-        return call_flat(self._functions[key], arguments) or []
+        return call_flat(self._functions[key], [tensor for lane in lanes for tensor in lane])
 
     def _sums_on_host(self, index: int) -> bool:
         """Whether the pass at `index` runs by a schedule that offloads its gradients."""

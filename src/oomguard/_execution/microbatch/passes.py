@@ -15,7 +15,7 @@ from oomguard._coupling.partition import Partition, partition
 from oomguard._coupling.phases import Phase
 from oomguard._coupling.placement import Need
 from oomguard._execution.batch import Batch
-from oomguard._execution.microbatch.functions import PhaseFunctions
+from oomguard._execution.microbatch.functions import MicroBatch, PhaseFunctions
 from oomguard._execution.microbatch.parts import COMBINE, cut, join
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.rollback import Snapshot
@@ -67,12 +67,12 @@ class Passes:
             )
         return prepared.sized[size]
 
-    def __call__(self, batch: Batch, count: int) -> StepResult:
+    def __call__(self, batch: Batch, count: int, forward_lanes: int = 1) -> StepResult:
         """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
         while True:
             try:
                 with Snapshot(self.trace.written).restored_on_error():
-                    return self._run(batch, count)
+                    return self._run(batch, count, forward_lanes)
             except _WrongGuessError as wrong:
                 self._distrusted.add(wrong.args[0])
                 self._prepared.clear()
@@ -112,7 +112,7 @@ class Passes:
             self._prepared[batch.shapes] = _Prepared(found, functions)
         return self._prepared[batch.shapes]
 
-    def _run(self, batch: Batch, count: int) -> StepResult:
+    def _run(self, batch: Batch, count: int, forward_lanes: int) -> StepResult:
         prepared, function = self._prepare(batch), self.trace.function
         functions, values = prepared.functions, _Values(prepared, batch.size)
         given = [*batch.components, *function.captured_inputs]
@@ -122,7 +122,8 @@ class Passes:
             for index, phase in enumerate(functions.phases):
                 self.failed_in_stage = not phase.is_pass
                 if phase.is_pass:
-                    self._run_pass(functions, index, values, bounds, seed)
+                    lanes = forward_lanes if index == prepared.partition.forward_pass else 1
+                    self._run_pass(functions, index, values, bounds, seed, lanes)
                 else:
                     self._run_stage(functions, index, values)
                 values.forget(functions.unused_after[index])
@@ -154,6 +155,7 @@ class Passes:
         values: "_Values",
         bounds: Sequence[tuple[int, int]],
         seed: int,
+        lanes: int,
     ) -> None:
         phase, samples, masks = functions.phases[index], bounds[-1][1], functions.masks[index]
         if not phase.results:
@@ -165,19 +167,25 @@ class Passes:
             edges[mask] = np.concatenate([[0], np.cumsum(selected)])[edges[None]]
 
         arguments = [values.parts(need, phase, edges) for need in functions.arguments[index]]
+
+        def micro_batch(turn: int) -> MicroBatch:
+            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
+            return MicroBatch(list(map(next, arguments)), (seed, bounds[turn][0]), counts)
+
         parts: dict[Need, list[tf.Tensor]] = {}
         functions.begin_sums(index)
-        for turn, (start, _) in enumerate(bounds):
-            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
-            given = map(next, arguments)
-            self._collect(parts, functions.run_pass(index, list(given), (seed, start), counts))
+        for first in range(0, len(bounds), lanes):
+            turns = range(len(bounds))[first : first + lanes]
+            self._collect(parts, functions.run_pass(index, list(map(micro_batch, turns))))
         while parts:
             need, its_parts = parts.popitem()
             values[need.tensor] = join(its_parts, need.layout)
 
-    def _collect(self, parts: dict[Need, list[tf.Tensor]], results: dict[Need, tf.Tensor]) -> None:
-        """Adds one micro-batch's `results` to those of the earlier ones."""
-        for need, part in results.items():
+    def _collect(
+        self, parts: dict[Need, list[tf.Tensor]], results: list[dict[Need, tf.Tensor]]
+    ) -> None:
+        """Adds some micro-batches' `results` to those of the earlier ones."""
+        for need, part in (item for of_one in results for item in of_one.items()):
             earlier = parts.setdefault(need, [])
             if isinstance(need.layout, Rows):
                 earlier.append(np.array(part) if need.tensor in self._on_host else part)

@@ -31,8 +31,7 @@ class SizedPass:
         samples: tuple[int, int],
     ) -> None:
         self._partition, self._functions, self._samples = partition, functions, samples
-        passes = [index for index, phase in enumerate(partition.phases) if phase.is_pass]
-        self._index = index = max(passes, key=lambda index: len(partition.phases[index].nodes))
+        self._index = index = partition.longest_pass
         needs, phase = functions.arguments[index], functions.phases[index]
         self.sums = [place for place, need in enumerate(phase.results) if need in phase.sums]
         sizes = {

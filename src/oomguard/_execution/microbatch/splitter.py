@@ -51,7 +51,7 @@ class Splitter:
         """Does all of a step but its deferred update. On an error, it changes nothing."""
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if plan.partitioned:
-            return self.passes(batch, count)
+            return self.passes(batch, count, plan.forward_lanes)
         before = Snapshot(self._traces.deferred.written)
         with before.restored_on_error():
             result, is_finite = self.approximation(batch, count)
