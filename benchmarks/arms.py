@@ -36,6 +36,9 @@ class Arm:
         with device.leaving(self.cap, crumbs=4 * MIB, blocks=512) if self.cap else nullcontext():
             gc.collect()
             before = measure().in_use
+            if len(self.seconds) >= WARM_UP:
+                # Capping leaves the caches cold and a core asleep, which training would not.
+                self.step(*batch)
             reset_peak()
             processor, wall = time.process_time(), time.perf_counter()
             self.step(*batch)
