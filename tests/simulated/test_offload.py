@@ -54,6 +54,39 @@ def test_a_resumed_run_keeps_its_slots_on_the_cpu(one_gpu, tmp_path):
     assert devices == {"CPU:0"} and report.plan.offload.gradients
 
 
+def scale_the_loss():
+    oomguard.configure(memory_limit="32MiB")
+    import tensorflow as tf
+
+    from oomguard._execution.offload.streaming import StreamedUpdate
+    from oomguard._patching import intercepted
+    from tests.execution.offload.test_training import adamw, deep, rows
+    from tests.support import jobs
+
+    fetched = []
+
+    def count(call, update, gradients):
+        results = call(update, gradients)
+        fetched.append(update.bytes_to_device - update.bytes_to_host)
+        return results
+
+    scaled = deep(lambda: jobs.keras.mixed_precision.LossScaleOptimizer(adamw()))
+    job = jobs.Job(scaled, rows(batches=2), {"epochs": 1})
+    with tf.device("CPU"):
+        reference, initial = job.plain(), job.initial_weights()
+    with intercepted(StreamedUpdate, "__call__", count):
+        run = job.guarded()
+    crossings = max(fetched) / (4 * initial.size)
+    return jobs.distance(run.weights, reference.weights, initial), run.report, crossings
+
+
+def test_the_host_checks_and_clips_gradients_by_a_scale_that_is_on_the_gpu(one_gpu):
+    distance, report, crossings = one_gpu.run(scale_the_loss)
+
+    assert distance < 1e-3 and report.failed_allocations == 0
+    assert 1 <= crossings < 1.5  # It would be 3, with the check and the norm on the GPU.
+
+
 def move_slots_that_exist():
     oomguard.configure(memory_limit="96MiB")
     import tensorflow as tf

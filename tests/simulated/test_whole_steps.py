@@ -84,6 +84,13 @@ def train_both():
     reference, run = job.plain(), run_in(15, job.guarded)
     found["convnet"] = job.distance(run, reference), run.report
     found["plain convnet"] = run_in(15, lambda: error_of(job.plain))
+
+    from tests.execution.microbatch.test_coupled_losses import deep_job
+
+    job = deep_job()
+    reference, run = job.plain(), run_in(8, job.guarded)
+    found["contrastive"] = job.distance(run, reference), run.report
+    found["plain contrastive"] = run_in(8, lambda: error_of(job.plain))
     return found
 
 
@@ -92,7 +99,7 @@ def test_steps_that_live_on_the_gpu(tmp_path):
     """One test, since the cases share a process."""
     found = SimulatedMachine(tmp_path, 12288).run(train_both)
 
-    for job in ("transformer", "convnet"):
+    for job in ("transformer", "convnet", "contrastive"):
         assert "OOM when allocating" in found[f"plain {job}"]
         assert "device:GPU:0 by allocator" in found[f"plain {job}"]
 
@@ -100,6 +107,7 @@ def test_steps_that_live_on_the_gpu(tmp_path):
     (_, _, few, few_counts), (_, _, many, many_counts) = found[14], found[5]
     assert 1 < few < many / 2 and few_counts == many_counts
 
-    for distance, report, *_ in (found[14], found[5], found["convnet"]):
+    for distance, report, *_ in (found[14], found[5], found["convnet"], found["contrastive"]):
         assert distance < 1e-3 and report.exact and report.failed_allocations == 0
     assert found["convnet"][1].plan.recompute.host_bytes > 0
+    assert found["contrastive"][1].plan.forward_lanes == 2

@@ -57,7 +57,7 @@ def checked_partition(model, *data, count=3, xla=False):
 
     whole, split = (
         effects(lambda: trace(batch.tensors)),
-        effects(lambda: splitter.passes(batch, count)),
+        effects(lambda: splitter.passes(batch, count, forward_lanes=2)),
     )
     caveats = splitter.caveats(batch, partitioned=True)
     # A gradient that should be zero is all rounding, so the largest sets the scale for each.

@@ -92,6 +92,30 @@ def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
     assert run.report.plan.two_pass == (loss not in losses.OF_TOKENS)
 
 
+def deep_job():
+    """Its first pass needs a small share of what the second does."""
+
+    def build():
+        x = inputs = keras.Input((None, 4))
+        for _ in range(10):
+            x = layers.Dense(32, "tanh")(x)
+        outputs = layers.Dense(8)(layers.GlobalAveragePooling1D()(x))
+        return compiled(keras.Model(inputs, outputs), loss=losses.info_nce, metrics=None)
+
+    return Job(build, partial(data_for, losses.info_nce))
+
+
+@pytest.mark.slow
+def test_a_deep_models_first_pass_runs_in_two_lanes_within_the_memory(pool):
+    job = deep_job()
+    reference, peak = plain_run_and_peak(pool, job)
+    with pool.leaving(peak / 4, for_data=1):
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.plan.forward_lanes == 2 and run.report.failed_allocations == 0
+
+
 @pytest.mark.slow
 @pytest.mark.any_version
 def test_a_narrow_batch_norm_ahead_of_a_wide_layer_needs_no_recomputation(pool):
