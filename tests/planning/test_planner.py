@@ -249,7 +249,7 @@ def test_a_first_pass_gets_a_second_lane_if_both_need_less_than_the_second_pass(
         return next_plan(situation(Formula(first_pass=share), 200, step)).forward_lanes
 
     assert [lanes(share) for share in (0.1, 0.4, 0.5, 0.9, None)] == [2, 2, 1, 1, 1]
-    assert lanes(0.1, passes=1) == lanes(0.1, failed_size=32) == 1
+    assert lanes(0.1, passes=1) == lanes(0.1, failed_size=32) == lanes(0.1, lanes_failed=True) == 1
 
 
 def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():

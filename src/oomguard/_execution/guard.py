@@ -155,8 +155,10 @@ class GuardedStep:
                 release_tensors(cause := error)
                 if plan is None or not (is_suspect or is_recoverable(error)):
                     self.stop(error)
-                failed.append(plan)
-                self._history.note_failure(self.executor_for(batch), plan, batch, self._budget())
+                if self._history.note_failure(
+                    self.executor_for(batch), plan, batch, self._budget()
+                ):
+                    failed.append(plan)
                 self._forget_plans(key)
             else:
                 self._learn(key, adopted, batch)

@@ -34,6 +34,7 @@ class History:
         self._policy, self._scaling, self._reporter = policy, scaling, reporter
         self._failures: list[Failure] = []
         self._failed_stages: list[tuple[int, int]] = []  # The estimate, and the budget then.
+        self._lanes_failed = False
         self.why_not_split: str | None = None
         self.offloaded = 0
 
@@ -65,6 +66,7 @@ class History:
             can_run_unguarded=step.phase == "train" and not traces.has_peers,
             failed_size=ruled_out,
             failed_pool=failed_pool(self._failures),
+            lanes_failed=self._lanes_failed,
             scale=scaling.factor,
             why_not_downscale=self._why_not_downscale(executor, batch),
         )
@@ -93,12 +95,17 @@ class History:
         grave = (it for it in caveats if self._policy.require_exact or it.code != "random-draws")
         return next(grave, None)
 
-    def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> None:
+    def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> bool:
+        """Returns whether `plan` is to blame. If its lanes were, it can run again without them."""
+        if plan.forward_lanes > 1 and executor.splitter.passes.failed_in_lanes:
+            self._lanes_failed = True
+            return False
         if plan.partitioned and (passes := executor.splitter.passes).failed_in_stage:
             self._failed_stages.append((passes.partition(batch).stage_bytes, budget))
         elif plan.guarded:
             pool = plan.recompute.pool if plan.recompute else None
             self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget, pool))
+        return True
 
     def note_death(self, size: int) -> None:
         """Rules out a size that ended an earlier process, whatever the samples and the budget."""

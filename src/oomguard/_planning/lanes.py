@@ -16,7 +16,7 @@ _MOST_FORWARD_SHARE = 0.8
 
 
 def with_lanes(plan: Plan, now: Situation) -> Plan:
-    if now.has_failed or not now.policy.plan_ahead:
+    if now.has_failed or now.step.lanes_failed or not now.policy.plan_ahead:
         return plan
     offload = replace(plan.offload, lanes=_update_lanes(plan, now))
     return replace(plan, offload=offload, forward_lanes=_forward_lanes(plan, now))
@@ -24,7 +24,9 @@ def with_lanes(plan: Plan, now: Situation) -> Plan:
 
 def _forward_lanes(plan: Plan, now: Situation) -> int:
     """The first of two passes keeps no activations, and may use what the second one needs."""
-    share = now.memory.forward_share(plan) if plan.two_pass and not plan.recompute else None
+    if not plan.two_pass or plan.recompute or now.peak(plan) > now.budget:
+        return 1
+    share = now.memory.forward_share(plan)
     return _FORWARD_LANES if share and _FORWARD_LANES * share <= _MOST_FORWARD_SHARE else 1
 
 

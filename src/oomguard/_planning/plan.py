@@ -109,6 +109,7 @@ class StepTraits:
         can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
         failed_size: The micro-batch size that failures of other batches rule out for this one.
         failed_pool: The smallest `Schedule.pool` that has run out of memory, on any batch.
+        lanes_failed: Whether micro-batches that ran side by side have, on any batch.
         scale: The present side of its images, as a share of the original.
         why_not_downscale: Why its images cannot be made smaller, if they cannot.
         host_budget: Free host memory, if it runs on a GPU and could be moved to the CPU.
@@ -129,6 +130,7 @@ class StepTraits:
     can_run_unguarded: bool = False
     failed_size: int | None = None
     failed_pool: int | None = None
+    lanes_failed: bool = False
     scale: float = 1.0
     why_not_downscale: str | None = "this entry point does not resize its inputs"
     host_budget: int | None = None

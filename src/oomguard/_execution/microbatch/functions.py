@@ -94,9 +94,10 @@ class PhaseFunctions:
 
         def stage(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
             sums = {need: tf.cast(total.take(), need.tensor.dtype) for need, total in taken.items()}
-            compiled = tf.function(compute, autograph=False, jit_compile=True)
-            results = (compiled if self._uses_xla(index) else compute)(*arguments, *sums.values())
-            return [*results, *map(sums.get, passed_on)]
+            run: Function = compute
+            if self._uses_xla(index):
+                run = tf.function(compute, autograph=False, jit_compile=True)
+            return [*run(*arguments, *sums.values()), *map(sums.get, passed_on)]
 
         def of_sums(*arguments: tf.Tensor) -> list[tf.Tensor]:
             sums = dict(zip(taken, arguments[len(needs) :], strict=True))
@@ -141,7 +142,7 @@ class PhaseFunctions:
 
         def side_by_side(*of_lanes: list[tf.Tensor]) -> list[list[tf.Tensor]]:
             # A sum takes the lanes in order, so the result does not depend on which ends first.
-            is_nested = len(lanes) > 1 or self._uses_xla(index)
+            is_nested = len(lanes) > 1 or self._uses_xla(index) or (index, sizes[0]) in self._nested
             compute = self._nested_pass if is_nested else self.compute_pass
             return [add(compute(index, *lane)) for lane in zip(sizes, of_lanes, strict=True)]
 

@@ -46,10 +46,12 @@ class Passes:
 
     Attributes:
         failed_in_stage: Whether the last run failed where smaller micro-batches would not help.
+        failed_in_lanes: Whether it failed while micro-batches ran side by side.
     """
 
     def __init__(self, trace: TracedStep) -> None:
-        self.trace, self.failed_in_stage = trace, False
+        self.trace = trace
+        self.failed_in_stage = self.failed_in_lanes = False
         self._prepared: dict[Hashable, _Prepared] = {}
         self._functions: list[PhaseFunctions] = []
         self._distrusted: set[Node] = set()
@@ -120,9 +122,10 @@ class Passes:
         bounds, seed = even_bounds(batch.size, count), int(self._seeds.integers(2**62))
         try:
             for index, phase in enumerate(functions.phases):
-                self.failed_in_stage = not phase.is_pass
+                is_forward = phase.is_pass and index == prepared.partition.forward_pass
+                lanes = forward_lanes if is_forward else 1
+                self.failed_in_stage, self.failed_in_lanes = not phase.is_pass, lanes > 1
                 if phase.is_pass:
-                    lanes = forward_lanes if index == prepared.partition.forward_pass else 1
                     self._run_pass(functions, index, values, bounds, seed, lanes)
                 else:
                     self._run_stage(functions, index, values)
