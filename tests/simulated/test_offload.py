@@ -2,10 +2,12 @@
 
 import gc
 
+import numpy as np
 import pytest
 
 import oomguard
 from tests.support.machine import error_of
+from tests.support.simulated_gpu import bytes_to_device
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +68,9 @@ def scale_the_loss():
     fetched = []
 
     def count(call, update, gradients):
+        before = bytes_to_device()
         results = call(update, gradients)
-        fetched.append(update.bytes_to_device - update.bytes_to_host)
+        fetched.append((bytes_to_device() - before, update.bytes_to_device))
         return results
 
     scaled = deep(lambda: jobs.keras.mixed_precision.LossScaleOptimizer(adamw()))
@@ -76,15 +79,16 @@ def scale_the_loss():
         reference, initial = job.plain(), job.initial_weights()
     with intercepted(StreamedUpdate, "__call__", count):
         run = job.guarded()
-    crossings = max(fetched) / (4 * initial.size)
+    crossings = np.subtract(fetched[-1], run.report.plan.offload.slot_bytes) / (4 * initial.size)
     return jobs.distance(run.weights, reference.weights, initial), run.report, crossings
 
 
 def test_the_host_checks_and_clips_gradients_by_a_scale_that_is_on_the_gpu(one_gpu):
-    distance, report, crossings = one_gpu.run(scale_the_loss)
+    distance, report, (crossings, reported) = one_gpu.run(scale_the_loss)
 
     assert distance < 1e-3 and report.failed_allocations == 0
     assert 1 <= crossings < 1.5  # It would be 3, with the check and the norm on the GPU.
+    assert reported == pytest.approx(crossings, rel=0.01)
 
 
 def move_slots_that_exist():

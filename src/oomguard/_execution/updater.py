@@ -9,11 +9,9 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.functions import without_constant_folding
-from oomguard._execution.collector import collector_paused
 from oomguard._execution.offload.slots import is_on_host, place, slots_created_on_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.rollback import size_of
-from oomguard._execution.trace import TRACING
 from oomguard._execution.traces import Traces
 from oomguard._execution.transaction import Transaction
 from oomguard._execution.update import cut_short_on_oom, trace_update
@@ -91,7 +89,6 @@ class Updater:
 
     def _streaming(self, lanes: int) -> StreamedUpdate:
         if lanes not in self._streamed:
-            with TRACING, collector_paused():
-                how = self._step.device, self._step.jit_compile, lanes
-                self._streamed[lanes] = StreamedUpdate(self.function, self.slots(), *how)
+            how = self._step.device, self._step.jit_compile, lanes
+            self._streamed[lanes] = StreamedUpdate(self.function, self.slots(), *how)
         return self._streamed[lanes]

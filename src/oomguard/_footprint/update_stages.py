@@ -8,6 +8,9 @@ from oomguard._graph.update_stages import LARGE, Stage, StagedUpdate, bytes_of, 
 
 # An op that calls a function, as each of Keras 2's compiled updates does, hides its temporaries.
 _HIDDEN_TEMPORARIES = 2
+# A slot's new value arrives before its old one is freed. From a GPU, it comes through a pool of
+# pinned memory, which grows by doubling.
+_HOST_COPIES = 3
 
 
 class UpdateMemory(NamedTuple):
@@ -19,13 +22,17 @@ class UpdateMemory(NamedTuple):
 
 def update_memory(update: StagedUpdate, rows: int) -> UpdateMemory:
     """`rows` is the most that a sparse gradient has."""
-    stages = [it for part in update.with_branches() for it in part.steps if isinstance(it, Stage)]
+    stages = list(update.stages())
     waiting = [bytes_of(tensor, rows) for stage in stages for tensor in stage.outputs]
     peak = max((_peak(stage, rows) for stage in stages), default=0)
-    # A slot's new value arrives on the host before its old one is freed.
-    renewed = (sum(bytes_of(t) for t in it.inputs if t.name in it.slots) for it in stages)
-    host = sum(size for size in waiting if size >= LARGE) + max(renewed, default=0)
-    return UpdateMemory(peak, host)
+    working = max((_on_host(stage, rows) for stage in stages), default=0)
+    return UpdateMemory(peak, working + sum(size for size in waiting if size >= LARGE))
+
+
+def _on_host(stage: Stage, rows: int) -> int:
+    if stage.is_summary:
+        return _peak(stage, rows)
+    return _HOST_COPIES * sum(bytes_of(it) for it in stage.inputs if it.name in stage.slots)
 
 
 def _peak(stage: Stage, rows: int) -> int:

@@ -7,6 +7,7 @@ again by each stage that needs them. Small ones, such as the norm, are computed 
 """
 
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +23,8 @@ LARGE = 4 * KIB
 """A tensor of fewer bytes is not worth moving."""
 
 _READ = "ReadVariableOp"
+# Random draws depend on the device and on XLA, and a call or a loop may hide some.
+_NOT_PORTABLE = re.compile(r"^(Stateless|Xla)|(Call|While|Case)$")
 _BRANCHES = ("then_branch", "else_branch")
 
 
@@ -42,14 +45,16 @@ class Stage:
     slots: set[str]
 
     @property
-    def summarised(self) -> set[str]:
-        """The names of its large inputs, if all it does is reduce them, as for a global norm."""
+    def is_summary(self) -> bool:
+        """Whether all it does is reduce gradients, as for their norm, which any device can do."""
         large = [tensor for tensor in self.inputs if bytes_of(tensor) >= LARGE]
-        does_more = any(map(_has_effect, self.operations)) or self.weights or self.slots
-        if does_more or any(bytes_of(tensor) >= LARGE for tensor in self.outputs):
-            return set()
         # A long sum of 16-bit floats comes out differently on each kind of device.
-        return {it.name for it in large} if all(it.dtype.size >= 4 for it in large) else set()
+        is_precise = all(tensor.dtype in (tf.float32, tf.float64) for tensor in large)
+        is_plain = not any(
+            _has_effect(op) or _NOT_PORTABLE.search(op.type) for op in self.operations
+        )
+        is_reduced = all(bytes_of(tensor) < LARGE for tensor in self.outputs)
+        return bool(large) and is_precise and is_plain and is_reduced
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,13 @@ class StagedUpdate:
     graph: tf.Graph
     steps: list[Stage | Branch]
 
-    def with_branches(self) -> Iterator["StagedUpdate"]:
-        """Yields this update, and both sides of each branch at any depth."""
-        yield self
+    def stages(self) -> Iterator[Stage]:
+        """Yields every stage, of both sides of each branch."""
         for step in self.steps:
-            if isinstance(step, Branch):
-                yield from (*step.if_true.with_branches(), *step.if_false.with_branches())
+            if isinstance(step, Stage):
+                yield step
+            else:
+                yield from (*step.if_true.stages(), *step.if_false.stages())
 
 
 def cut_update(graph: tf.Graph, slots: set[str], stage_bytes: int) -> StagedUpdate:

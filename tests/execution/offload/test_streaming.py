@@ -125,6 +125,17 @@ def test_gradients_are_summarised_on_the_host_and_not_fetched_for_that(name, lan
     assert streamed.bytes_to_device - size_of(slots) == pytest.approx(size_of(steps[0]), rel=0.01)
 
 
+def test_a_norm_with_noise_draws_it_as_xla_does():
+    def noisy_norm(gradient):
+        return [tf.norm(gradient) + tf.random.stateless_normal([], [1, 2])]
+
+    gradient = to_host_memory(gradients_of(0, False)[0])
+    plain = tf.function(noisy_norm, jit_compile=True).get_concrete_function(gradient)
+    streamed = StreamedUpdate(plain, [], DEVICE, jit_compile=True)
+
+    np.testing.assert_allclose(streamed([gradient]), plain(gradient), rtol=1e-5)
+
+
 def test_a_tensor_that_was_read_from_a_slot_keeps_its_value():
     streamed, slots = stream(O.Adam, [gradients_of(0, False)])
     read = [tf.identity(slot) for slot in slots]

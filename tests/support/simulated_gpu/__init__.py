@@ -73,6 +73,12 @@ def uuid_of(index):
     return "-".join(["GPU", *(byte * count for count in (4, 2, 2, 2, 6))])
 
 
+def bytes_to_device():
+    """In a process on the machine: how much it has copied to the GPUs."""
+    plugin = ctypes.CDLL(os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"])
+    return ctypes.c_long.in_dll(plugin, "bytes_to_device").value
+
+
 def traffic():
     """In a process on the machine: how many copies to the host, and NVML queries, it has made."""
     counters = (

@@ -39,13 +39,14 @@ static void* host_allocate(Device device, uint64_t size) { return aligned_alloc(
 static void host_deallocate(Device device, void* memory) { free(memory); }
 static TF_Bool no_statistics(Device device, SP_AllocatorStats* statistics) { return false; }
 
-_Atomic long copies_to_host;  // for tests to read
+_Atomic long copies_to_host, bytes_to_device;  // for tests to read
 
 static void to_host(Device d, void* to, const Memory* from, uint64_t size, TF_Status* s) {
   copies_to_host++;
   memcpy(to, from->opaque, size);
 }
 static void to_device(Device d, Memory* to, const void* from, uint64_t size, TF_Status* s) {
+  bytes_to_device += size;
   memcpy(to->opaque, from, size);
 }
 static void across(Device d, Memory* to, const Memory* from, uint64_t size, TF_Status* s) {

@@ -40,7 +40,7 @@ def host_tensor(
 
 def blank_tensor(shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes) -> tf.Tensor:
     """Returns a tensor that must not be read. The system gives it no RAM until it is written."""
-    if math.prod(shape) and dtype in (tf.float16, tf.float32, tf.float64):
+    if math.prod(shape) and dtype in (tf.float16, tf.float32, tf.float64):  # With no cast.
         return _shared(_aligned(shape, np.dtype(dtype.name), allocate))
     with tf.device("CPU"):
         if not (math.prod(shape) and (dtype.is_floating or dtype.is_integer)):

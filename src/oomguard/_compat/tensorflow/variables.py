@@ -19,6 +19,13 @@ _WRITE_PREFIXES = ("assign", "scatter_")
 _AFTER_STRATEGIES = 75
 
 
+class BareVariable(NamedTuple):
+    """A variable's storage alone, as a traced function sees it."""
+
+    handle: tf.Tensor
+    dtype: tf.DType
+
+
 @contextmanager
 def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
     """Calls `notify(variable)` ahead of each `assign` or `scatter` that this thread makes."""
@@ -52,7 +59,7 @@ def variables_created_eagerly() -> Iterator[None]:
         yield
 
 
-def shared_value(variable: tf.Variable) -> tf.Tensor:
+def shared_value(variable: tf.Variable | BareVariable) -> tf.Tensor:
     """Returns the variable's buffer itself, which TensorFlow then copies before any write.
 
     After a gather, TensorFlow copies a variable on every read. `DisableCopyOnRead` stops that.
@@ -61,7 +68,7 @@ def shared_value(variable: tf.Variable) -> tf.Tensor:
         return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
-def restore_value(variable: tf.Variable, value: tf.Tensor) -> tf.Operation | None:
+def restore_value(variable: tf.Variable | BareVariable, value: tf.Tensor) -> tf.Operation | None:
     """Points the variable at `value`'s buffer, allocating nothing."""
     return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
@@ -69,13 +76,6 @@ def restore_value(variable: tf.Variable, value: tf.Tensor) -> tf.Operation | Non
 def local_variable(value: tf.Tensor) -> tf.Variable:
     """Returns a variable of any shape on the current device, which no strategy mirrors."""
     return ResourceVariable(value, shape=tf.TensorShape(None), trainable=False)
-
-
-class BareVariable(NamedTuple):
-    """A variable's storage alone, as a traced function sees it."""
-
-    handle: tf.Tensor
-    dtype: tf.DType
 
 
 def temporary_variable(value: tf.Tensor) -> BareVariable:

@@ -1,7 +1,6 @@
-"""Host memory that is used again, for what leaves a capped CPU's pool in every step.
+"""Host memory that is used again, for what leaves the device in every step.
 
-New memory costs a page fault for every page, which takes longer than the copy into it. Tensors that
-leave a GPU need none of this: TensorFlow keeps their host memory in a pool of its own.
+New memory costs a page fault for every page, which takes longer than the copy into it.
 """
 
 import threading

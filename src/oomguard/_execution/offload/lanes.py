@@ -5,9 +5,9 @@ the device in place of the slots that live on the host, so XLA and fused kernels
 One lane's copies overlap with another's arithmetic, which they could not if Python made them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -21,102 +21,97 @@ from oomguard._compat.tensorflow.variables import (
     temporary_variable,
 )
 from oomguard._execution.offload.buffers import HOST_BUFFERS
-from oomguard._execution.offload.slots import is_on_host
 from oomguard._execution.rollback import size_of
 from oomguard._graph.update_stages import LARGE, Stage, bytes_of, inputs_of
 from oomguard._types import ConcreteFunction
 
-Value: TypeAlias = tf.Tensor | tf.Variable
-"""A variable stands for a slot on the host. Any other is given by its handle."""
 
-
-class _Route(NamedTuple):
-    """The lanes' function for one placement of their inputs, and the inputs that it copies."""
-
+class _Lane(NamedTuple):
+    stage: Stage
     function: ConcreteFunction
-    fetched: list[str]
+    on_host: bool
 
 
 class Lanes:
     """Runs `stages` at once, on `device`.
+
+    Args:
+        on_host: The names of the update's tensors, and slots' handles, that lie on the host.
 
     Attributes:
         outputs: The tensors of the update's graph that a call returns; the large ones on the host.
         bytes_to_device, bytes_to_host: What its latest call moved.
     """
 
-    def __init__(self, stages: Sequence[Stage], device: str, jit_compile: bool) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], on_host: Set[str], device: str, jit_compile: bool
+    ) -> None:
         self._device = device
-        self._stages = [(it, _trace(it, jit_compile and not it.summarised)) for it in stages]
+        self._lanes = [_lane(stage, on_host, jit_compile) for stage in stages]
         self.outputs = [tensor for stage in stages for tensor in stage.outputs]
         made = {tensor.name for tensor in self.outputs}
-        self._inputs = {t.name: t for stage in stages for t in stage.inputs if t.name not in made}
-        self._large = [name for name, tensor in self._inputs.items() if bytes_of(tensor) >= LARGE]
-        self._routes: dict[frozenset[str], _Route] = {}
+        inputs = {t.name: t for stage in stages for t in stage.inputs if t.name not in made}
+        needed = {t.name for lane in self._lanes if not lane.on_host for t in lane.stage.inputs}
+        fetched = [tensor for name, tensor in inputs.items() if name in needed and name in on_host]
+        self._inputs = list(inputs.values())
+        self._tensors = [tensor.name for tensor in fetched if tensor.dtype != tf.resource]
+        self._slots = {it.name: held_spec(it) for it in fetched if it.dtype == tf.resource}
+        self._slot_bytes = size_of(list(self._slots.values()))
+        self._function = tf.function(self._with_copies, autograph=False).get_concrete_function(
+            _specs(self._inputs), list(self._slots.values())
+        )
         self.bytes_to_device = self.bytes_to_host = 0
 
-    def __call__(self, values: Mapping[str, Value]) -> list[tf.Tensor]:
+    def __call__(self, values: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
         """`values` are by the names of the update's tensors."""
-        on_host = frozenset(name for name in self._large if self._is_on_host(values[name]))
-        if on_host not in self._routes:
-            self._routes[on_host] = self._route(on_host)
-        route = self._routes[on_host]
-        fetched = [values[name] for name in route.fetched]
-        slots = [value for value in fetched if not isinstance(value, tf.Tensor)]
         # A slot gets new memory, because the user may hold a tensor that shares its present one.
-        blanks = [blank_tensor(tuple(it.shape), it.dtype, HOST_BUFFERS.lend) for it in slots]
-        given = (values[name] for name in self._inputs)
-        arguments = [value if isinstance(value, tf.Tensor) else value.handle for value in given]
-        results = call_flat(route.function, [*arguments, *blanks]) or []
+        blanks = [
+            blank_tensor(tuple(slot.shape), slot.dtype, HOST_BUFFERS.lend)
+            for slot in self._slots.values()
+        ]
+        results = call_flat(self._function, [*(values[it.name] for it in self._inputs), *blanks])
+        self.bytes_to_device = self._slot_bytes + size_of([values[it] for it in self._tensors])
+        self.bytes_to_host = self._slot_bytes
+        return list(map(self._keep, results))
 
-        self.bytes_to_device, self.bytes_to_host = size_of(fetched), size_of(slots)
-        for place, result in enumerate(results):
-            if (size := size_of([result])) >= LARGE:
-                results[place] = to_host_memory(result, HOST_BUFFERS.lend)
-                self.bytes_to_host += size
-        return results
+    def _keep(self, result: tf.Tensor) -> tf.Tensor:
+        """A large result waits for its later stage on the host."""
+        if (size := size_of([result])) < LARGE:
+            return result
+        self.bytes_to_host += size
+        return to_host_memory(result, HOST_BUFFERS.lend)
 
-    def _is_on_host(self, value: Value) -> bool:
-        return not isinstance(value, tf.Tensor) or is_on_host(value, self._device)
+    def _with_copies(self, inputs: list[tf.Tensor], blanks: list[tf.Tensor]) -> list[tf.Tensor]:
+        values = _by_name(self._inputs, inputs)
+        slots = {name: BareVariable(values[name], it.dtype) for name, it in self._slots.items()}
+        stand_ins = {name: self._stand_in(slot) for name, slot in slots.items()}
+        copies = {name: self._fetch(values[name]) for name in self._tensors}
+        copies |= {name: stand_in.handle for name, stand_in in stand_ins.items()}
+        for stage, function, on_host in self._lanes:
+            given = values if on_host else values | copies
+            with tf.device("CPU") if on_host else nullcontext():
+                results = call_flat(function, [given[tensor.name] for tensor in stage.inputs])
+            values |= _by_name(stage.outputs, results)
+        for name, blank in zip(self._slots, blanks, strict=True):
+            restore_value(slots[name], written_into(blank, shared_value(stand_ins[name])))
+        return [values[tensor.name] for tensor in self.outputs]
 
-    def _route(self, on_host: frozenset[str]) -> _Route:
-        """The function takes the inputs, and a blank tensor for each slot that it fetches."""
+    def _stand_in(self, slot: BareVariable) -> BareVariable:
+        value = shared_value(slot)
+        with tf.device(self._device):
+            return temporary_variable(value)
 
-        def stays_on_host(stage: Stage) -> bool:
-            return bool(stage.summarised) and stage.summarised <= on_host
-
-        needed = {t.name for it, _ in self._stages if not stays_on_host(it) for t in it.inputs}
-        inputs = list(self._inputs.values())
-        fetched = [tensor for tensor in inputs if tensor.name in on_host & needed]
-        slots = {it.name: held_spec(it) for it in fetched if it.dtype == tf.resource}
-
-        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            values, blanks = _by_name(inputs, arguments[: len(inputs)]), arguments[len(inputs) :]
-            homes = {name: BareVariable(values[name], spec.dtype) for name, spec in slots.items()}
-            copies = {t.name: self._fetch(homes.get(t.name, values[t.name])) for t in fetched}
-            for stage, function in self._stages:
-                given = values if stays_on_host(stage) else values | copies
-                with tf.device("CPU") if stays_on_host(stage) else nullcontext():
-                    results = call_flat(function, [given[tensor.name] for tensor in stage.inputs])
-                values.update(_by_name(stage.outputs, results or ()))
-            for (name, home), blank in zip(homes.items(), blanks, strict=True):
-                updated = shared_value(BareVariable(copies[name], home.dtype))
-                restore_value(home, written_into(blank, updated))
-            return [values[tensor.name] for tensor in self.outputs]
-
-        specs = *_specs(inputs), *slots.values()
-        function = tf.function(run, autograph=False).get_concrete_function(*specs)
-        return _Route(function, [tensor.name for tensor in fetched])
-
-    def _fetch(self, value: tf.Tensor | BareVariable) -> tf.Tensor:
-        """Returns a tensor's copy on the device, or the handle of a slot's."""
-        if isinstance(value, BareVariable):
-            present = shared_value(value)
-            with tf.device(self._device):
-                return temporary_variable(present).handle
+    def _fetch(self, tensor: tf.Tensor) -> tf.Tensor:
         # A CPU would read the tensor where it lies, and the cap on its memory would not count it.
         with tf.device(self._device):
-            return tf.raw_ops.DeepCopy(x=value) if "CPU" in self._device else tf.identity(value)
+            return tf.raw_ops.DeepCopy(x=tensor) if "CPU" in self._device else tf.identity(tensor)
+
+
+def _lane(stage: Stage, on_host: Set[str], jit_compile: bool) -> _Lane:
+    """A summary of gradients that lie on the host is made there, which saves them a crossing."""
+    large = {tensor.name for tensor in stage.inputs if bytes_of(tensor) >= LARGE}
+    stays = stage.is_summary and large <= on_host
+    return _Lane(stage, _trace(stage, jit_compile and not stays), stays)
 
 
 def _trace(stage: Stage, jit_compile: bool) -> ConcreteFunction:

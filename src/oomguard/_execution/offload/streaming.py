@@ -4,13 +4,18 @@ This module follows the update's branches and hands each stage its values. `lane
 """
 
 from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import without_constant_folding
-from oomguard._execution.offload.lanes import Lanes, Value
+from oomguard._execution.collector import collector_paused
+from oomguard._execution.offload.lanes import Lanes
 from oomguard._execution.offload.slots import is_on_host
+from oomguard._execution.trace import TRACING
 from oomguard._graph.update_stages import (
+    LARGE,
     Branch,
     StagedUpdate,
     bytes_of,
@@ -24,6 +29,20 @@ from oomguard._types import ConcreteFunction, Gradient
 
 # Small stages need little memory, and each costs a call.
 _STAGES, _LARGEST_STAGE = 48, 128 * MIB
+
+
+class _Traced(NamedTuple):
+    graph: tf.Graph
+    steps: list["Lanes | _Choice"]
+
+
+class _Choice(NamedTuple):
+    """A `Branch` with both sides traced. Its first input is the condition."""
+
+    inputs: list[tf.Tensor]
+    outputs: list[tf.Tensor]
+    if_true: _Traced
+    if_false: _Traced
 
 
 def stages_of(update: ConcreteFunction, slots: Sequence[tf.Variable]) -> StagedUpdate:
@@ -51,41 +70,52 @@ class StreamedUpdate:
         jit_compile: bool,
         lanes: int = 1,
     ) -> None:
-        self._staged, self._device = stages_of(update, slots), device
+        with collector_paused():
+            self._staged = stages_of(update, slots)
+        self._device, self._jit_compile, self._lanes = device, jit_compile, lanes
         # A slot's handle changes when it moves, so it is looked up at each call.
         by_handle = {id(slot.handle): slot for slot in slots}
         self._captured = [by_handle.get(id(tensor), tensor) for tensor in update.captured_inputs]
-        self._steps = {
-            part.graph: [
-                step if isinstance(step, Branch) else Lanes(step, device, jit_compile)
-                for step in side_by_side(part, lanes)
-            ]
-            for part in self._staged.with_branches()
-        }
+        self._by_placement: dict[tuple[bool, ...], _Traced] = {}
         self.bytes_to_device = self.bytes_to_host = 0
 
     def __call__(self, gradients: Sequence[Gradient]) -> list[tf.Tensor]:
         """Returns the function's flat results, if it has any; the large ones on the host."""
         flat = [t for t in tf.nest.flatten(gradients, expand_composites=True) if t is not None]
+        given = [*flat, *self._captured]
+        placement = tuple(is_on_host(value, self._device) for value in given)
+        if placement not in self._by_placement:  # All of it now, before anything is written.
+            with TRACING, collector_paused():
+                self._by_placement[placement] = self._trace(self._staged, placement)
+        arguments = [value if isinstance(value, tf.Tensor) else value.handle for value in given]
         self.bytes_to_device = self.bytes_to_host = 0
         with tf.device(self._device), without_constant_folding():
-            return self._run(self._staged.graph, [*flat, *map(self._located, self._captured)])
+            return self._run(self._by_placement[placement], arguments)
 
-    def _located(self, captured: Value) -> Value:
-        """A slot on the device is passed by its handle, as a weight is."""
-        is_here = isinstance(captured, tf.Variable) and not is_on_host(captured, self._device)
-        return captured.handle if is_here else captured
-
-    def _run(self, graph: tf.Graph, arguments: Sequence[Value]) -> list[Value]:
-        values = {t.name: value for t, value in zip(graph.inputs, arguments, strict=True)}
-        for step in self._steps[graph]:
+    def _trace(self, update: StagedUpdate, placement: Sequence[bool]) -> _Traced:
+        """`placement` says which of the graph's inputs are on the host."""
+        on_host = {tensor.name for tensor in compress(update.graph.inputs, placement)}
+        steps: list[Lanes | _Choice] = []
+        for step in side_by_side(update, self._lanes):
             if isinstance(step, Branch):
-                condition, *given = (values[tensor.name] for tensor in inputs_of(step.operation))
-                outputs = step.operation.outputs
-                results = self._run((step.if_true if condition else step.if_false).graph, given)
+                inner = [tensor.name in on_host for tensor in inputs_of(step.operation)[1:]]
+                sides = self._trace(step.if_true, inner), self._trace(step.if_false, inner)
+                steps.append(_Choice(inputs_of(step.operation), step.operation.outputs, *sides))
             else:
-                outputs, results = step.outputs, step(values)
+                steps.append(Lanes(step, on_host, self._device, self._jit_compile))
+            results = (tensor for tensor in steps[-1].outputs if tensor.dtype != tf.resource)
+            on_host |= {tensor.name for tensor in results if bytes_of(tensor) >= LARGE}
+        return _Traced(update.graph, steps)
+
+    def _run(self, traced: _Traced, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        values = {t.name: value for t, value in zip(traced.graph.inputs, arguments, strict=True)}
+        for step in traced.steps:
+            if isinstance(step, _Choice):
+                condition, *given = (values[tensor.name] for tensor in step.inputs)
+                results = self._run(step.if_true if condition else step.if_false, given)
+            else:
+                results = step(values)
                 self.bytes_to_device += step.bytes_to_device
                 self.bytes_to_host += step.bytes_to_host
-            values.update(zip((tensor.name for tensor in outputs), results, strict=True))
-        return [values[origin(tensor).name] for tensor in graph.outputs]
+            values.update(zip((tensor.name for tensor in step.outputs), results, strict=True))
+        return [values[origin(tensor).name] for tensor in traced.graph.outputs]
