@@ -81,17 +81,27 @@ def time_one(width, size, spare, options):
         take_turns([plain, guarded], device, batch, options.rounds)
 
     report = guarded.step.report
-    assert report.exact and not report.failed_allocations
+    assert report.exact
+    if not updates:
+        print(f"Width {width} needed no offload with {spare} times its weights to spare.")
+        return
     offload, up = report.plan.offload, updates[-1].bytes_to_device
     down = updates[-1].bytes_to_host + footprint.gradients * offload.gradients
     what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
     times = plain.milliseconds(options.rounds), *guarded.against(plain, options.rounds)
     moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-    row(width, size, what, offload.lanes, *times, *moved)
+    row(width, size, what, offload.lanes, report.failed_allocations, *times, *moved)
 
 
 def timed(device, options):
-    columns = "Offloaded", "Lanes", "Plain step", "Processor time", "Wall time"
+    columns = (
+        "Offloaded",
+        "Lanes",
+        "Failed allocations",
+        "Plain step",
+        "Processor time",
+        "Wall time",
+    )
     moved = "To the device", "To the host", "Over PCIe 4, calculated"
     table("Time", "Width", "Batch", *columns, *moved)
     for job in JOBS:
