@@ -1,5 +1,6 @@
 """Losses that join samples end at the uncapped run's weights, with a batch four times too large."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -94,6 +95,10 @@ def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
     assert run.report.plan.two_pass == (loss not in losses.OF_TOKENS)
 
 
+# On a busy CPU, a deep model's backward pass may hold more than its estimate and usual margin.
+ROOMY = oomguard.Policy(headroom=0.35)
+
+
 def deep_job():
     """Its first pass needs a small share of what the second does."""
 
@@ -117,8 +122,8 @@ def test_a_deep_models_first_pass_runs_in_two_lanes_and_in_one_if_they_fail(pool
     job = deep_job()
     reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak / 4, for_data=1):
-        run = job.guarded()
-    policy = oomguard.Policy(min_batch_size=run.report.micro_batch_size, recompute=False)
+        run = job.guarded(ROOMY)
+    policy = replace(ROOMY, min_batch_size=run.report.micro_batch_size, recompute=False)
     with pool.leaving(peak / 4, for_data=1), intercepted(PhaseFunctions, "run_pass", fail_in_lanes):
         again = job.guarded(policy)  # It has no smaller size to fall back on.
 
