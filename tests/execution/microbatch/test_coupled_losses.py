@@ -1,6 +1,5 @@
 """Losses that join samples end at the uncapped run's weights, with a batch four times too large."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -116,20 +115,21 @@ def deep_job():
 def test_a_deep_models_first_pass_runs_in_two_lanes_and_in_one_if_they_fail(pool):
     def fail_in_lanes(run_pass, functions, index, lanes):
         if len(lanes) > 1:
+            failed_sizes.append(lanes[0].counts[0][0])
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
         return run_pass(functions, index, lanes)
 
-    job = deep_job()
+    job, failed_sizes = deep_job(), []
     reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak / 4, for_data=1):
         run = job.guarded(ROOMY)
-    policy = replace(ROOMY, min_batch_size=run.report.micro_batch_size, recompute=False)
     with pool.leaving(peak / 4, for_data=1), intercepted(PhaseFunctions, "run_pass", fail_in_lanes):
-        again = job.guarded(policy)  # It has no smaller size to fall back on.
+        again = job.guarded(ROOMY)
 
     for it, lanes, failures in ((run, 2, 0), (again, 1, 1)):
         job.assert_same(it, reference)
         assert (it.report.plan.forward_lanes, it.report.failed_allocations) == (lanes, failures)
+    assert failed_sizes == [again.report.micro_batch_size]
 
 
 @pytest.mark.slow
