@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from oomguard._coupling import meetings
@@ -42,7 +43,7 @@ class Partition:
     outer_product: Node | None
     draws_in_parts: bool
 
-    @property
+    @cached_property
     def longest_pass(self) -> int:
         """The index of the phase that has the gradients, if the step has any."""
         passes = (index for index, phase in enumerate(self.phases) if phase.is_pass)

@@ -45,9 +45,13 @@ class Stage:
     slots: set[str]
 
     @property
+    def large_inputs(self) -> list[tf.Tensor]:
+        return [tensor for tensor in self.inputs if bytes_of(tensor) >= LARGE]
+
+    @property
     def is_summary(self) -> bool:
         """Whether all it does is reduce gradients, as for their norm, which any device can do."""
-        large = [tensor for tensor in self.inputs if bytes_of(tensor) >= LARGE]
+        large = self.large_inputs
         # A long sum of 16-bit floats comes out differently on each kind of device.
         is_precise = all(tensor.dtype in (tf.float32, tf.float64) for tensor in large)
         is_plain = not any(

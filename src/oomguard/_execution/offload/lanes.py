@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
-from oomguard._compat.tensorflow.host import blank_tensor, to_host_memory, written_into
+from oomguard._compat.tensorflow.host import blank_tensor, to_device, to_host_memory, written_into
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation, held_spec
 from oomguard._compat.tensorflow.variables import (
     BareVariable,
@@ -22,7 +22,7 @@ from oomguard._compat.tensorflow.variables import (
 )
 from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.rollback import size_of
-from oomguard._graph.update_stages import LARGE, Stage, bytes_of, inputs_of
+from oomguard._graph.update_stages import LARGE, Stage, inputs_of
 from oomguard._types import ConcreteFunction
 
 
@@ -85,7 +85,8 @@ class Lanes:
         values = _by_name(self._inputs, inputs)
         slots = {name: BareVariable(values[name], it.dtype) for name, it in self._slots.items()}
         stand_ins = {name: self._stand_in(slot) for name, slot in slots.items()}
-        copies = {name: self._fetch(values[name]) for name in self._tensors}
+        with tf.device(self._device):
+            copies = {name: to_device(values[name]) for name in self._tensors}
         copies |= {name: stand_in.handle for name, stand_in in stand_ins.items()}
         for stage, function, on_host in self._lanes:
             given = values if on_host else values | copies
@@ -101,16 +102,10 @@ class Lanes:
         with tf.device(self._device):
             return temporary_variable(value)
 
-    def _fetch(self, tensor: tf.Tensor) -> tf.Tensor:
-        # A CPU would read the tensor where it lies, and the cap on its memory would not count it.
-        with tf.device(self._device):
-            return tf.raw_ops.DeepCopy(x=tensor) if "CPU" in self._device else tf.identity(tensor)
-
 
 def _lane(stage: Stage, on_host: Set[str], jit_compile: bool) -> _Lane:
     """A summary of gradients that lie on the host is made there, which saves them a crossing."""
-    large = {tensor.name for tensor in stage.inputs if bytes_of(tensor) >= LARGE}
-    stays = stage.is_summary and large <= on_host
+    stays = stage.is_summary and all(tensor.name in on_host for tensor in stage.large_inputs)
     return _Lane(stage, _trace(stage, jit_compile and not stays), stays)
 
 
