@@ -81,7 +81,7 @@ def time_one(width, size, spare, options):
         take_turns([plain, guarded], device, batch, options.rounds)
 
     report = guarded.step.report
-    assert report.exact
+    assert report.exact and (options.xla or not report.failed_allocations)
     if not updates:
         print(f"Width {width} needed no offload with {spare} times its weights to spare.")
         return
