@@ -55,6 +55,16 @@ EVENTS = {
         "`{name}` pairs each sample's prediction with every sample's label. That is probably a "
         "bug in their shapes, such as (N, 1, 2) against (N, 2); it is computed as written",
     ),
+    "eager-traced": (
+        "advice",
+        INFO,
+        "the eager step does not fit, so each batch now runs from a trace, which can be split",
+    ),
+    "rewrite-failed": (
+        "advice",
+        WARNING,
+        "the step could not run with {remedy} ({error}), so it runs another way",
+    ),
     "kept-whole": ("advice", WARNING, "batches are no longer split: {reason}"),
     "resume": ("resume", WARNING, "resuming from step {step}; steps to repeat: {repeated}"),
     "fit-resumed": ("resume", WARNING, "fit {fit} goes on after epoch {epoch}, from {folder}"),
@@ -124,6 +134,7 @@ CAVEATS = {
     "moving-state": "`{name}` is updated {how}",
     "deferred-updates": "the step's updates wait for the last micro-batch, so none sees another",
     "update-per-micro-batch": "each micro-batch makes an update of its own, because {reason}",
+    "repeated-effect": "`{name}` may run twice for one batch, because {reason}",
     "built-smaller": "`model_fn` needs a fixed size, and is built for batches of {size}{params}",
     "other-batches": "the input gave other batches when it was started again",
     "smaller-batch": "the batch size is {size}, not {asked}",
