@@ -27,6 +27,11 @@ def test_a_bad_policy_names_the_field_and_the_value(wrong):
         oomguard.Policy(**wrong)
 
 
+def test_a_policy_cannot_both_approximate_and_require_exactness():
+    with pytest.raises(ValueError, match="require_exact"):
+        oomguard.Policy(approximate=True, require_exact=True)
+
+
 def test_a_report_prints_and_serialises():
     reporter = Reporter(phase="train", step=3)
     report = reporter.report
@@ -37,7 +42,7 @@ def test_a_report_prints_and_serialises():
 
     fields = json.loads(report.to_json())
     assert (fields["exact"], fields["caveats"]) == (False, ["the images are downscaled"])
-    assert fields["piece_size"] == fields["micro_batch_size"] == report.piece_size == 8
+    assert fields["micro_batch_size"] == 8
     assert fields["plan"]["micro_batch_size"] == report.micro_batch_size == 8
     assert [(event["action"], event["code"]) for event in fields["events"]] == [
         ("split", "retry"),

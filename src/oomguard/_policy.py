@@ -1,8 +1,14 @@
 """What the user allows oomguard to do."""
 
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import NoReturn
+
+from oomguard._messages import Caveat
+
+# The run is one that plenty of memory could have given, with other seeds.
+_OTHER_RANDOM_NUMBERS = ("random-draws", "other-batches")
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,8 @@ class Policy:
         cpu_fallback: Train a builder's model on the CPU when it fits only in host memory.
         recompute: Recompute activations in the backward pass, where that avoids an inexact split.
         offload: Keep optimizer slots, gradients or checkpoints in host memory, if they must be.
-        require_exact: Stop before the first update that may differ from the one asked for.
+        require_exact: Stop even for other random numbers, and overrule the opt-ins above.
+        approximate: Allow micro-batches that change what is computed, as BatchNorm's do.
     """
 
     plan_ahead: bool = True
@@ -30,6 +37,7 @@ class Policy:
     recompute: bool = True
     offload: bool = True
     require_exact: bool = False
+    approximate: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -41,6 +49,8 @@ class Policy:
             self._refuse("min_batch_size", "a whole number, 1 or more")
         if not (_is(self.min_scale, numbers.Real) and 0 < self.min_scale <= 1):
             self._refuse("min_scale", "a share above 0 and at most 1, such as 0.5")
+        if self.approximate and self.require_exact:
+            self._refuse("approximate", "False with `require_exact=True`, which rules it out")
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise ValueError(f"`{name}` should be {expected}. Received: {getattr(self, name)!r}")
@@ -53,6 +63,12 @@ def policy_or_default(policy: object) -> Policy:
     if not isinstance(policy, Policy):
         raise TypeError(f"`policy` should be an `oomguard.Policy(...)`. Received: {policy!r}")
     return policy
+
+
+def first_refused(caveats: Iterable[Caveat], policy: Policy) -> Caveat | None:
+    """Returns the first of `caveats` that `policy` stops a run for."""
+    grave = (it for it in caveats if policy.require_exact or it.code not in _OTHER_RANDOM_NUMBERS)
+    return None if policy.approximate else next(grave, None)
 
 
 def _is(value: object, kind: type) -> bool:

@@ -55,7 +55,6 @@ class Report:
 
     Attributes:
         events: The decisions, in order.
-        piece_size: Another name for `micro_batch_size`.
         scale: The side of the images trained on, as a share of the original.
         image_size: Their height and width, if they were downscaled.
         peak: The most device memory seen in use, in bytes; None if the allocator keeps no figures.
@@ -66,7 +65,6 @@ class Report:
     """
 
     events: list[Event] = field(default_factory=list)
-    piece_size: int | None = None
     scale: float = 1.0
     image_size: tuple[int, int] | None = None
     peak: int | None = None
@@ -88,7 +86,7 @@ class Report:
     @property
     def micro_batch_size(self) -> int | None:
         """Samples in a micro-batch of the largest batch, when it last ran; its size if whole."""
-        return self.piece_size
+        return self.plan.micro_batch_size if self.plan else None
 
     def to_json(self) -> str:
         """Returns the attributes and properties as a JSON object."""
@@ -107,8 +105,8 @@ class Report:
 
     def __str__(self) -> str:
         facts = ["exact" if self.exact else "not exact"]
-        if self.piece_size is not None:
-            facts.append(f"{self.piece_size} samples at a time")
+        if self.plan:
+            facts.append(f"{self.micro_batch_size} samples at a time")
         if self.scale != 1:
             facts.append(f"scale {self.scale:.2f}")
         if self.peak is not None:
@@ -169,7 +167,7 @@ class Reporter:
         self.event_once("no-estimate", error=type(error).__name__)
 
     def plan(self, plan: Plan) -> None:
-        self.report.plan, self.report.piece_size = plan, plan.micro_batch_size
+        self.report.plan = plan
 
     def reading(self, in_use: int, peak: int, budget: int) -> None:
         """Adds a point to the plot. Of a long run's points, the higher of each pair is kept."""

@@ -107,8 +107,18 @@ def around(kind):
     raise errors[0]
 
 
+@pytest.fixture
+def draws_from_variables():
+    """Keras 2's layers otherwise draw in their kernels, and no two runs can be compared."""
+    if not KERAS3:
+        keras.backend.experimental.enable_tf_random_generator()
+    yield
+    if not KERAS3:
+        keras.backend.experimental.disable_tf_random_generator()
+
+
 @pytest.mark.parametrize("kind", classes_in(layers))
-def test_layer(kind, record_property):
+def test_layer(kind, record_property, draws_from_variables):
     if kind.__name__ in ("RandomHeight", "RandomWidth"):
         pytest.skip("the size of its output is random")
     if kind.__name__ in ("RandomContrast", "SpectralNormalization") and not KERAS3:
@@ -119,10 +129,7 @@ def test_layer(kind, record_property):
     partition, caveats = checked_partition(model, x, growing(2))
 
     record_property("passes", partition.model_passes)
-    assert {it.code for it in caveats} <= {"random-draws"}
-    assert not caveats or any(
-        word in kind.__name__ for word in ("Rand", "Dropout", "Noise", "Mix", "Solar", "Mosaic")
-    )
+    assert caveats == []
 
 
 def classifier(**options):
@@ -144,7 +151,8 @@ def test_loss(kind):
     if kind.__name__ in ("Circle", "CategoricalGeneralizedCrossEntropy"):
         y = y.argmax(1)
     if kind.__name__ == "CTC":
-        pytest.skip("the analysis cannot read its functions, so a split has a caveat")
+        model = model_of((5, 4), layers.Dense(6), instance_of(kind))
+        x, y = growing(5, 4), np.abs(growing(2, seed=1)).astype("int32") % 5 + 1
 
     assert checked_partition(model, x, y, weights)[1] == []
 

@@ -230,7 +230,7 @@ def test_both_passes_draw_the_same_numbers(lanes):
     passes = Passes(traces_for(step, batch, []).whole)
     (norm, gradient), (next_norm, _) = (passes(batch, 3, lanes).outputs for _ in range(2))
 
-    assert passes.partition(batch).model_passes == 2 and passes.partition(batch).draws_in_parts
+    assert passes.partition(batch).model_passes == 2 and passes.partition(batch).split_draws
     assert float(gradient) == pytest.approx(float(norm), 1e-5)
     assert float(next_norm) != pytest.approx(float(norm), 1e-5)
 

@@ -27,7 +27,7 @@ def test_a_cudnn_error_is_met_with_micro_batches():
     job = failing_above(BATCH // 3, [])
     with pytest.raises(tf.errors.InternalError, match="DoRnnForward"):
         job.plain()
-    run = job.guarded()
+    run = job.guarded(oomguard.Policy(approximate=True))
 
     job.assert_same(run, failing_above(BATCH, []).plain())
     assert run.report.micro_batch_size <= BATCH // 3
@@ -36,7 +36,7 @@ def test_a_cudnn_error_is_met_with_micro_batches():
 def test_the_error_passes_through_if_no_size_helps():
     attempts = []
     with pytest.raises(tf.errors.InternalError, match="DoRnnForward"):
-        failing_above(1, attempts).guarded(oomguard.Policy(min_batch_size=3))
+        failing_above(1, attempts).guarded(oomguard.Policy(min_batch_size=3, approximate=True))
 
     assert attempts[0] == BATCH and attempts[-1] <= 4
 

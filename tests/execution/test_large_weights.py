@@ -60,6 +60,36 @@ def test_a_job_that_plain_finishes_runs_with_no_memory_for_the_gradients(policy,
     assert [(event.action, event.code) for event in run.report.events] == [("stock", "unguarded")]
 
 
+@pytest.mark.any_version
+def test_a_job_that_plain_finishes_runs_with_no_memory_to_undo_its_averaged_copy(pool):
+    class Averaging(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net, self.average = deep(sgd)(), deep(sgd)()
+            self.average.trainable = False
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self.net(data[0]) - data[1]) ** 2)
+            weights = self.net.trainable_weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            for weight, average in zip(weights, self.average.weights, strict=True):
+                average.assign(0.9 * average + 0.1 * weight)
+            return {"own": loss}
+
+    def averages(fit):
+        keras.utils.set_random_seed(0)
+        model = compiled(Averaging(), keras.optimizers.Adam(), None, metrics=None)
+        with pool.leaving(3.8 * WEIGHTS_MIB):
+            history = fit(model, **rows(4)(), verbose=0)
+        return flat(model.average.weights), getattr(history, "report", None)
+
+    (expected, _), (found, report) = averages(keras.Model.fit), averages(oomguard.fit)
+
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert report.exact and report.failed_allocations == 0
+
+
 @pytest.mark.slow
 @pytest.mark.any_version
 def test_splitting_takes_one_copy_of_the_gradients(pool):

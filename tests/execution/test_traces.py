@@ -78,7 +78,7 @@ def test_micro_batches_of_every_size_share_one_trace_of_their_pass(pool):
         return original(functions, index, *arguments)
 
     def run(original, functions, index, lanes):
-        sizes.update(micro_batch.counts[0] for micro_batch in lanes)
+        sizes.update(micro_batch.shares[0][1:] for micro_batch in lanes)
         return original(functions, index, lanes)
 
     with (

@@ -85,6 +85,7 @@ situations = st.builds(
         min_scale=st.just(1.0) | st.floats(0.05, 1),
         cpu_fallback=st.booleans(),
         offload=st.booleans(),
+        approximate=st.booleans(),
     ),
 )
 
@@ -128,6 +129,8 @@ def test_it_respects_the_policy_and_the_step(start):
         if is_split:
             wanted = policy.accumulate or step.must_accumulate
             assert plan.accumulate == (wanted and step.can_accumulate)
+            is_asked_for = policy.approximate or not wanted or step.split is Split.RESTART
+            assert plan.accumulate or is_asked_for
         if step.split is Split.EQUAL:
             assert step.batch_size % plan.micro_batch_size == 0
 

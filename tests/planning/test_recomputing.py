@@ -1,6 +1,6 @@
 """Where recomputation stands among the remedies. A sample takes about 25,000 bytes without it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -14,17 +14,21 @@ from tests.planning.test_schedules import training_step
 
 CHAIN, SAMPLE = training_step(24), 26_000
 BATCH_NORM = {"why_split_is_inexact": lambda: "it has BatchNorm"}
+APPROXIMATE = Policy(approximate=True)
 
 
+@dataclass(frozen=True)
 class Chain(Costs):
+    flow: object = CHAIN
+
     def step(self, plan):
         if plan.recompute:
             return StepPeak(plan.recompute.peak, plan.recompute.pool)
         return StepPeak(SAMPLE * plan.micro_batch_size)
 
     def scheduler(self, plan):
-        sizes = {tensor: size * plan.micro_batch_size for tensor, size in CHAIN.sizes.items()}
-        return Scheduler(lambda: replace(CHAIN, sizes=sizes))
+        sizes = {tensor: size * plan.micro_batch_size for tensor, size in self.flow.sizes.items()}
+        return Scheduler(lambda: replace(self.flow, sizes=sizes))
 
 
 def situation(samples_that_fit, policy=None, **traits):
@@ -41,10 +45,10 @@ def situation(samples_that_fit, policy=None, **traits):
         (situation(0.6), 1, True),
         (situation(20, **BATCH_NORM), 32, True),
         (situation(20, why_not_split="it is stateful"), 32, True),
-        (situation(20, Policy(recompute=False), **BATCH_NORM), 16, False),
+        (situation(20, Policy(recompute=False, approximate=True), **BATCH_NORM), 16, False),
         (situation(20, Policy(plan_ahead=False), **BATCH_NORM), 32, False),
-        (situation(4.5, **BATCH_NORM), 8, True),
-        (situation(4.5, Policy(recompute=False), **BATCH_NORM), 4, False),
+        (situation(4.5, APPROXIMATE, **BATCH_NORM), 8, True),
+        (situation(4.5, Policy(recompute=False, approximate=True), **BATCH_NORM), 4, False),
         (situation(0.6, Policy(min_scale=0.1), why_not_downscale=None), 1, True),
     ],
 )
@@ -62,7 +66,7 @@ def attempts(now):
 
 
 def test_each_failure_makes_the_schedule_tighter_before_the_batch_is_split():
-    *plans, _ = attempts(situation(40, **BATCH_NORM))
+    *plans, _ = attempts(situation(40, APPROXIMATE, **BATCH_NORM))
     pools = [
         plan.recompute.pool for plan in plans if plan.recompute and plan.micro_batch_size == 32
     ]
@@ -90,3 +94,24 @@ def test_require_exact_stops_instead_and_what_it_advises_would_run_whole(setting
     assert stop.budget_needed < 32 * SAMPLE / 2
     enough = next_plan(replace(now, budget=stop.budget_needed))
     assert enough.micro_batch_size == 32 and enough.recompute
+
+
+@pytest.mark.parametrize("traits", [BATCH_NORM, {"can_accumulate": False}])
+def test_by_default_no_plan_changes_the_result(traits):
+    *plans, stop = attempts(situation(0.9, **traits))
+
+    assert all(plan.micro_batch_size == 32 for plan in plans)
+    assert any("approximate=True" in line for line in stop.advice)
+
+
+def test_approximating_replaces_an_exact_plan_only_if_that_is_over_twice_as_slow():
+    def first(samples, policy):
+        now = situation(samples, policy, **BATCH_NORM)
+        return next_plan(replace(now, memory=MemoryModel(Chain(training_step(96)), 32, 0.1)))
+
+    pairs = [
+        [first(samples, policy) for policy in (None, APPROXIMATE)] for samples in range(8, 32, 2)
+    ]
+    fitting = [(exact, other) for exact, other in pairs if exact.recompute]
+    assert {other == exact for exact, other in fitting} == {False, True}
+    assert all(other == exact or exact.slowdown > 2 * other.slowdown for exact, other in fitting)

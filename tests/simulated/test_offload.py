@@ -1,6 +1,7 @@
 """Offload across a real device boundary."""
 
 import gc
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_the_host_checks_and_clips_gradients_by_a_scale_that_is_on_the_gpu(one_g
     assert reported == pytest.approx(crossings, rel=0.01)
 
 
-def move_slots_that_exist():
+def move_slots_that_exist(compiles_updates=False):
     oomguard.configure(memory_limit="96MiB")
     import tensorflow as tf
 
@@ -104,6 +105,9 @@ def move_slots_that_exist():
     with tf.device("CPU"):
         reference, initial = job.plain(epochs=6), job.initial_weights()
     model, places = job.model(), []
+    if compiles_updates:  # As beside a CUDA device. XLA itself cannot compile for this one.
+        model.optimizer.jit_compile, kind = True, jobs.keras.optimizers.Optimizer
+        kind._update_step_xla = tf.function(kind._update_step_xla.python_function)
 
     def fit(method):
         method(model, **job.arguments())
@@ -133,3 +137,10 @@ def test_slots_move_off_the_gpu_and_back_and_plain_keras_trains_in_between(one_g
     assert distance < 1e-3
     assert places[0] == places[3] == {"GPU:0"}
     assert "CPU:0" in places[1] and places[2] == places[1]
+
+
+@pytest.mark.skipif(not find_spec("tensorflow_estimator"), reason="needs Keras 2")
+def test_keras_2s_cached_updates_follow_slots_that_move(one_gpu):
+    distance, places = one_gpu.run(move_slots_that_exist, True)
+
+    assert distance < 1e-3 and "CPU:0" in places[1]

@@ -31,7 +31,7 @@ def model_of(shape, body, loss="mse", dtype=None, **options):
 def checked_partition(model, *data, count=3, xla=False):
     """Returns the partition of a training step, and its caveats.
 
-    With no caveat, the gradients, the logs and all the state must be the whole batch's.
+    The gradients, the logs and all the state must be the whole batch's, whatever the caveats.
     """
     step = Step(
         function=model.train_step,
@@ -50,6 +50,7 @@ def checked_partition(model, *data, count=3, xla=False):
 
     def effects(run):
         with Snapshot(trace.written).restored():
+            traces.journal.clear()
             gradients, logs = run()
             groups = gradients, logs, [variable.read_value() for variable in trace.written]
             flat = (tf.nest.flatten(group, expand_composites=True) for group in groups)
@@ -67,7 +68,7 @@ def checked_partition(model, *data, count=3, xla=False):
     )
     for expected, found, floor in zip(whole, split, (1e-4 * scale, 0, 0), strict=True):
         assert [it.shape for it in found] == [it.shape for it in expected]
-        for wanted, got in () if caveats else zip(expected, found, strict=True):
+        for wanted, got in zip(expected, found, strict=True):
             tolerance = floor + 1e-6 + 1e-4 * np.abs(np.nan_to_num(wanted)).max(initial=0)
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
     return splitter.partition(batch), caveats

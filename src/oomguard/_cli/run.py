@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu-fallback", action=switch, help="train on the CPU as a last resort (off)")
     add("--recompute", action=switch, help="recompute activations in the backward pass (on)")
     add("--offload", action=switch, help="keep optimizer state in host memory if need be (on)")
-    add("--require-exact", action=switch, help="stop before an update that is not exact (off)")
+    add("--approximate", action=switch, help="allow micro-batches that change the result (off)")
+    add("--require-exact", action=switch, help="stop even for other random numbers (off)")
     add = parser.add_argument_group("surviving a death for lack of memory").add_argument
     add("--restarts", metavar="N", type=int, help="back up each epoch; resume up to N times (0)")
     add("--backup-dir", metavar="FOLDER", help=f"where the backups go ({_BACKUPS})")

@@ -10,11 +10,12 @@ from contextlib import suppress
 import tensorflow as tf
 
 from oomguard._coupling.layout import Body, Layout, Rows, Size, Split, Total
-from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS, STATE_READERS
+from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS
 from oomguard._coupling.rules import RULES
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import Call, UnknownError
 from oomguard._footprint import kernels
+from oomguard._footprint.effects import is_repeatable
 from oomguard._footprint.program import Node, Tensor
 
 _IDLE = frozenset({"Const", "Identity", "NoOp"})
@@ -31,7 +32,7 @@ class Flow:
     """
 
     def __init__(self, shapes: Shapes, *, is_body: bool = False) -> None:
-        self.shapes, self.program, self._is_body = shapes, shapes.most.program, is_body
+        self.shapes, self.program, self._is_body = shapes, shapes.program, is_body
         self.layouts: dict[Tensor, Layout] = {}
         self.splits: dict[Node, Split] = {}
         self._tried: dict[Node, list[Layout]] = {}
@@ -164,13 +165,6 @@ def reading_shapes(node: Node, operands: Sequence[Layout]) -> Split:
         if isinstance(layout, Rows) and node.op not in ("Rank", "TensorListLength")
     ]
     return Split(tuple(operands), whole(node).results, tuple(sizes))
-
-
-def is_repeatable(node: Node) -> bool:
-    """Whether running it again changes nothing, and gives the same results from the same state."""
-    if node.bodies:
-        return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
-    return node.pure or node.op in STATE_READERS or node.op in ("NoOp", "Assert")
 
 
 def is_check(node: Node) -> bool:

@@ -7,6 +7,7 @@ within their own sample, as in `tf.boolean_mask`. That is assumed, and checked o
 from collections.abc import Iterable, Iterator
 
 from oomguard._coupling.layout import Total
+from oomguard._coupling.shapes import mask_of
 from oomguard._coupling.ways import Call, Labels, Way
 from oomguard._footprint.program import Node, Tensor
 from oomguard._graph.walk import reach
@@ -64,7 +65,7 @@ def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) 
     if call.node in call.shapes.distrusted:
         return
     sources = reach(_producers([call.tensors[indices]]), _passed_on)
-    masks = {_mask_of(node) for node in sources if node.op == "Where"}
+    masks = {mask_of(node) for node in sources if node.op == "Where"}
     if len(masks) == 1 or (not masks and any(node.op == "Range" for node in sources)):
         counts = {2: (0,)} if table >= call.result else {}
         yield Way(axes, counts, indices=(indices, table), selection=next(iter(masks), None))
@@ -78,11 +79,3 @@ def _passed_on(node: Node) -> list[Node]:
     if node.op in _REARRANGE.split():
         return _producers(node.inputs[:1])
     return _producers(node.inputs) if node.op in _PASS_INDICES_ON.split() else []
-
-
-def _mask_of(where: Node) -> Tensor:
-    """A mask selects the same elements, in the same order, however it is reshaped."""
-    mask = where.inputs[0]
-    while mask.producer and mask.producer.op == "Reshape":
-        mask = mask.producer.inputs[0]
-    return mask

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from oomguard._footprint.program import Node, Program, Tensor
 
@@ -22,6 +22,14 @@ class Rows(NamedTuple):
     blocks: int = 1
     selection: Tensor | None = None
     indexes: tuple[Tensor, int] | None = None
+
+
+class Share(NamedTuple):
+    """A micro-batch has `size` of the batch's `total` rows, from `start`. Each may be traced."""
+
+    start: Any
+    size: Any
+    total: Any
 
 
 class Total(Enum):

@@ -15,7 +15,7 @@ class WholeBatchMemory:
         self, shapes: Shapes, phases: Sequence[Phase], on_host: Collection[Tensor]
     ) -> None:
         self._shapes, self._phases, self._on_host = shapes, phases, on_host
-        self._outputs = set(shapes.most.program.outputs)
+        self._outputs = set(shapes.program.outputs)
 
     def during_passes(self) -> int:
         passes = (index for index, phase in enumerate(self._phases) if phase.is_pass)

@@ -66,9 +66,6 @@ LINEAR = {
 }
 
 SHAPE_READERS = names("Rank Shape ShapeN Size TensorListElementShape TensorListLength")
-STATE_READERS = names("""
-    LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd VariableShape
-""")
 
 # TensorFlow cannot infer how many rows these return. One for each sample is assumed, and checked on
 # every batch.

@@ -8,7 +8,7 @@ from typing import cast
 from oomguard._coupling import meetings
 from oomguard._coupling.layout import Rows
 from oomguard._coupling.memory import WholeBatchMemory
-from oomguard._coupling.operations import DRAWS, GUESSED
+from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import Phase, phases_of
 from oomguard._coupling.placement import Placement
 from oomguard._coupling.shapes import Shapes
@@ -30,7 +30,8 @@ class Partition:
         stage_bytes: The most that a stage holds at once, which no smaller micro-batch lowers.
         meeting: The first operation in the model or the loss that needs the whole batch.
         outer_product: An operation that pairs each prediction with every sample's label.
-        draws_in_parts: Whether micro-batches draw random numbers of their own.
+        guessed: The nodes that are assumed to return a row for each sample. Each batch checks that.
+        split_draws: The random operations that run on micro-batches.
     """
 
     phases: list[Phase]
@@ -41,7 +42,8 @@ class Partition:
     stage_bytes: int
     meeting: Node | None
     outer_product: Node | None
-    draws_in_parts: bool
+    guessed: Collection[Node]
+    split_draws: Mapping[Node, Rows]
 
     @cached_property
     def longest_pass(self) -> int:
@@ -70,7 +72,7 @@ def partition(
         on_host: The tensors that are joined in host memory.
     """
     shapes = Shapes.infer(program, inputs, samples, distrusted)
-    placement, facts = Placement(shapes), shapes.most.facts
+    placement = Placement(shapes)
     phases = phases_of(placement)
     memory = WholeBatchMemory(shapes, phases, on_host)
 
@@ -78,16 +80,16 @@ def partition(
     model = placement.learned.intersection(placement.splits)
     operands = (layout for split in placement.splits.values() for layout in split.operands)
     tables = [it.indexes[0] for it in operands if isinstance(it, Rows) and it.indexes]
-    guessed = [it for node in program.nodes if node.op in GUESSED for it in node.outputs]
+    guessed = [it for node in shapes.guessed for it in node.outputs]
     used = {need.tensor for phase in phases for need in phase.arguments}.union(program.outputs)
     return Partition(
         phases,
         sizes={
-            tensor: (cast(Array, facts[tensor].value), rows)
+            tensor: (cast(Array, shapes.at_most(tensor).value), rows)
             for tensor, rows in placement.sizes.items()
             if tensor in used
         },
-        shapes={tensor: facts[tensor].shape or () for tensor in (*tables, *guessed, *used)},
+        shapes={it: shapes.at_most(it).shape or () for it in (*tables, *guessed, *used)},
         model_passes=max(
             (sum(node in nodes for nodes in passes) for node in model), default=min(len(passes), 1)
         ),
@@ -95,5 +97,10 @@ def partition(
         stage_bytes=memory.during_stages(),
         meeting=meetings.first_meeting(placement),
         outer_product=meetings.outer_product(placement),
-        draws_in_parts=any(node.op in DRAWS for node in placement.splits),
+        guessed=shapes.guessed,
+        split_draws={
+            node: rows
+            for node, split in placement.splits.items()
+            if node.op in DRAWS and isinstance(rows := split.results[0], Rows)
+        },
     )

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from oomguard._coupling.flow import is_check, is_repeatable, layout_of
+from oomguard._coupling.flow import is_check, layout_of
 from oomguard._coupling.layout import Split, Total
-from oomguard._coupling.operations import GUESSED
 from oomguard._coupling.placement import Need, Placement
+from oomguard._footprint.effects import is_repeatable
 from oomguard._footprint.program import Node, Tensor
 from oomguard._types import Shape
 
@@ -59,7 +59,7 @@ class _Cutter:
             return is_capture or tensor in placement.sizes or tensor.producer in found
 
         for node in placement.nodes:
-            is_free = is_repeatable(node) and node.outputs and node.op not in GUESSED
+            is_free = is_repeatable(node) and node.outputs and node not in placement.shapes.guessed
             is_placed = node in placement.splits or node in placement.ordered
             if is_free and not is_placed and all(map(is_constant, node.inputs)):
                 found.add(node)
@@ -73,6 +73,7 @@ class _Cutter:
                 levels[it] + (joins and it not in ignored) for it, joins in placement.edges(node)
             ]
             after += [levels[earlier] for earlier in placement.ordered.get(node, ())]
+            after += [levels[guess] + 1 for guess in placement.guesses_before(node)]
             is_model = node in placement.learned and node in placement.splits
             levels[node] = max([first_for_model if is_model else 0, *after])
         return levels
@@ -97,7 +98,9 @@ class _Cutter:
             has_effect = not is_repeatable(node) or not node.outputs or _asserts(node)
             if has_effect and node.op != "NoOp" and node not in placement.splits:
                 effects[self._phase_of(node)].append(node)
-            for tensor in node.outputs if node.op in GUESSED or is_check(node) else ():
+            for tensor in (
+                node.outputs if node in placement.shapes.guessed or is_check(node) else ()
+            ):
                 want(tensor)
         phases = []
         for index in reversed(range(count)):

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from oomguard._coupling.flow import Flow, is_repeatable, layout_of, reading_shapes, whole
+from oomguard._coupling.flow import Flow, layout_of, reading_shapes, whole
 from oomguard._coupling.layout import Layout, Rows, Total
 from oomguard._coupling.operations import DRAWS, SHAPE_READERS, STATEFUL_DRAWS
 from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
+from oomguard._footprint.effects import has_outside_effect, is_repeatable, order_of_effects
 from oomguard._footprint.program import Node, Tensor
 
 # A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
@@ -42,7 +43,7 @@ class Placement:
     """
 
     def __init__(self, shapes: Shapes) -> None:
-        self.shapes, self.program = shapes, shapes.most.program
+        self.shapes, self.program = shapes, shapes.program
         self.nodes, flow = self.program.nodes, Flow(shapes)
         given = [it for it in self.program.inputs if it.dtype not in (tf.resource, tf.variant)]
         self.batch = [it for it in given if (shapes.of(it) or ())[:1] == (shapes.samples,)]
@@ -54,7 +55,7 @@ class Placement:
             if split.operands == tuple(map(flow.layouts.get, node.inputs))
         }
         self.sizes = dict(self._known_sizes(flow))
-        self.ordered = _order_of_effects(self.nodes)
+        self.ordered = order_of_effects(self.nodes)
         self.splits = {
             node: split
             for node, split in flow.splits.items()
@@ -103,6 +104,11 @@ class Placement:
                 counts = origin is not need.tensor and node not in self.splits
                 yield source, joins or counts
 
+    def guesses_before(self, node: Node) -> list[Node]:
+        """Returns the guesses to check before `node` runs, if a rollback could not undo it."""
+        earlier = [it for it in self.shapes.guessed if it.position < node.position]
+        return earlier if earlier and has_outside_effect(node) else []
+
     def sources(self, node: Node) -> list[Node]:
         return [source for source, _ in self.edges(node)]
 
@@ -112,14 +118,18 @@ class Placement:
         return is_split and layout_of(need.tensor, self.splits) == need.layout
 
     def _known_sizes(self, flow: Flow) -> Iterator[tuple[Tensor, Rows | None]]:
+        shapes = self.shapes
         for node in self.nodes:
             if node.op in SHAPE_READERS:
                 for operand, size in zip(node.inputs, node.outputs, strict=True):
                     layout = flow.layouts.get(operand)
-                    if self.shapes.value(size) is not None:
+                    if shapes.value(size) is not None:
                         yield size, None
                     elif isinstance(layout, Rows) and layout.selection and not operand.is_container:
                         yield size, layout
+            elif node.op == "BroadcastGradientArgs" and any(map(shapes.has_counts, node.inputs)):
+                # With one row selected, TensorFlow sums over it, though a micro-batch has none.
+                yield from ((it, None) for it in node.outputs if shapes.value(it) is not None)
 
     def _keep_small_draws_whole(self) -> None:
         draws = [node for node in self.splits if node.op in DRAWS]
@@ -249,28 +259,3 @@ class Placement:
 
     def _bytes(self, tensors: list[Tensor]) -> int:
         return sum(map(self.shapes.bytes, tensors))
-
-
-def _order_of_effects(nodes: list[Node]) -> dict[Node, list[Node]]:
-    """A write waits for the earlier uses of its variable, and a read for the last write."""
-    users: dict[Tensor, list[Node]] = {}
-    for node in nodes:
-        for tensor in node.inputs:
-            if tensor.dtype == tf.resource and node.op != "Identity":
-                users.setdefault(_handle_behind(tensor), []).append(node)
-    ordered: dict[Node, list[Node]] = {}
-    for uses in users.values():
-        if not all(map(is_repeatable, uses)):
-            write: list[Node] = []
-            reads: list[Node] = []
-            for node in dict.fromkeys(uses):
-                is_read = is_repeatable(node)
-                ordered.setdefault(node, []).extend(write if is_read else write + reads)
-                write, reads = (write, [*reads, node]) if is_read else ([node], [])
-    return ordered
-
-
-def _handle_behind(tensor: Tensor) -> Tensor:
-    while (node := tensor.producer) and (node.op == "Identity" or node.op in kernels.LOOPS):
-        tensor = node.inputs[node.outputs.index(tensor)]
-    return tensor

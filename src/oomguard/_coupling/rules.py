@@ -256,7 +256,9 @@ def _list(letters: str) -> Rule:
 
     def rule(call: Call) -> Iterable[Way]:
         axes = call.axes(letters.rindex("e"))
-        labels = [{"e": axes, "s": Counts(axes), "t": [None, *axes], "-": []}[it] for it in letters]
+        # An element shape of -1 leaves even the rank open, and has no entry to scale.
+        counts = Counts(axes if "s" in letters and call.axes(letters.index("s")) else ())
+        labels = [{"e": axes, "s": counts, "t": [None, *axes], "-": []}[it] for it in letters]
         return call.ways(labels[: call.result], labels[call.result :])
 
     return rule

@@ -7,8 +7,10 @@ from typing import cast
 
 import numpy as np
 
+from oomguard._coupling.counts import Count, Mask, counts_in, infer_with_counts, with_full_masks
 from oomguard._coupling.operations import GUESSED
 from oomguard._footprint import kernels
+from oomguard._footprint.effects import has_outside_effect
 from oomguard._footprint.facts import UNKNOWN, Fact
 from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.shapes import ShapeInference, Sized
@@ -21,76 +23,89 @@ _FILL_LISTS = ("TensorListPushBack", "TensorListSetItem")
 
 @dataclass(frozen=True)
 class Shapes:
-    """A program, sized as if each `tf.where` selected everything, and as if it selected nothing.
+    """A program with its shapes. A length that depends on the data is a `Count`, or unknown.
 
     Attributes:
         distrusted: The nodes about which an assumption has proved wrong.
+        guessed: The nodes that are assumed to return a row for each sample.
     """
 
-    most: Sized
-    fewest: Sized
+    sized: Sized
     samples: int
     distrusted: Collection[Node]
+    guessed: Collection[Node] = ()
 
     @staticmethod
     def infer(
         program: Program, inputs: Sequence[Shape], samples: int, distrusted: Collection[Node] = ()
     ) -> "Shapes":
-        def sized(selected: int | None) -> Sized:
-            inference = _CertainShapes(program, samples, selected, distrusted)
-            return inference.size(program, [Fact(tuple(shape)) for shape in inputs])
+        inference = _CertainShapes(program, samples, distrusted)
+        sized = inference.size(program, [Fact(tuple(shape)) for shape in inputs])
+        return Shapes(sized, samples, distrusted, inference.guessed)
 
-        most, selects = sized(None), any(node.op == "Where" for node in program.nodes)
-        return Shapes(most, sized(0) if selects else most, samples, distrusted)
+    @property
+    def program(self) -> Program:
+        return self.sized.program
 
     def of(self, tensor: Tensor) -> Shape | None:
-        """The largest shape, if it is known. A list has the shape of its elements."""
-        fact = _content(self.most, tensor)
+        """The shape, if it is known. A list has the shape of its elements."""
+        fact = self.sized.facts[tensor]
+        fact = (fact.element or UNKNOWN) if tensor.is_container else fact
         return cast(Shape, fact.shape) if fact.known else None
 
-    def varying_axes(self, tensor: Tensor) -> set[int]:
-        """Returns the axes whose length depends on the data, as after `tf.where`."""
-        most, fewest = self.of(tensor) or (), _content(self.fewest, tensor).shape or ()
-        return {axis for axis, length in enumerate(most) if fewest[axis : axis + 1] != (length,)}
+    def masks(self, tensor: Tensor) -> dict[int, Mask]:
+        """Returns the mask behind each axis whose length depends on the data."""
+        lengths = enumerate(self.of(tensor) or ())
+        return {axis: length.mask for axis, length in lengths if isinstance(length, Count)}
 
     def value(self, tensor: Tensor) -> "Array | None":
         """The value, if it follows from constants and from shapes that do not vary."""
-        most, fewest = self.most.facts[tensor].value, self.fewest.facts[tensor].value
-        return most if np.array_equal(np.asarray(most), np.asarray(fewest)) else None
+        return None if self.has_counts(tensor) else self.sized.facts[tensor].value
+
+    def has_counts(self, tensor: Tensor) -> bool:
+        return any(counts_in(self.sized.facts[tensor]))
+
+    def at_most(self, tensor: Tensor) -> Fact:
+        """What is known of `tensor` if every mask selects everything."""
+        return with_full_masks(self.sized.facts[tensor])
 
     def bytes(self, tensor: Tensor) -> int:
-        """A length that is not known counts as the batch size."""
-        fact, size = self.most.facts[tensor], tensor.element_bytes
+        """Takes an unknown length for the batch axis if there is no other, and else for 1."""
+        fact, size = self.sized.facts[tensor], tensor.element_bytes
         if fact.element:
             fact, size = fact.element, 4 * (fact.length or 1)
-        for length in fact.shape or ():
-            size *= self.samples if length is None else length
-        return size
+        shape = fact.shape or ()
+        return (
+            size
+            * fact.elements
+            * (self.samples if None in shape and self.samples not in shape else 1)
+        )
 
     @cached_property
     def of_weights(self) -> set[Shape | None]:
-        reads = (node for node in self.most.program.nodes if node.op == "ReadVariableOp")
+        reads = (node for node in self.program.nodes if node.op == "ReadVariableOp")
         return {self.of(node.outputs[0]) for node in reads} - {None}
 
     def bodies(self, node: Node) -> list["Shapes"]:
-        pairs = zip(self.most.inner[node][0], self.fewest.inner[node][0], strict=True)
-        return [Shapes(*pair, self.samples, self.distrusted) for pair in pairs]
+        return [Shapes(it, self.samples, self.distrusted) for it in self.sized.inner[node][0]]
 
 
-def _content(sized: Sized, tensor: Tensor) -> Fact:
-    fact = sized.facts[tensor]
-    return (fact.element or UNKNOWN) if tensor.is_container else fact
+def mask_of(where: Node) -> Tensor:
+    """Returns the mask of a `tf.where`, which selects the same elements however it is reshaped."""
+    mask = where.inputs[0]
+    while mask.producer and mask.producer.op == "Reshape":
+        mask = mask.producer.inputs[0]
+    return mask
 
 
 class _CertainShapes(ShapeInference):
     """Shape inference that leaves a shape unknown where the memory estimate would guess it."""
 
-    def __init__(
-        self, program: Program, samples: int, selected: int | None, distrusted: Collection[Node]
-    ) -> None:
+    def __init__(self, program: Program, samples: int, distrusted: Collection[Node]) -> None:
         super().__init__()
-        self._batch_size, self._selected = samples, selected
+        self._batch_size = samples
         self._outermost = set(program.nodes).difference(distrusted)
+        self.guessed: set[Node] = set()
 
     def _size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
         """A new list gets the shape of what is put in it later."""
@@ -103,17 +118,30 @@ class _CertainShapes(ShapeInference):
         return sized
 
     def _guess(self, node: Node, fact: Fact) -> Fact:
-        if node.op in GUESSED and node in self._outermost and fact.shape and not fact.shape[0]:
+        is_open = node in self._outermost and fact.shape and fact.shape[0] is None
+        if fact.shape and is_open and (node.op in GUESSED or has_outside_effect(node)):
+            self.guessed.add(node)
             return Fact((self._batch_size, *fact.shape[1:]))
         return fact
 
     def _run(self, node: Node, given: list[Fact]) -> list[Fact]:
+        if node.op != "Where":
+            return infer_with_counts(node, given, self._run_on_numbers)
+        mask = given[0]
+        # A count of at most 1 could not be told from a length that is broadcast.
+        if (
+            node in self._outermost
+            and mask.known
+            and mask.elements > 1
+            and not any(counts_in(mask))
+        ):
+            selected = Count(mask.elements, Mask(mask_of(node), mask.elements))
+            return [Fact((selected, len(mask.shape or ())))]
+        return [UNKNOWN]
+
+    def _run_on_numbers(self, node: Node, given: list[Fact]) -> list[Fact]:
         if node.op == "Unique":
             return [UNKNOWN, Fact(given[0].shape)]
-        if node.op == "Where" and node not in self._outermost:
-            return [UNKNOWN]
-        if node.op == "Where" and self._selected is not None and given[0].known:
-            return [Fact((self._selected, len(given[0].shape or ())))]
         if node.op == "DynamicStitch" and any(fact.value is None for fact in given):
             return self._ask_tensorflow(node, given)  # Its length is the largest index, plus one.
         if _changes_length(node):

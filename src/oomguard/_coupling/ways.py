@@ -97,7 +97,10 @@ class Call:
         """Returns the split in which `slot` has the `given` rows, if `way` allows one."""
         if way.axes.get(slot) != given.axis:
             return None
-        lengths = {it: self.shape(it)[axis] for it, axis in way.axes.items()}
+        partial = (it for it in range(self.result, len(self.tensors)) if it not in way.axes)
+        if way.total is Total.SUM and any(self.tensors[it].dtype.is_bool for it in partial):
+            return None
+        lengths = {it: int(self.shape(it)[axis]) for it, axis in way.axes.items()}
         spans = way.spans or lengths
         if not (all(lengths.values()) and spans[slot]) or way.offset * given.blocks % spans[slot]:
             return None
@@ -128,10 +131,10 @@ class Call:
 
     def _divides(self, slot: int, rows: Rows) -> bool:
         """Whether each sample has equally many rows, or each selected element has."""
-        shapes, length = self.shapes, self.shape(slot)[rows.axis]
-        varying = shapes.varying_axes(self.tensors[slot])
+        samples, length = self.shapes.samples, self.shape(slot)[rows.axis]
+        masks = self.shapes.masks(self.tensors[slot])
         if rows.selection is None:
-            return not varying and length % (rows.blocks * shapes.samples) == 0
-        elements = shapes.most.facts[rows.selection].elements
-        is_even = elements % shapes.samples == 0 and length % elements == 0
-        return is_even and rows.blocks == 1 and varying == {rows.axis}
+            return not masks and length % (rows.blocks * samples) == 0
+        mask = masks.pop(rows.axis, None)
+        is_selected = mask and mask.tensor is rows.selection and mask.elements % samples == 0
+        return bool(is_selected) and rows.blocks == 1 and not masks

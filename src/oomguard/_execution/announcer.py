@@ -38,10 +38,8 @@ class Announcer:
         if plan.offload > self._announced_offload:
             self._offloading(plan, now)
         if not plan.guarded:
-            copies = format_size(now.memory.costs.guard_overhead)
-            reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
-            self._reporter.event_once("unguarded", reason=reason)
-        elif plan.tile:
+            return
+        if plan.tile:
             self._tiling(plan.tile, now)
         elif plan.recompute and plan.recompute.evicts:
             self._recomputing(plan.recompute, now, how)
@@ -58,6 +56,11 @@ class Announcer:
             else:
                 event("like-a-failed-batch", size=size, how=how)
         self._announced_counts.add(count)
+
+    def unguarded(self, overhead: int) -> None:
+        copies = format_size(overhead)
+        reason = f"the {copies} that splitting a batch and undoing a failure need is not free"
+        self._reporter.event_once("unguarded", reason=reason)
 
     def _offloading(self, plan: Plan, now: Situation) -> None:
         offload = self._announced_offload = plan.offload

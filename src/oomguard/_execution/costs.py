@@ -48,7 +48,12 @@ class StepCosts(Costs):
         return None if self._may_be_rebuilt(plan) else self._update.slots(plan.offload)
 
     def update(self, plan: Plan) -> int | None:
-        return None if self._may_be_rebuilt(plan) else self._update.peak(plan.offload)
+        if self._may_be_rebuilt(plan):
+            return None
+        whole, peak = self._executor.traces.whole, self._update.peak(plan.offload)
+        # An update within the step can be undone, by a copy of all that it writes.
+        copies = size_of(whole.written) if plan.guarded and not whole.calls else 0
+        return max(filter(None, (copies, peak)), default=peak)
 
     def update_stage(self, plan: Plan) -> int | None:
         return None if self._may_be_rebuilt(plan) else self._update.streamed.device
@@ -76,7 +81,7 @@ class StepCosts(Costs):
             return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
         is_split = size < batch.size
         function, shapes = executor.traces.whole.function, batch.shapes_at(size)
-        held = size_of(executor.traces.whole.written)
+        held = size_of(executor.traces.whole.written) if plan.guarded else 0
         if is_split and plan.accumulate:
             (function, shapes), held = self._micro_batch(plan), self._held_by_split(plan)
         if "CPU" in executor.step.device:  # The batch is in use on the device already.

@@ -1,9 +1,9 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import tensorflow as tf
@@ -11,11 +11,13 @@ import tensorflow as tf
 from oomguard._compat.keras import optimizers
 from oomguard._execution.batch import Batch
 from oomguard._execution.collector import collector_paused
+from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.microbatch.splitter import Splitter
 from oomguard._execution.predictions import find_batch_axes
 from oomguard._execution.recompute.recomputation import Recomputation
+from oomguard._execution.rewriting import RewriteError, rewriting
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
 from oomguard._execution.tiling.tiler import Tiler
@@ -26,7 +28,7 @@ from oomguard._execution.update import cut_short_on_oom
 from oomguard._execution.updater import Updater
 from oomguard._footprint.peak import FunctionSizer
 from oomguard._planning.calibration import Calibration
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
 
@@ -44,7 +46,7 @@ class Executor:
         self.traces, self.step = traces, traces.step
         self.sizer, self.calibration = FunctionSizer(self.step.jit_compile), Calibration()
         self.updater = Updater(traces)
-        self._has_fixed_shapes = False
+        self._has_fixed_shapes = self._is_deferral_checked = False
         self._recomputations: dict[TracedStep | SizedPass, Recomputation] = {}
         self._schedules_run: set[Schedule | None] = set()
         self._tilers: dict[Hashable, Tiler] = {}
@@ -54,7 +56,8 @@ class Executor:
         """Makes one update from `batch`, and returns the step's outputs."""
         traces = self.traces
         if plan.tile:
-            return StepResult(*self.tiler(batch)(batch.components, plan.tile)).outputs
+            with rewriting(Rewrite.TILES):
+                return StepResult(*self.tiler(batch)(batch.components, plan.tile)).outputs
         if not plan.guarded:
             with cut_short_on_oom():
                 return self._run_as_written(batch)
@@ -65,11 +68,9 @@ class Executor:
         if plan.micro_batch_size < batch.size or (
             peers_may_split and traces.deferred.ends_with_updates
         ):
-            return self.apply(self.compute(plan, batch), plan)
+            return self._then_update(traces.deferred, partial(self.compute, plan, batch), plan)
         if plan.recompute or plan.offload:
-            with Snapshot(traces.whole.written).restored_on_error():
-                result = traces.whole(batch.tensors)
-            return self.apply(result, plan) if traces.whole.calls else result.outputs
+            return self._then_update(traces.whole, partial(traces.whole, batch.tensors), plan)
         if fixed := self.updater.fixed.pop(batch.shapes, None):
             outputs = fixed(batch)
             # Only now: after a failure, its constants can go.
@@ -86,9 +87,8 @@ class Executor:
         self._schedules_run.add(plan.recompute)
         if not plan.recompute:
             return nullcontext()
-        trace = self.trace_for(plan, batch)
-        with TRACING, collector_paused():
-            shapes = self.argument_shapes(plan, batch)
+        with TRACING, collector_paused(), rewriting(Rewrite.RECOMPUTATION):
+            trace, shapes = self.trace_for(plan, batch), self.argument_shapes(plan, batch)
             return trace.run_by(self.recomputation(trace).function_for(plan.recompute, shapes))
 
     def keeping_draws(self, plan: Plan, batch: Batch) -> Plan:
@@ -151,13 +151,14 @@ class Executor:
 
     def run_part(self, plan: Plan, part: Batch, batch: Batch) -> Nest:
         """Makes an update from one micro-batch of `batch` alone, with no accumulation."""
+        self.traces.journal.clear()
         if plan.guarded:
             trace = self.traces.whole
             before = Snapshot(trace.written)
             with before.restored_on_error():
                 result = trace(part.tensors)
             if is_healthy(trace, result):
-                return self.apply(result, plan) if trace.calls else result.outputs
+                return self._then_update(trace, lambda: result, plan)
             before.restore()
             starts = range(0, batch.size, plan.micro_batch_size)
             refuse_if_split_is_to_blame(self.traces, batch, list(pairwise([*starts, batch.size])))
@@ -170,16 +171,11 @@ class Executor:
         with Snapshot(self.traces.deferred.written).restored_on_error():
             return self.traces.deferred(batch.tensors)
 
-    def apply(self, result: StepResult, plan: Plan) -> Nest:
-        """Makes the update that `compute` left out, and returns the step's outputs."""
-        if self.traces.deferred.calls:
-            self.updater(result.gradients, plan.offload)
-        return result.outputs
-
     def dry_run_unguarded(self, batch: Batch) -> None:
         """Takes the memory that the unguarded step takes before its update, and changes nothing."""
-        with Snapshot(self.traces.deferred.written).restored():
-            self._without_gradients(batch.tensors)
+        if trace := self.traces.before_update:
+            with Snapshot(trace.written).restored():
+                self._without_gradients(batch.tensors)
 
     def build_slots(self, *, on_host: bool = False) -> bool:
         """Allocates the optimizers' slots. Returns whether the step must now be traced again."""
@@ -187,13 +183,20 @@ class Executor:
         self.updater.build_slots(on_host=on_host)
         if trace.holds_constant_scale:
             # The loss scale has only now become a variable, so the step must be traced again.
-            for owner, name in (
-                (self.traces, "deferred"),
-                (self.traces, "whole"),
-                (self, "splitter"),
-            ):
-                vars(owner).pop(name, None)
+            self._forget(all_traces=True)
         return trace.holds_constant_scale
+
+    def stops_deferring(self) -> bool:
+        """Returns whether the update has just turned out to need its place within the step."""
+        trace = self.traces.deferred
+        is_deferred = trace.calls and trace.ends_with_updates and not self.step.local_replicas
+        if self._is_deferral_checked or not is_deferred:
+            return False
+        self._is_deferral_checked = True
+        if trace.overtakes(self.updater.function):
+            trace.ends_with_updates = False
+            self._forget(all_traces=False)
+        return not trace.ends_with_updates
 
     def variables(self) -> list[tf.Variable]:
         """Returns the step's and its optimizers', unless a strategy has copied them."""
@@ -217,7 +220,7 @@ class Executor:
         general, exact = traces.whole, batch.signature(any_size=False)
         is_general = traces.signature.has_any_size and batch.is_dense
         if is_general and general.calls and not general.has_random_kernels:
-            trace = TracedStep(step, exact, traces.usual_size, None, defer_updates=True)
+            trace = TracedStep(step, exact, traces.usual_size, None, traces.journal, True)
             # As in Keras, a layer that was frozen after the first trace goes on training.
             if list(map(id, trace.weights)) == list(map(id, general.weights)):
                 self.updater.fixed[batch.shapes] = Transaction(trace, self.updater.function)
@@ -225,6 +228,27 @@ class Executor:
     @cached_property
     def splitter(self) -> Splitter:
         return Splitter(self.traces)
+
+    def _then_update(
+        self, trace: TracedStep, compute: Callable[[], StepResult], plan: Plan
+    ) -> Nest:
+        """Runs `compute`, and then the update that `trace` deferred: both, or neither."""
+        before = Snapshot(trace.written)
+        with ExitStack() as committed:
+            with before.restored_on_error():
+                result = compute()
+                committed.enter_context(uninterrupted())
+            try:
+                if trace.calls:
+                    self.updater(result.gradients, plan.offload)
+            except RewriteError:  # It comes before the update's first write.
+                before.restore()
+                raise
+        return result.outputs
+
+    def _forget(self, *, all_traces: bool) -> None:
+        self.traces.forget(all_traces=all_traces)
+        vars(self).pop("splitter", None)
 
     def _run_as_written(self, batch: Batch) -> Nest:
         if not self.step.eager:
@@ -234,7 +258,8 @@ class Executor:
 
     @cached_property
     def _without_gradients(self) -> ConcreteFunction:
-        trace = self.traces.deferred
+        trace = self.traces.before_update
+        assert trace
 
         def drop_gradients(tensors: list[AnyTensor]) -> list[tf.Tensor]:
             parts = tf.nest.flatten(trace(tensors).gradients, expand_composites=True)

@@ -4,7 +4,8 @@ import gc
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
 from oomguard._execution.collector import collector_paused
+from oomguard._execution.eager import Retracer, why_not_traceable
 from oomguard._execution.executor import Executor, executor_for
 from oomguard._execution.history import History
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
@@ -24,14 +26,15 @@ from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.offload.slots import Moves
 from oomguard._execution.regions import largest_tried, reserve
+from oomguard._execution.rewriting import RewriteError
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._execution.update import UpdateCutShortError
 from oomguard._images.scale import Scale
 from oomguard._images.scaling import NEEDS_A_BUILDER, Scaling
-from oomguard._messages import Caveat, caveat
+from oomguard._messages import Caveat, caveat, logger
 from oomguard._planning.calibration import has_eased, is_worth_switching
-from oomguard._planning.plan import Offload, Plan, Stop
+from oomguard._planning.plan import Offload, Plan, Rewrite, Stop
 from oomguard._planning.planner import (
     allow_inexact,
     block_to_reserve,
@@ -42,7 +45,7 @@ from oomguard._planning.planner import (
 )
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
-from oomguard._policy import Policy
+from oomguard._policy import Policy, first_refused
 from oomguard._report import Reporter
 from oomguard._types import Nest
 
@@ -51,6 +54,30 @@ _RUNS_WORTH_A_TRACE = 10
 
 # Without accumulation: the size and the outputs of each micro-batch that has made its update.
 _Done = list[tuple[int, Nest]]
+
+
+class _TryAgainError(Exception):
+    """The attempt has changed nothing, and there is another to make."""
+
+
+class _StepsOwnError(Exception):
+    """What a rewritten step raised is the step's own error, as far as can be told."""
+
+
+@dataclass
+class _Attempts:
+    """What has been tried on one batch.
+
+    Attributes:
+        broken_before: The rewrites that earlier batches ruled out.
+        failed: The plans that ran out of memory, the last of them with `cause`.
+    """
+
+    broken_before: dict[Rewrite, str] = field(default_factory=dict)
+    failed: list[Plan] = field(default_factory=list)
+    cause: Exception | None = None
+    rewrite_errors: list[RewriteError] = field(default_factory=list)
+    done: _Done = field(default_factory=list)
 
 
 @dataclass
@@ -98,6 +125,7 @@ class GuardedStep:
         self._adopted: dict[Hashable, _Adopted] = {}
         self.batch_axes: Callable[[], Sequence[int]] = list
         self._largest_batch = 0
+        self._retracer: Retracer | None = None
         self._moves_seen = Moves.count
         weakref.finalize(self, HOST_BUFFERS.release)  # Custom loops never call `release`.
 
@@ -115,67 +143,112 @@ class GuardedStep:
     def _see_through(self, data: Nest, variant: Hashable) -> Nest:
         if self._moves_seen != Moves.count:
             self._follow_slots()
-        failed: list[Plan] = []
-        done: _Done = []
-        cause = None
-        while True:
-            plan = None
-            try:
-                batch = Batch(self._scaling.apply(data))
-                key = batch.shapes, variant
-                if (adopted := self._adopted.get(key)) is None:
-                    executor = self.executor_for(batch)
-                    chosen, now = self.choose(executor, batch, failed, cause)
-                    if chosen.scale < now.step.scale:
-                        self._downscale(chosen, now, data)
-                        continue
-                    self._reserve(executor, chosen, now)
-                    # Only now, so that the plan can say where they go.
-                    on_host = chosen.offload.slot_bytes > 0
-                    is_stale = not self.step.eager and executor.build_slots(on_host=on_host)
-                    if is_stale and chosen.recompute:
-                        continue  # Its schedule is for the trace that has just been replaced.
-                    plan = chosen if failed else executor.keeping_draws(chosen, batch)
-                    adopted = self._adopt(key, executor, plan, now, batch)
-                plan = adopted.plan
-                with adopted.executor.recomputing(plan, batch):
-                    outputs = self._run(adopted, batch, done)
-            except NonFiniteSplitError as error:
-                self._stop_splitting(str(error), batch)
-            except UpdateCutShortError as error:
-                self.reporter.report.failed_allocations += 1
-                stop = stop_for(self._situation(batch, failed), update_failed=True)
-                self.stop(error.__cause__, stop, weights_intact=False)
-            except Exception as error:
-                is_suspect = plan is not None and may_hide_out_of_memory(error)
-                is_about_memory = is_suspect or is_out_of_memory(error)
-                if isinstance(error, OutOfMemoryError) or not is_about_memory:
-                    raise
-                self.reporter.report.failed_allocations += 1
-                release_tensors(cause := error)
-                if plan is None or not (is_suspect or is_recoverable(error)):
-                    self.stop(error)
-                if self._history.note_failure(
-                    self.executor_for(batch), plan, batch, self._budget()
-                ):
-                    failed.append(plan)
-                self._forget_plans(key)
-            else:
-                self._learn(key, adopted, batch)
-                return outputs
+        attempts = _Attempts(dict(self._history.broken))
+        try:
+            while True:
+                with suppress(_TryAgainError):
+                    return self._attempt(data, variant, attempts)
+        except _StepsOwnError:
+            self._history.broken, self._adopted = attempts.broken_before, {}
+        finally:
+            for executor in self._executors:
+                executor.traces.journal.clear()
+        raise attempts.rewrite_errors[0].cause
+
+    def _attempt(self, data: Nest, variant: Hashable, attempts: _Attempts) -> Nest:
+        plan = None
+        try:
+            batch = Batch(self._scaling.apply(data))
+            key = batch.shapes, variant, self._retraced(batch)
+            adopted = self._adopted.get(key) or self._plan(key, batch, data, attempts)
+            plan = adopted.plan
+            if not (plan.guarded or adopted.runs):
+                self._go_unguarded(adopted.executor, batch)
+            with adopted.executor.recomputing(plan, batch):
+                outputs = self._run(adopted, batch, attempts.done)
+        except (_TryAgainError, _StepsOwnError):
+            raise
+        except NonFiniteSplitError as error:
+            self._stop_splitting(str(error), batch)
+        except UpdateCutShortError as error:
+            self.reporter.report.failed_allocations += 1
+            stop = stop_for(self._situation(batch, attempts.failed), update_failed=True)
+            self.stop(error.__cause__, stop, weights_intact=False)
+        except RewriteError as error:
+            self._rule_out(error, batch, attempts)
+        except Exception as error:
+            is_suspect = plan is not None and may_hide_out_of_memory(error)
+            if isinstance(error, OutOfMemoryError) or not (is_suspect or is_out_of_memory(error)):
+                raise
+            self.reporter.report.failed_allocations += 1
+            release_tensors(error)
+            if plan is None or not (is_suspect or is_recoverable(error)):
+                self.stop(error)
+            executor, attempts.cause = self.executor_for(batch), error
+            self._accept(*executor.traces.journal.doubts(error), cause=error)
+            if self._history.note_failure(executor, plan, batch, self._budget()):
+                attempts.failed.append(plan)
+            self._forget_plans(key)
+        else:
+            for failure in attempts.rewrite_errors:
+                kind = type(failure.cause).__name__
+                self.reporter.event("rewrite-failed", remedy=failure.rewrite.value, error=kind)
+            self._learn(key, adopted, batch)
+            return outputs
+        raise _TryAgainError
+
+    def _plan(self, key: Hashable, batch: Batch, data: Nest, attempts: _Attempts) -> _Adopted:
+        """Chooses a plan for batches like this one, and prepares the device for it."""
+        executor = self.executor_for(batch)
+        plan, now = self.choose(executor, batch, attempts)
+        if plan.scale < now.step.scale:
+            self._downscale(plan, now, data)
+            raise _TryAgainError
+        self._reserve(executor, plan, now)
+        if not self.step.eager:
+            # Only now, so that the plan can say where they go.
+            is_stale = executor.build_slots(on_host=plan.offload.slot_bytes > 0)
+            if (is_stale and plan.recompute) or executor.stops_deferring():
+                raise _TryAgainError  # The plan is for a trace that has just been replaced.
+        plan = plan if attempts.failed else executor.keeping_draws(plan, batch)
+        return self._adopt(key, executor, plan, now, batch)
+
+    def _rule_out(self, error: RewriteError, batch: Batch, attempts: _Attempts) -> None:
+        """Has the batch run without the rewrite that failed, unless the step is at fault."""
+        logger.debug("could not run the rewritten step", exc_info=error.cause)
+        release_tensors(error)
+        attempts.rewrite_errors.append(error)
+        is_repeated = sum(it.may_be_the_steps for it in attempts.rewrite_errors) > 1
+        if is_repeated or self.executor_for(batch).traces.journal.doubts(error.cause):
+            raise _StepsOwnError
+        self._history.broken[error.rewrite], self._adopted = type(error.cause).__name__, {}
+
+    def _retraced(self, batch: Batch) -> Executor | None:
+        """Returns the executor for this batch's trace, once an eager step has needed one."""
+        is_untried = self.step.eager and not self._history.why_not_traced
+        if is_untried and self._history.has_failures and self._policy.accumulate:
+            retracer = Retracer(self.step)
+            self._history.why_not_traced = why_not_traceable(retracer, batch)
+            if not self._history.why_not_traced:
+                self._retracer, self.step = retracer, retracer.step
+                self.reporter.event("eager-traced")
+        if self._retracer is None:
+            return None
+        self._executors = [self._retracer.executor_for(batch)]
+        if self._executors[0].traces.deferred.has_seeded_kernel:
+            self._accept(caveat("random-draws"))
+        return self._executors[0]
 
     def executor_for(self, batch: Batch) -> Executor:
         return executor_for(self.step, batch, self._executors)
 
     @collector_paused()
     def choose(
-        self,
-        executor: Executor,
-        batch: Batch,
-        failed: Sequence[Plan] = (),
-        cause: Exception | None = None,
+        self, executor: Executor, batch: Batch, attempts: _Attempts | None = None
     ) -> tuple[Plan, Situation]:
-        """Asks the planner, and ends the run with `cause` if it has no plan left."""
+        """Asks the planner, and ends the run if it has no plan left."""
+        attempts = attempts or _Attempts()
+        failed, cause = attempts.failed, attempts.cause
         budget = self._budget()
         if not failed:  # Never within a batch, so that its attempts come to an end.
             self._history.forget_failures(budget)
@@ -186,6 +259,10 @@ class GuardedStep:
         plan = next_plan(now)
         if cause and not is_recoverable(cause) and not is_only_smaller(plan, now):
             raise cause  # Smaller batches have not helped, so memory was hardly the reason.
+        if any(error.may_be_the_steps for error in attempts.rewrite_errors) and (
+            isinstance(plan, Stop) or now.memory.estimate(plan) > now.budget
+        ):
+            raise _StepsOwnError  # No plan that could tell is expected to fit.
         if isinstance(plan, Stop):
             self.stop(cause, plan)
         return plan, now
@@ -200,7 +277,7 @@ class GuardedStep:
     def graph(self) -> tf.Graph:
         """The step as it was last traced, for display; empty if it never was."""
         is_traced = self._executors and not self.step.eager
-        return self._executors[-1].traces.deferred.function.graph if is_traced else tf.Graph()
+        return self._executors[-1].traces.deferred.original.graph if is_traced else tf.Graph()
 
     def release(self) -> None:
         HOST_BUFFERS.release()
@@ -211,8 +288,6 @@ class GuardedStep:
         self, key: Hashable, executor: Executor, plan: Plan, now: Situation, batch: Batch
     ) -> _Adopted:
         self._place_slots(executor, plan.offload)
-        if not plan.guarded:
-            executor.dry_run_unguarded(batch)
         if executor.traces.waits_for_peers:
             self.reporter.event_once("unguarded", reason=executor.traces.why_not_split)
         partition = executor.splitter.partition(batch) if plan.partitioned else None
@@ -236,6 +311,12 @@ class GuardedStep:
             self._adopted.clear()
         self._adopted[key] = _Adopted(executor, plan, now.budget - variables, is_estimated)
         return self._adopted[key]
+
+    def _go_unguarded(self, executor: Executor, batch: Batch) -> None:
+        """Raises an out-of-memory error that can be undone, unless the unguarded step fits."""
+        executor.dry_run_unguarded(batch)
+        copies = self._history.memory_model(executor, batch, 0).costs.guard_overhead
+        self._announcer.unguarded(copies)
 
     def _reserve(self, executor: Executor, plan: Plan, now: Situation) -> None:
         device = self.step.device
@@ -276,7 +357,8 @@ class GuardedStep:
 
         is_nested = executor.traces.deferred.updates_by_itself
         reason = "the step's update cannot be deferred" if is_nested else "accumulate=False"
-        self._accept(caveat("update-per-micro-batch", reason=reason))
+        # The planner splits without accumulation only if the policy allows it.
+        self.reporter.caveats(caveat("update-per-micro-batch", reason=reason))
         summed = executor.splitter.approximation.totals(batch, size).outputs
         while (start := sum(samples for samples, _ in done)) < batch.size:
             part = batch.slice(start, min(start + size, batch.size))
@@ -284,10 +366,11 @@ class GuardedStep:
         sizes, outputs = zip(*done, strict=True)
         return join_outputs(outputs, sizes, executor.traces.deferred.running_outputs, summed=summed)
 
-    def _accept(self, *caveats: Caveat) -> None:
+    def _accept(self, *caveats: Caveat, cause: Exception | None = None) -> None:
         """Reports what makes the coming update inexact, or stops ahead of it if it must not be."""
-        if caveats and self._policy.require_exact:
-            self.stop(None, Stop(micro_batch_size=0, advice=(allow_inexact(caveats[0]),)))
+        if refused := first_refused(caveats, self._policy):
+            advice = allow_inexact(refused, self._policy)
+            self.stop(cause, Stop(micro_batch_size=0, advice=(advice,)))
         self.reporter.caveats(*caveats)
 
     def _run_as_one_update(self, executor: Executor, plan: Plan, batch: Batch) -> Nest:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from oomguard._execution.batch import Batch
 from oomguard._execution.costs import StepCosts
@@ -9,13 +10,13 @@ from oomguard._execution.executor import Executor
 from oomguard._execution.offload.slots import why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._images.scaling import Scaling
-from oomguard._messages import Caveat, logger
+from oomguard._messages import Caveat, caveat, logger
 from oomguard._planning.calibration import Failure, failed_pool, failed_size, has_eased
 from oomguard._planning.memory import Costs, MemoryModel
-from oomguard._planning.plan import Plan, StepTraits
+from oomguard._planning.plan import Plan, Rewrite, StepTraits
 from oomguard._planning.situation import Situation
 from oomguard._planning.tiles import Tileable
-from oomguard._policy import Policy
+from oomguard._policy import Policy, first_refused
 from oomguard._report import Reporter
 
 # A stage's tensors are counted without scratch space or the allocator's waste.
@@ -27,7 +28,9 @@ class History:
 
     Attributes:
         why_not_split: Why micro-batches have turned out to be unusable, if they have.
+        why_not_traced: Why no trace can stand for an eager step, if that has been tried.
         offloaded: The bytes of slots that this run keeps on the host.
+        broken: The rewrites that have raised an error of their own, each with its type.
     """
 
     def __init__(self, policy: Policy, scaling: Scaling, reporter: Reporter) -> None:
@@ -36,7 +39,9 @@ class History:
         self._failed_stages: list[tuple[int, int]] = []  # The estimate, and the budget then.
         self._lanes_failed = False
         self.why_not_split: str | None = None
+        self.why_not_traced: str | None = None
         self.offloaded = 0
+        self.broken: dict[Rewrite, str] = {}
 
     def situation(
         self, executor: Executor, batch: Batch, failed: Sequence[Plan], budget: int
@@ -47,19 +52,21 @@ class History:
             step.eager or executor.calibration.surely_fits(batch.shapes_at(batch.size), budget)
         )
         # Sizing takes time, and looking into an eager step takes a run of it.
-        if is_settled and not executor.updater.bytes_on_host():
+        if is_settled and not self.broken and not executor.updater.bytes_on_host():
             traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
             return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
+        why_not_offload = self._why_not(Rewrite.OFFLOAD) or _why_not_offload(executor)
         traits = StepTraits(
             batch_size=batch.size,
             why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
             why_split_is_inexact=lambda: self._why_split_is_inexact(executor, batch, budget),
             exact_passes=lambda: self._exact_passes(executor, batch, budget),
             # Peers count the runs of a step that they take part in, so it gets only one.
-            can_recompute=step.phase == "train" and not (step.eager or traces.waits_for_peers),
-            why_not_offload=_why_not_offload(executor),
-            offloaded=self.offloaded,
-            tileable=lambda: _tileable(executor, batch),
+            can_recompute=step.phase == "train"
+            and not (step.eager or traces.waits_for_peers or self._why_not(Rewrite.RECOMPUTATION)),
+            why_not_offload=why_not_offload,
+            offloaded=0 if why_not_offload else self.offloaded,
+            tileable=lambda: _tileable(executor, batch, self._why_not(Rewrite.TILES)),
             can_accumulate=not traces.deferred.updates_by_itself,
             # Peers would wait for ever for updates that one of them does not make.
             must_accumulate=step.has_peers or step.phase != "train",
@@ -81,7 +88,9 @@ class History:
     def _exact_passes(self, executor: Executor, batch: Batch, budget: int) -> int:
         """A partition is of use if what it runs on the whole batch fits beside the gradients."""
         partition, trace = executor.splitter.partition(batch), executor.traces.deferred
-        if partition is None or any(partition.stage_bytes >= it for it, _ in self._failed_stages):
+        if partition is None or self._why_not(Rewrite.PASSES):
+            return 0
+        if any(partition.stage_bytes >= it for it, _ in self._failed_stages):
             return 0
         free = budget * (1 - self._policy.headroom) - size_of(trace.weights)
         # Where little is joined, the other way to split would not fit either.
@@ -89,11 +98,27 @@ class History:
         return partition.model_passes if fits else 0
 
     def _why_split_is_inexact(self, executor: Executor, batch: Batch, budget: int) -> Caveat | None:
-        """Other random numbers from the same distribution are not worth a slower step."""
+        """Returns why splitting would change the result, or None.
+
+        Other dropout masks count only under `require_exact`, since they have the same distribution.
+        """
+        if self.why_not_traced:
+            return caveat(
+                "not-analysed", reason=f"the step runs eagerly, and {self.why_not_traced}"
+            )
+        if reason := self._why_not(Rewrite.PASSES):
+            return caveat("not-analysed", reason=reason)
         partitioned = bool(self._exact_passes(executor, batch, budget))
         caveats = executor.splitter.caveats(batch, partitioned=partitioned)
-        grave = (it for it in caveats if self._policy.require_exact or it.code != "random-draws")
-        return next(grave, None)
+        return first_refused(caveats, replace(self._policy, approximate=False))
+
+    def _why_not(self, rewrite: Rewrite) -> str | None:
+        error = self.broken.get(rewrite)
+        return error and f"rewriting the step for {rewrite.value} failed ({error})"
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
 
     def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> bool:
         """Returns whether `plan` is to blame. If its lanes were, it can run again without them."""
@@ -135,10 +160,10 @@ def _why_not_offload(executor: Executor) -> str | None:
     return why_not_offload_from(step.device)
 
 
-def _tileable(executor: Executor, batch: Batch) -> Tileable:
+def _tileable(executor: Executor, batch: Batch, obstacle: str | None) -> Tileable:
     step = executor.step
-    if step.phase != "predict" or not (batch.tensors and batch.is_dense):
-        return Tileable()
+    if obstacle or step.phase != "predict" or not (batch.tensors and batch.is_dense):
+        return Tileable(obstacle=obstacle)
     if step.eager or step.local_replicas:
         how = "eagerly" if step.eager else "under a distribution strategy"
         return Tileable(obstacle=f"the model runs {how}")

@@ -14,6 +14,7 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.host import to_host_memory
 from oomguard._compat.tensorflow.variables import move_variable, restore_value, shared_value
 from oomguard._devices.memory import take_as_one_region
+from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.offload.slots import spare_host_memory
 from oomguard._execution.rollback import size_of
 from oomguard._messages import logger
@@ -38,17 +39,17 @@ def reserve(device: str, size: int, variables: Sequence[tf.Variable]) -> None:
         if not movable or size_of(movable) > spare_host_memory():
             return
         parked = [(variable, to_host_memory(shared_value(variable))) for variable in movable]
-        try:
-            with tf.device(device):
-                for variable in movable:
-                    restore_value(variable, tf.zeros([0], variable.dtype))
-            take_as_one_region(device, size + size_of(movable))
-        finally:
-            _bring_back(parked)
+        with uninterrupted():  # For a while, `parked` has their only values.
+            try:
+                with tf.device(device):
+                    for variable in movable:
+                        restore_value(variable, tf.zeros([0], variable.dtype))
+                take_as_one_region(device, size + size_of(movable))
+            finally:
+                _bring_back(parked)
 
 
 def _bring_back(parked: _Parked) -> None:
-    """Goes on to the last variable even after Ctrl-C, since `parked` has their only values."""
     try:
         while parked:
             restore_value(*parked[-1])
@@ -58,7 +59,4 @@ def _bring_back(parked: _Parked) -> None:
         for variable, value in parked:
             move_variable(variable, "CPU:0")
             restore_value(variable, value)
-        raise
-    except KeyboardInterrupt:
-        _bring_back(parked)
         raise

@@ -35,6 +35,7 @@ _SPLITTABLE = (
     tf.distribute.MultiWorkerMirroredStrategy,
     tf.distribute.OneDeviceStrategy,
 )
+_GOES_ON = "the step goes on after an update, so replicas meet within it"
 
 
 def why_unguardable_under(strategy: tf.distribute.Strategy) -> str | None:
@@ -135,9 +136,16 @@ class DistributedStep:
             return False
         # Creating a mirrored variable is a collective too, so all need a plan before any starts.
         self._on_every_replica(lambda it, batch: it.choose(it.executor_for(batch), batch), batches)
+        replicas = list(zip(self._replicas, batches, strict=True))
         with self._strategy.scope():
-            for replica, batch in zip(self._replicas, batches, strict=True):
+            for replica, batch in replicas:
                 replica.executor_for(batch).build_slots()
+        traces = [it.executor_for(batch).traces.deferred for it, batch in replicas]
+        if traces[0].calls:
+            self._update = self._trace_update(traces[0])
+            if any(trace.overtakes(self._update) for trace in traces):
+                self.reporter.event("unguarded", reason=_GOES_ON)
+                return False
         return True
 
     def _why_unguardable(self, batches: list[Batch]) -> str | None:
@@ -153,7 +161,7 @@ class DistributedStep:
             return "replicas exchange values within the step, as synchronised BatchNorm does"
         trace = first.traces.deferred
         if trace.updates_by_itself or not trace.ends_with_updates:
-            return "the step goes on after an update, so replicas meet within it"
+            return _GOES_ON
         return None
 
     def _on_every_replica(
@@ -209,8 +217,8 @@ class DistributedStep:
 
         return tf.function(total, autograph=False)
 
-    def _apply(self, shares: list[_Share]) -> None:
-        trace = shares[0].trace
+    def _trace_update(self, trace: TracedStep) -> ConcreteFunction:
+        """Workers match their collectives by the order of tracing, so each does this once."""
 
         def apply(gradients: list[Gradient]) -> None:
             # A reduction sends its result to the gradient's device, and an argument has none.
@@ -220,10 +228,10 @@ class DistributedStep:
             with functions.one_variable_at_a_time():  # Replicas' updates merge in this thread.
                 self._strategy.run(apply, (per_replica(gradients),))
 
-        # Traced once: workers match their collectives by the order in which they were traced.
-        if self._update is None:
-            with self._strategy.scope():
-                self._update = trace.compile(update, [trace.gradient_specs] * len(shares))
+        with self._strategy.scope():
+            return trace.compile(update, [trace.gradient_specs] * len(self._replicas))
+
+    def _apply(self, shares: list[_Share]) -> None:
         try:
             self._update([share.result.gradients for share in shares])
         except Exception as error:

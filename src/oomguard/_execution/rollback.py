@@ -14,6 +14,7 @@ import tensorflow as tf
 from oomguard._compat.keras.alive import unmarked_metric_variables
 from oomguard._compat.keras.optimizers import before_fused_updates
 from oomguard._compat.tensorflow.variables import before_each_write, restore_value, shared_value
+from oomguard._execution.interrupts import uninterrupted
 from oomguard._types import Optimizer
 
 
@@ -34,8 +35,9 @@ class Snapshot:
             self._saved[id(variable.handle)] = variable, shared_value(variable)
 
     def restore(self) -> None:
-        for variable, value in self._saved.values():
-            restore_value(variable, value)
+        with uninterrupted():
+            for variable, value in self._saved.values():
+                restore_value(variable, value)
 
     @contextmanager
     def growing(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -13,22 +13,31 @@ from oomguard._compat.keras import optimizers
 from oomguard._compat.keras.meters import weighing_like_keras
 from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
+from oomguard._compat.tensorflow.graphs import operation_types
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
 from oomguard._execution.collector import collector_paused
+from oomguard._execution.journal import Journal
 from oomguard._execution.rollback import Snapshot, State, state_among
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
+from oomguard._footprint.effects import has_seeded_kernel, reaches_outside
+from oomguard._footprint.program import Program, read_function
 from oomguard._graph.operations import COLLECTIVES, RANDOM
 from oomguard._graph.walk import consumers, reach
 from oomguard._types import AnyTensor, ConcreteFunction, Function, Gradient, Nest, Variable
 
 # Keras' layers and optimizers change as they are traced, so replicas take turns.
 TRACING = threading.RLock()
+_STATEFUL_CALLS = ("Case", "If", "StatefulPartitionedCall", "While")
 
 
 class NestedUpdateError(Exception):
     """The step updates inside a loop, a branch or another function, out of reach."""
+
+
+class _LastUpdate(BaseException):
+    """Ends a trace early. It is no `Exception`, which AutoGraph and Keras would rewrite."""
 
 
 class StepResult(NamedTuple):
@@ -52,8 +61,12 @@ class _Observed:
 class TracedStep:
     """Traces the step once for all batch sizes or, if it is eager, watches one call.
 
+    Args:
+        ends_after: The number of deferred updates after which to leave out the rest of the step.
+
     Attributes:
-        function: The concrete function of the batch's tensors; None for an eager step.
+        original: The concrete function of the batch's tensors; None for an eager step.
+        function: The same or, if it has effects that no rollback undoes, a copy that records them.
         written: The variables that a call may change.
         substitute: What runs in place of `function` for now. It cannot be traced.
     """
@@ -64,11 +77,14 @@ class TracedStep:
         signature: Signature,
         usual_size: int,
         example: Batch | None,
+        journal: Journal,
         defer_updates: bool,
+        ends_after: int | None = None,
     ) -> None:
         self.step, self.signature = step, signature
-        self._defer_updates = defer_updates
+        self._defer_updates, self._ends_after = defer_updates, ends_after
         self._usual_size = usual_size
+        self.original: ConcreteFunction = None
         self.function: ConcreteFunction = None
         self.substitute: Function | None = None
         if example:
@@ -77,8 +93,13 @@ class TracedStep:
                 self._call(example.tensors)
             self.written = snapshot.variables
         else:
-            self.function = self.compile(self._call, signature.specs, xla=True)
+            self.original = self.function = self.compile(self._call, signature.specs, xla=True)
             self.written = functions.written_variables(self.function)
+            # XLA compiles no such effect, and a step that peers take part in gets one attempt.
+            if self.has_outside_effects and not (step.jit_compile or self.has_collectives):
+                program = read_function(self.original.graph, compiled=False)
+                recording = partial(journal.copy_of, self.original, program, self.written)
+                self.function = self.compile(recording, signature.specs)
 
     def __call__(self, tensors: list[AnyTensor]) -> StepResult:
         return StepResult(*(self.substitute or self.function or self._call)(tensors))
@@ -113,6 +134,8 @@ class TracedStep:
             seen.holds_constant_scale |= optimizers.has_constant_scale(call.optimizer)
             seen.gradients.append(gradients)
             seen.operations_before.append(len(graph.get_operations()))
+            if len(seen.calls) == self._ends_after:
+                raise _LastUpdate
 
         holding: AbstractContextManager[None] = nullcontext()
         if self._defer_updates:
@@ -121,7 +144,14 @@ class TracedStep:
         if step.autograph and not step.eager:
             function = functions.with_autograph(function)
         meters = weighing_like_keras(step.output_meters, tensors, self._usual_size)
-        with variables_created_eagerly(), step.surroundings(), meters, holding:
+        outputs = None
+        with (
+            suppress(_LastUpdate),
+            variables_created_eagerly(),
+            step.surroundings(),
+            meters,
+            holding,
+        ):
             outputs = function(self.signature.nest(tensors))
 
         gradients = [_bare(g) for listed in seen.gradients for g in listed if g is not None]
@@ -174,14 +204,34 @@ class TracedStep:
         """Whether the updates can wait until the end: nothing after one uses what it changes."""
         if self.function is None or self.step.is_built_in:
             return True
-        operations = self.function.graph.get_operations()
+        operations = self.original.graph.get_operations()
         position = {op: index for index, op in enumerate(operations)}
         for call, before in zip(self.calls, self._seen.operations_before, strict=True):
-            changed = [*map(optimizers.raw, call.variables), *optimizers.state_of(call.optimizer)]
-            users = functions.operations_using(self.function, _components(changed))
+            changed = _state_of(call)
+            users = functions.operations_using(self.original, changed)
             if any(position[op] >= before for op in users):
                 return False
         return True
+
+    def overtakes(self, update: ConcreteFunction) -> bool:
+        """Whether the step's last operations would change the result by running before `update`.
+
+        A schedule or a constraint can use any state, which shows only once the update is traced.
+        """
+        later = set(self.original.graph.get_operations()[self._seen.operations_before[0] :])
+        used, written = functions.resources_used(self.original, later)
+        needed, changed = functions.resources_used(update)
+        own = {id(variable.handle) for call in self.calls for variable in _state_of(call)}
+        if any(map(reaches_outside, operation_types(update.graph))):  # It may touch anything.
+            tallies = {id(variable.handle) for variable in _components(self.state.tallies)}
+            kinds = {op.type for op in later}
+            may_hide_one = self.has_outside_effects and not kinds.isdisjoint(_STATEFUL_CALLS)
+            return bool(written - tallies) or may_hide_one or any(map(reaches_outside, kinds))
+        return bool((needed & written | changed & used) - own)
+
+    @cached_property
+    def program(self) -> Program:
+        return read_function(self.function.graph, compiled=self.step.jit_compile)
 
     @cached_property
     def state(self) -> State:
@@ -193,8 +243,8 @@ class TracedStep:
         tallies = self.state.tallies
         if self.function is None:
             return [bool(tallies)] * self._seen.output_count
-        reached = reach(functions.operations_using(self.function, tallies), consumers)
-        outputs = tf.nest.flatten(self.function.graph.structured_outputs[1])
+        reached = reach(functions.operations_using(self.original, tallies), consumers)
+        outputs = tf.nest.flatten(self.original.graph.structured_outputs[1])
         return [isinstance(output, tf.Tensor) and output.op in reached for output in outputs]
 
     @property
@@ -207,12 +257,23 @@ class TracedStep:
         return any(map(RANDOM.fullmatch, self.operation_types))
 
     @cached_property
+    def has_seeded_kernel(self) -> bool:
+        """Whether one of those draws a fixed sequence, which a rewritten step would not follow."""
+        return self.has_random_kernels and has_seeded_kernel(self.program)
+
+    @property
+    def has_outside_effects(self) -> bool:
+        return any(map(reaches_outside, self.operation_types))
+
+    @cached_property
     def operation_types(self) -> set[str]:
-        if self.function is None:
-            return set()
-        graph = self.function.graph.as_graph_def()
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-        return {node.op for nodes in bodies for node in nodes}
+        return operation_types(self.original.graph) if self.original else set()
+
+
+def _state_of(call: ApplyCall) -> list[tf.Variable]:
+    """Returns the weights that `call` updates, and its optimizer's variables."""
+    weights = map(optimizers.raw, call.variables)
+    return _components([*weights, *optimizers.state_of(call.optimizer)])
 
 
 def _spec(gradient: Gradient) -> tf.TypeSpec | None:

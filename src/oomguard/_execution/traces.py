@@ -7,6 +7,7 @@ from functools import cached_property
 from oomguard._compat.tensorflow.replicas import NeedsPeersError
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._execution.batch import Batch
+from oomguard._execution.journal import Journal
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
 from oomguard._execution.trace import NestedUpdateError, TracedStep
@@ -20,15 +21,20 @@ class Traces:
         # An eager step has no graph, so it is watched as it runs on one sample.
         self._example = example.slice(0, 1) if step.eager else None
         self._of_other_sizes: list[Traces] = []
+        self.journal = Journal()
 
     @cached_property
     def deferred(self) -> TracedStep:
         """The step with its updates deferred; with them left in, if they are out of reach."""
+        trace = self._without_updates
+        return self.as_written if not trace or (trace.calls and trace.updates_by_itself) else trace
+
+    @cached_property
+    def _without_updates(self) -> TracedStep | None:
         try:
-            trace = self._trace(defer_updates=True)
+            return self._trace(defer_updates=True)
         except NestedUpdateError:
-            return self.as_written
-        return self.as_written if trace.calls and trace.updates_by_itself else trace
+            return None
 
     @cached_property
     def as_written(self) -> TracedStep:
@@ -39,13 +45,28 @@ class Traces:
         """What runs a whole batch. A step that goes on after an update is left as written."""
         return self.deferred if self.deferred.ends_with_updates else self.as_written
 
+    @cached_property
+    def before_update(self) -> TracedStep | None:
+        """The step as far as its last call of an optimizer; None if it makes none within reach."""
+        trace = self._without_updates
+        if not (trace and trace.calls):
+            return None
+        return trace if trace is self.whole else self._trace(True, ends_after=len(trace.calls))
+
+    def forget(self, *, all_traces: bool) -> None:
+        """Has `whole` chosen again, or has every deferred trace made again."""
+        stale = ("deferred", "_without_updates") if all_traces else ()
+        for name in ("whole", "before_update", *stale):
+            vars(self).pop(name, None)
+
     def for_micro_batch(self, micro_batch: Batch) -> TracedStep:
-        """Returns `deferred` or, if the step needs static sizes, its trace for this one."""
-        if self.signature.has_any_size:
-            return self.deferred
-        traces = traces_for(self.step, micro_batch, self._of_other_sizes)
-        if traces not in self._of_other_sizes:
-            self._of_other_sizes.append(traces)
+        """Returns the trace that runs `micro_batch` as if it were a batch, with its own effects."""
+        traces = self
+        if not self.signature.has_any_size:
+            traces = traces_for(self.step, micro_batch, self._of_other_sizes)
+            if traces not in self._of_other_sizes:
+                self._of_other_sizes.append(traces)
+        traces.journal.clear()
         return traces.deferred
 
     @cached_property
@@ -65,8 +86,9 @@ class Traces:
             return "other workers take part in the step before its update"
         return self.step.why_not_split
 
-    def _trace(self, *, defer_updates: bool) -> TracedStep:
-        return TracedStep(self.step, self.signature, self.usual_size, self._example, defer_updates)
+    def _trace(self, defer_updates: bool, ends_after: int | None = None) -> TracedStep:
+        shared = self.step, self.signature, self.usual_size, self._example, self.journal
+        return TracedStep(*shared, defer_updates, ends_after)
 
 
 def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:

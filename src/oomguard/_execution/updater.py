@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.functions import without_constant_folding
+from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.offload.slots import is_on_host, place, slots_created_on_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.rollback import size_of
@@ -66,8 +67,9 @@ class Updater:
 
     def place_slots(self, offload: Offload) -> None:
         self.forget_moved_slots()
-        place(self.slots(), offload.slot_bytes, self._step.device)
-        self.forget_moved_slots()
+        with uninterrupted():
+            place(self.slots(), offload.slot_bytes, self._step.device)
+            self.forget_moved_slots()
 
     def forget_moved_slots(self) -> bool:
         """Returns whether any has changed its device, which outdates every trace that uses it."""
@@ -75,6 +77,8 @@ class Updater:
         if have_moved := any(map(operator.is_not, handles, self._slot_handles)):
             self.fixed.clear()
             self._streamed.clear()
+            for optimizer in self._step.optimizers:
+                optimizers.forget_compiled_updates(optimizer)
             vars(self._traces).pop("as_written", None)
             for name in ("function", "transaction"):
                 vars(self).pop(name, None)

@@ -1,12 +1,136 @@
-"""Which operations of a step may run twice. Any doubt means once."""
+"""What each operation of a step does besides computing its results, and in which order.
+
+An operation that is not known here has an effect outside the step's variables. No rollback can undo
+that, so it runs exactly once, in program order.
+"""
 
 import functools
+import re
+from collections.abc import Container, Iterator, Sequence
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.graphs import definition_of
+from oomguard._footprint import kernels
 from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._graph.operations import COLLECTIVES
 
-_READS = frozenset(["ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"])
+_READS = re.compile(
+    r"LookupTable(Export|Find|Size)V2|ReadVariableOp|ResourceGather(Nd)?"
+    r"|VariableShape|VarIsInitializedOp"
+)
+# TensorFlow declares these stateful, so that it does not merge or drop them.
+_HAVE_NO_STATE = frozenset(["Assert", "Empty", "NoOp"])
+# A rollback undoes these, or they leave nothing that outlasts the step.
+_UNDONE_BY_ROLLBACK = re.compile(
+    r"Assign\w*VariableOp|Resource\w+|Rng\w*Skip|Stateful(Random|Standard|Truncated|Uniform)\w+"
+    r"|CheckNumerics\w*|DisableCopyOnRead|(?!Reduce)\w+Dataset(V\d)?"
+    r"|Stack\w+|TensorArray\w+"
+)
+_LOGS = re.compile(r"Print(V2)?|FlushSummaryWriter|Write\w*Summary")
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether running it again changes nothing, and gives the same results from the same state."""
+    return all(map(_only_computes, _leaves(node)))
+
+
+def has_outside_effect(node: Node) -> bool:
+    """Whether it changes what no rollback restores: an iterator, a table, a queue or Python."""
+    handles = [it for it in node.inputs + node.outputs if it.dtype == tf.resource]
+    is_local = handles and not node.bodies and all(handle_behind(it).producer for it in handles)
+    return not is_local and any(reaches_outside(it.op) for it in _leaves(node))
+
+
+@functools.cache
+def reaches_outside(op: str) -> bool:
+    """Whether this kind of operation may have an outside effect, other than through its bodies."""
+    if (definition := definition_of(op)) is None:
+        return True
+    is_known = (
+        op in _HAVE_NO_STATE | kernels.LOOPS | kernels.BRANCHES | kernels.CALLS
+        or op.startswith(COLLECTIVES)
+        or any(it.fullmatch(op) for it in (_READS, _UNDONE_BY_ROLLBACK))
+        or any(attribute.name == "seed2" for attribute in definition.attr)
+    )
+    return definition.is_stateful and not is_known
+
+
+def only_logs(node: Node) -> bool:
+    """Whether its outside effects are all prints and summaries, which no result depends on."""
+    return all(_LOGS.fullmatch(it.op) for it in _leaves(node) if reaches_outside(it.op))
+
+
+def draws_in_kernel(node: Node) -> bool:
+    """Whether it draws random numbers from a generator that its kernel holds."""
+    return any(map(_has_generator, _leaves(node)))
+
+
+def has_seeded_kernel(program: Program) -> bool:
+    """Whether an operation draws a fixed sequence, and keeps its place in it in the kernel.
+
+    Each function has kernels of its own, which start at the beginning.
+    """
+    draws = (it for node in program.nodes for it in _leaves(node) if _has_generator(it))
+    return any(node.attribute("seed") or node.attribute("seed2") for node in draws)
+
+
+def order_of_effects(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """Returns, for each node that changes state or reads what changes, those that it must follow.
+
+    A write follows the earlier uses of its resource, and a read the last write. An outside effect
+    counts as a write to all that changes, since there is no telling what Python code touches.
+    """
+    outside = set(filter(has_outside_effect, nodes))
+    uses = {node: resources_of(node) for node in nodes}
+    writes = {node for node in nodes if node in outside or (uses[node] and not is_repeatable(node))}
+    changed = dict.fromkeys(it for node in nodes if node in writes for it in uses[node])
+
+    order: dict[Node, list[Node]] = {}
+    last_write: dict[Tensor | None, list[Node]] = {}
+    reads: dict[Tensor | None, list[Node]] = {}
+    for node in nodes:
+        for resource in [None, *changed] if node in outside else uses[node]:
+            if resource is None or resource in changed:
+                order.setdefault(node, []).extend(last_write.get(resource, ()))
+                if node in writes:
+                    order[node] += reads.pop(resource, ())
+                    last_write[resource] = [node]
+                else:
+                    reads.setdefault(resource, []).append(node)
+    return {node: list(dict.fromkeys(earlier)) for node, earlier in order.items()}
+
+
+def running_alone(nodes: Sequence[Node], effects: Container[Node]) -> dict[Node, list[Node]]:
+    """Returns what each node must wait for, so that nothing runs beside one of `effects`.
+
+    That keeps them in program order. And a failure elsewhere would cancel an effect halfway.
+    """
+    waits: dict[Node, list[Node]] = {}
+    last: list[Node] = []
+    since: dict[Node, None] = {}
+    for node in nodes:
+        if node in effects:
+            awaited = {it.producer for later in since for it in later.inputs}
+            waits[node] = [*last, *(earlier for earlier in since if earlier not in awaited)]
+            last, since = [node], {}
+        elif node.operation is not None and node.op != "Const":
+            follows = any(tensor.producer in since for tensor in node.inputs)
+            waits[node], since[node] = [] if follows else last, None
+    return waits
+
+
+def resources_of(node: Node) -> list[Tensor]:
+    """Returns the variables, tables, iterators and the like that `node` uses."""
+    handles = (it for it in node.inputs if it.dtype == tf.resource and node.op != "Identity")
+    return list(dict.fromkeys(map(handle_behind, handles)))
+
+
+def handle_behind(tensor: Tensor) -> Tensor:
+    """Returns the first name of a resource, which identities and loops pass on under others."""
+    while (node := tensor.producer) and (node.op == "Identity" or node.op in kernels.LOOPS):
+        tensor = node.inputs[node.outputs.index(tensor)]
+    return tensor
 
 
 class Effects:
@@ -15,19 +139,18 @@ class Effects:
     def __init__(self) -> None:
         self._is_only_read = functools.cache(self._is_only_read_afresh)
 
-    def is_repeatable(self, node: Node) -> bool:
+    def can_recompute(self, node: Node) -> bool:
         """Whether running `node` again, later in the step, gives the same and changes nothing."""
         handles = [tensor for tensor in node.inputs if tensor.dtype == tf.resource]
-        return _only_computes(node) and all(
-            handle.producer is None and self._is_only_read(handle) for handle in handles
-        )
+        is_constant = (it.producer is None and self._is_only_read(it) for it in handles)
+        return node.op != "Assert" and is_repeatable(node) and all(is_constant)
 
     def _is_only_read_afresh(self, handle: Tensor) -> bool:
         return all(self._only_reads(node, handle) for node in handle.consumers)
 
     def _only_reads(self, node: Node, handle: Tensor) -> bool:
         if not (node.bodies or node.op == "Identity"):
-            return node.op in _READS
+            return bool(_READS.fullmatch(node.op))
         # The handle goes on under other names: as a parameter of each body, and as a result.
         aliases = [tensor for tensor in node.outputs if tensor.dtype == tf.resource]
         for body in node.bodies:
@@ -37,22 +160,18 @@ class Effects:
         return all(map(self._is_only_read, aliases))
 
 
-def has_seeded_kernel(program: Program) -> bool:
-    """Whether an operation draws a fixed sequence, and keeps its place in it in the kernel.
-
-    Each function has kernels of its own, which start at the beginning. XLA ignores these seeds.
-    """
-    return not program.compiled and any(
-        any(name in node.attributes and node.attribute(name) for name in ("seed", "seed2"))
-        or any(map(has_seeded_kernel, node.bodies))
-        for node in program.nodes
-    )
+def _leaves(node: Node) -> Iterator[Node]:
+    """Yields the node itself or, for a loop, a branch or a call, all that it runs."""
+    if not node.bodies:
+        yield node
+    for body in node.bodies:
+        for inner in body.nodes:
+            yield from _leaves(inner)
 
 
 def _only_computes(node: Node) -> bool:
-    if node.bodies:
-        return all(_only_computes(inner) for body in node.bodies for inner in body.nodes)
-    if node.op in _READS or node.op == "NoOp":
-        return True
-    # Fractional pooling draws from a generator of its own, yet is not declared stateful.
-    return node.pure and "seed2" not in node.attributes
+    return node.pure or node.op in _HAVE_NO_STATE or bool(_READS.fullmatch(node.op))
+
+
+def _has_generator(node: Node) -> bool:
+    return not node.pure and "seed2" in node.attributes

@@ -7,12 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.graphs import called_graph
+from oomguard._compat.tensorflow.graphs import called_graph, definition_of
 from oomguard._footprint import kernels
 from oomguard._graph.walk import ancestors, each_after_its_needs, reach
 
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
+
+_UNDECLARED_STATE = frozenset(
+    ["FractionalAvgPool", "FractionalMaxPool", "InplaceAdd", "InplaceSub", "InplaceUpdate"]
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -158,8 +162,9 @@ class _Reader:
         compiled = self._compiled or (
             "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
         )
-        if op in kernels.CALLS and compiled == self._compiled:
-            body = called_graph(operation, attributes["f"].func.name)
+        is_defun = definition_of(op) is None  # Such a call has the function's name as its type.
+        if is_defun or (op in kernels.CALLS and compiled == self._compiled):
+            body = called_graph(operation, op if is_defun else attributes["f"].func.name)
             gate = [self._barrier(name, after)] if after else []
             results, finished = self.read(
                 body, body.inputs, inputs, body.outputs, body.control_outputs, gate, f"{name}/"
@@ -235,4 +240,5 @@ def _in_dependency_order(
 def _has_state(operation: tf.Operation) -> bool:
     if operation.type in kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS:
         return bool(operation.get_attr("dropout"))  # Their only state is its generator.
-    return bool(operation.op_def.is_stateful)
+    # These are not declared stateful, yet they draw numbers or overwrite their operand.
+    return bool(operation.op_def.is_stateful or operation.type in _UNDECLARED_STATE)

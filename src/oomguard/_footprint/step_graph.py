@@ -29,7 +29,7 @@ class StepGraph:
         self.nodes = sorted(program.nodes, key=lambda node: node.traced_position)
         self.tensors = [tensor for node in self.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
-        self._repeatable = set(filter(Effects().is_repeatable, self.nodes))
+        self._repeatable = set(filter(Effects().can_recompute, self.nodes))
 
     @property
     def can_be_cut(self) -> bool:

@@ -5,5 +5,8 @@ import re
 COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
 """Prefixes of the operations that wait for other workers."""
 
-RANDOM = re.compile(r"Random(?!Dataset|\w+Grad$)\w+|Multinomial|(Parameterized)?TruncatedNormal")
+RANDOM = re.compile(
+    r"Random(?!Dataset|Index|\w+Grad$)\w+|Multinomial|(Parameterized)?TruncatedNormal"
+    r"|\w+CandidateSampler|Fractional\w+Pool|SampleDistortedBoundingBox(V2)?"
+)
 """The random operations that keep their state in the kernel."""

@@ -110,7 +110,7 @@ def estimate_file(
 
 def _joined_bytes(program: Program, shapes: list[Shape], samples: int) -> int | None:
     found = partition(program, shapes, samples)
-    return found.stage_bytes if found.model_passes and not found.draws_in_parts else None
+    return found.stage_bytes if found.model_passes else None
 
 
 def _input_shape(batch: BatchSpecs) -> Nest:

@@ -34,7 +34,7 @@ def retry(
 
     Args:
         batch_size: The size to start from.
-        policy: Only its `min_batch_size` applies.
+        policy: Only its `min_batch_size` and `require_exact` apply.
     """
     if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral):
         raise TypeError(
@@ -43,7 +43,8 @@ def retry(
         )
     if batch_size < 1:
         raise ValueError(f"`batch_size` should be 1 or more. Received: {batch_size}")
-    chosen = Policy(min_batch_size=policy_or_default(policy).min_batch_size)
+    given = policy_or_default(policy)
+    chosen = Policy(min_batch_size=given.min_batch_size, require_exact=given.require_exact)
 
     def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
         name, position = _size_parameter(function)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from oomguard._coupling.flow import is_repeatable
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import Call
+from oomguard._footprint.effects import is_repeatable
 from oomguard._footprint.program import Node, Tensor
 from oomguard._locality import rules
 from oomguard._locality.tracks import Edit, NotLocalError, Track

@@ -21,13 +21,13 @@ from oomguard._planning.tiles import NO_CROP, Crop
 
 def with_crops(course: Course, courses: Sequence[Course], shapes: Shapes) -> Course:
     """Returns `course`, one of `courses`, with crops if they are worth having."""
-    strides = _strides_to_come(course, shapes.most.program)
+    strides = _strides_to_come(course, shapes.program)
     crops: dict[Node, Crop] = {}
     outer, largest = course.axis.stride, NO_CROP
     for stride in sorted(set(strides.values()), reverse=True):
         if stride == outer or outer % stride:  # Each remainder must lie within the one before.
             continue
-        remainder = [node for node in shapes.most.program.nodes if stride % strides[node] == 0]
+        remainder = [node for node in shapes.program.nodes if stride % strides[node] == 0]
         entries = _entries(remainder, course)
         if all(_can_be_cropped(tensor, course, courses, shapes) for tensor in entries):
             crop = _crop_ahead_of(remainder, entries, stride, course, shapes)
@@ -89,7 +89,7 @@ def _crop_ahead_of(
     for node in remainder:
         alone.follow(node, shapes)
 
-    outputs = [it for it in shapes.most.program.outputs if it in alone.tracks and it not in entries]
+    outputs = [it for it in shapes.program.outputs if it in alone.tracks and it not in entries]
 
     def spare(end: int) -> int:
         pairs = ((course.tracks[tensor], alone.tracks[tensor]) for tensor in outputs)

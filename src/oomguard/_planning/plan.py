@@ -60,6 +60,11 @@ class Plan:
     tile: Shape | None = None
     forward_lanes: int = field(default=1, compare=False)
 
+    @property
+    def slowdown(self) -> float:
+        """The expected time of its recomputation, as a multiple of the plain step's."""
+        return self.recompute.slowdown if self.recompute else 1.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stop:
@@ -80,6 +85,15 @@ class Stop:
     update: int | None = None
     budget_needed: int | None = None
     advice: tuple[str, ...] = ()
+
+
+class Rewrite(enum.Enum):
+    """A way to change a step's graph, by its name in messages."""
+
+    PASSES = "micro-batches"
+    RECOMPUTATION = "recomputation"
+    OFFLOAD = "offload"
+    TILES = "tiles"
 
 
 class Split(enum.Enum):

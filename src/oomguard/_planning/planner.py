@@ -6,10 +6,14 @@ from dataclasses import replace
 from oomguard._planning.lanes import with_lanes
 from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help
 from oomguard._planning.plan import Plan, Stop
-from oomguard._planning.remedies import REMEDIES, cpu_fallback
+from oomguard._planning.remedies import REMEDIES, cpu_fallback, inexact_micro_batches
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import largest_that_fits
+from oomguard._policy import Policy
 from oomguard._sizes import format_size
+
+# With `Policy.approximate`, an exact plan gives way if it is more than this many times slower.
+_WORTH_BEING_EXACT = 2
 
 
 def next_plan(now: Situation) -> Plan | Stop:
@@ -18,7 +22,6 @@ def next_plan(now: Situation) -> Plan | Stop:
     If the plan has another scale or device than the step, the caller moves there and asks again.
 
     >>> from oomguard._planning.memory import Costs, MemoryModel, StepPeak
-    >>> from oomguard import Policy
     >>> from oomguard._planning.plan import StepTraits
     >>> class TenBytesEach(Costs):
     ...     def step(self, plan):
@@ -31,7 +34,15 @@ def next_plan(now: Situation) -> Plan | Stop:
     """
     plans = (remedy(now) for remedy in REMEDIES)
     plan = next((plan for plan in plans if plan and plan not in now.failed), None)
-    return with_lanes(plan, now) if plan else stop_for(now)
+    return with_lanes(_approximated_if_slow(plan, now), now) if plan else stop_for(now)
+
+
+def _approximated_if_slow(plan: Plan, now: Situation) -> Plan:
+    if not now.policy.approximate or plan.slowdown <= _WORTH_BEING_EXACT:
+        return plan
+    inexact = inexact_micro_batches(now)
+    is_faster = inexact and plan.slowdown > _WORTH_BEING_EXACT * inexact.slowdown
+    return inexact if inexact and is_faster and inexact not in now.failed else plan
 
 
 def block_to_reserve(plan: Plan, now: Situation, reserved: int) -> int:
@@ -124,8 +135,12 @@ def _what_would_be_exact(now: Situation, reason: str) -> Iterator[str]:
     sizes = range(now.step.batch_size - 1, 0, -1)
     if sizes and (size := largest_that_fits(sizes, fits, guess=now.step.batch_size / 2)):
         yield f"Lower the batch size to about {size}, which would run whole."
-    yield allow_inexact(reason)
+    yield allow_inexact(reason, now.policy)
 
 
-def allow_inexact(reason: str) -> str:
-    return f"Allow a result that is not exact, with Policy(require_exact=False): {reason}."
+def allow_inexact(reason: str, policy: Policy) -> str:
+    """Returns the advice that names the setting under which the run would go on."""
+    setting = "Policy(approximate=True) or --approximate"
+    if policy.require_exact:
+        setting = "Policy(require_exact=False), and if need be approximate=True"
+    return f"Allow a result that is not exact, with {setting}: {reason}."

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from oomguard._planning.offload import Remedy, with_gradients_offloaded, with_slots_offloaded
 from oomguard._planning.plan import Plan
-from oomguard._planning.situation import Situation
+from oomguard._planning.situation import BENEFIT_OF_DOUBT, Situation
 from oomguard._planning.sizes import largest_that_fits
 
 # Where no micro-batch fits, a larger one is still taken if it needs at most this much more.
@@ -18,7 +18,7 @@ _ENOUGH_FOR_STATISTICS = 8
 
 
 def whole_batch(now: Situation) -> Plan | None:
-    fits = now.step.batch_size in now.sizes and now.peak(now.whole) <= now.budget
+    fits = now.may_run_whole and now.peak(now.whole) <= now.budget
     return now.whole if fits else None
 
 
@@ -79,6 +79,8 @@ def unguarded(now: Situation) -> Plan | None:
         # A failed update cannot be undone, so a tight one is reason enough.
         is_needed = now.update_is_tight or without_margin(now) is None
         return plan if is_needed and now.estimate(plan) <= now.budget else None
+    if now.memory.estimate(plan) * BENEFIT_OF_DOUBT > now.budget:
+        return None
     # The smallest micro-batch failed, so it needs at least `free - overhead`. The whole batch needs
     # that in proportion to its size, and unguarded it has all of `free`.
     free, overhead = now.budget - (now.memory.variables(plan) or 0), now.memory.costs.guard_overhead

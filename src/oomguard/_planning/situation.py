@@ -12,8 +12,8 @@ from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._planning.tiles import MOST_WORK, tile_shapes, work_ratio
 from oomguard._policy import Policy
 
-# An estimate may be too high, so an unguarded step is tried if this share of its update fits.
-_BENEFIT_OF_DOUBT = 0.8
+# An estimate may be too high, so an unguarded step is tried if this share of it fits.
+BENEFIT_OF_DOUBT = 0.8
 # After a failure, a schedule may take at most this share of the estimate that proved too low.
 _TIGHTER = 0.8
 
@@ -90,6 +90,11 @@ class Situation:
             return allowed
         halved = min(math.ceil(too_large / 2), too_large - 1)
         return [size for size in allowed if size <= halved] or allowed[-1:]
+
+    @property
+    def may_run_whole(self) -> bool:
+        """Whether no failure rules that out. Unlike `sizes`, it needs no analysis of the step."""
+        return not (self.failed or self.step.failed_size) or self.step.batch_size in self.sizes
 
     def largest(self, need: Callable[[Plan], int], limit: float) -> Plan | None:
         """Returns the plan with the largest micro-batches whose `need` is within `limit`."""
@@ -184,15 +189,17 @@ class Situation:
         """
         variables = self.memory.variables(plan) or 0
         update = self.memory.estimate(plan, with_step=False) - variables
-        return variables + update * (1 if plan.guarded else _BENEFIT_OF_DOUBT)
+        return variables + update * (1 if plan.guarded else BENEFIT_OF_DOUBT)
 
     @property
     def why_split_is_refused(self) -> str | None:
-        """Why `Policy.require_exact` rules out smaller sizes, if it does."""
-        if not self.policy.require_exact or self.step.batch_size == 1:
+        """Why the policy rules out smaller sizes, if it does."""
+        step, policy = self.step, self.policy
+        if policy.approximate or step.batch_size == 1:
             return None
-        if self.step.split is Split.RESTART:
-            return "the job would start again with another batch size"
+        # These two are requests for a smaller batch.
+        if step.split is Split.RESTART or not (policy.accumulate or step.must_accumulate):
+            return "training would go on with a smaller batch" if policy.require_exact else None
         if not self.plan(1).accumulate:
             return "each micro-batch would make an update of its own"
         return self.why_split_is_inexact

@@ -115,7 +115,7 @@ def deep_job():
 def test_a_deep_models_first_pass_runs_in_two_lanes_and_in_one_if_they_fail(pool):
     def fail_in_lanes(run_pass, functions, index, lanes):
         if len(lanes) > 1:
-            failed_sizes.append(lanes[0].counts[0][0])
+            failed_sizes.append(lanes[0].shares[0].size)
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
         return run_pass(functions, index, lanes)
 

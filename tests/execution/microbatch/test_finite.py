@@ -17,12 +17,12 @@ def labelled_mean(labels, logits):
     return tf.reduce_sum(losses * is_labelled) / tf.reduce_sum(is_labelled)
 
 
-def tagger_and_data(**options):
+def tagger_and_data(loss=labelled_mean, **options):
     inputs = keras.Input((None, 4))
     model = keras.Model(inputs, layers.Dense(3)(hidden(inputs)))
     x = np.random.default_rng(0).normal(size=(ROWS, LENGTH, 4)).astype("float32")
     return (
-        compiled(model, loss=labelled_mean, metrics=None, **options),
+        compiled(model, loss=loss, metrics=None, **options),
         x,
         np.ones((ROWS, LENGTH), "int32"),
     )
@@ -31,9 +31,13 @@ def tagger_and_data(**options):
 @pytest.mark.slow
 @pytest.mark.parametrize("eager", [True, False], ids=["eager", "no-accumulation"])
 def test_rows_with_no_labels_stop_an_inexact_split_before_it_spoils_the_weights(pool, eager):
-    model, x, y = tagger_and_data(run_eagerly=eager)
+    def untraceable(labels, logits):
+        return labelled_mean(labels.numpy(), logits)
+
+    model, x, y = tagger_and_data(untraceable if eager else labelled_mean, run_eagerly=eager)
     y[:2] = -100
-    before, policy = flat(model.weights), oomguard.Policy(accumulate=eager, recompute=False)
+    before = flat(model.weights)
+    policy = oomguard.Policy(accumulate=eager, approximate=eager, recompute=False)
     with pool.leaving(19, for_data=2), pytest.raises(oomguard.OutOfMemoryError) as caught:
         oomguard.fit(model, x, y, ROWS, shuffle=False, verbose=0, policy=policy)
 

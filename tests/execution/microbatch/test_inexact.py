@@ -1,4 +1,6 @@
-"""Where no exact split fits, training stays sensible and the report says so."""
+"""Where no exact split fits, the run stops. Allowed to go on, it stays sensible and says so."""
+
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tests.support import steps
 from tests.support.jobs import (
     TIGHT_MIB,
     Job,
+    arrays,
     classifier,
     classify,
     codes,
@@ -20,7 +23,7 @@ from tests.support.jobs import (
 )
 from tests.support.steps import own
 
-NO_RECOMPUTING = oomguard.Policy(recompute=False)
+APPROXIMATE = oomguard.Policy(recompute=False, approximate=True)
 
 
 def on_the_wide_layer(layer):
@@ -33,21 +36,54 @@ def batch_softmax():
 
 def split(job, pool, **options):
     with pool.leaving(TIGHT_MIB):
-        return job.guarded(NO_RECOMPUTING, **options)
+        return job.guarded(APPROXIMATE, **options)
+
+
+def batch_norm():
+    return layers.BatchNormalization(name="mixer")
 
 
 @pytest.mark.slow
-@pytest.mark.smoke
-def test_an_eager_step_is_taken_for_a_mean_or_a_sum(pool):
-    job = own(steps.Summed, run_eagerly=True)
-    reference = job.plain()
-    with pool.leaving(TIGHT_MIB):
-        job.assert_plain_fails()
-    run = split(job, pool)
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (Job(lambda: classifier(middle=on_the_wide_layer(batch_norm))), "BatchNorm (`"),
+        pytest.param(
+            own(steps.NestedUpdate, middle=on_the_wide_layer(batch_softmax)),
+            "an update of its own",
+            marks=pytest.mark.any_version,
+        ),
+    ],
+)
+def test_by_default_the_run_stops_with_what_would_be_exact(job, words, pool):
+    model, policy = job.model(), oomguard.Policy(recompute=False)
+    before = flat(model.weights)
+    with pool.leaving(TIGHT_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.fit(model, **job.arguments(), policy=policy)
 
-    assert run.report.failed_allocations >= 1
-    job.assert_same(run, reference)
-    assert codes(run.report.caveats) == ["not-analysed"]
+    message = str(caught.value)
+    assert words in message and "Policy(approximate=True)" in message and "MiB" in message
+    assert caught.value.weights_intact and caught.value.report.exact
+    np.testing.assert_array_equal(flat(model.weights), before)
+    size = int(re.search(r"batch size to about (\d+)", message)[1])
+    with pool.leaving(TIGHT_MIB):
+        report = job.guarded(policy, batch_size=size, epochs=1).report
+    assert report.exact and report.micro_batch_size == size
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+@pytest.mark.parametrize("method", [oomguard.evaluate, oomguard.predict])
+def test_inference_stops_too_unless_it_may_approximate(method, pool):
+    model, data = classifier(middle=on_the_wide_layer(batch_softmax)), arrays()
+    given = [data["x"], data["y"]][: 1 + (method is oomguard.evaluate)]
+    with pool.leaving(8), pytest.raises(oomguard.OutOfMemoryError, match="mixer"):
+        method(model, *given, batch_size=97, verbose=0)
+    with pool.leaving(8):
+        report = oomguard.Report()
+        method(model, *given, batch_size=97, verbose=0, policy=APPROXIMATE, report=report)
+
+    assert codes(report.caveats) == ["needs-whole-batch"]
 
 
 def test_several_optimizers_each_make_one_update_a_batch(pool):
@@ -113,7 +149,6 @@ def test_each_micro_batch_gets_its_own_dropout_mask(pool):
 
     assert guard.report.micro_batch_size < 96
     assert len(np.unique(rows, axis=0)) == 96
-    assert "random-draws" in codes(guard.report.caveats)
 
 
 def test_one_caveat_hides_no_other(pool):
@@ -130,7 +165,7 @@ def test_text_that_is_padded_by_the_batch_is_noticed():
     words = layers.Embedding(4, 4)(layers.TextVectorization(vocabulary=["a", "b"])(inputs))
     model = compiled(keras.Model(inputs, classify(hidden(words))))
     texts = tf.data.Dataset.from_tensors((["a b"] * 4096, [0] * 4096))
-    policy = oomguard.Policy(headroom=0.995, recompute=False)
+    policy = oomguard.Policy(headroom=0.995, recompute=False, approximate=True)
     history = oomguard.fit(model, texts, verbose=0, policy=policy)
 
     assert codes(history.report.caveats) == ["needs-whole-batch"]

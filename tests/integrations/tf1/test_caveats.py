@@ -42,8 +42,8 @@ def step_first(loss):
         ({"loss": lambda p, y, f: tf.reduce_max(tf.abs(p - y))}, "not made of sums or means"),
     ],
 )
-def test_a_step_that_cannot_accumulate_halves_plainly_and_says_why(pool, parts, reason):
-    [caveat] = guarded(pool, jobs.estimator(**parts), headroom=0.5).caveats
+def test_a_step_that_cannot_accumulate_may_halve_plainly_and_says_why(pool, parts, reason):
+    [caveat] = guarded(pool, jobs.estimator(**parts), headroom=0.5, approximate=True).caveats
     assert caveat.code == "update-per-micro-batch" and reason in caveat
 
 
@@ -63,16 +63,69 @@ def test_batch_norm_is_named_and_its_averages_move_once_a_step(pool):
     assert estimator.get_variable_value("norm/moving_mean") == pytest.approx(1 - 0.5**4)
 
 
+def mixed(mix, **parts):
+    return jobs.estimator(model=lambda features: mix(jobs.network(features)), **parts)
+
+
+def dropout(x):
+    return tf.nn.dropout(x, 0.1)
+
+
+def neighbours(x):
+    return x + tf.reverse(x, [0])
+
+
+def fused_batch_norm(x):
+    return v1.layers.batch_normalization(x[..., None, None], training=True, fused=True)[..., 0, 0]
+
+
 @pytest.mark.parametrize(
-    ("mix", "codes"),
+    ("mix", "seed", "codes"),
     [
-        (lambda x: tf.nn.dropout(x, 0.1), ["random-draws", "unchecked"]),
-        (lambda x: x + tf.reverse(x, [0]), ["mixes-samples"]),
+        (dropout, 1, ["random-draws"]),
+        (dropout, None, []),
+        (fused_batch_norm, 1, ["batch-statistics"]),
     ],
 )
-def test_what_differs_between_micro_batches_is_a_caveat(pool, mix, codes):
-    report = guarded(pool, jobs.estimator(model=lambda features: mix(jobs.network(features))))
-    assert jobs.caveats(report) == codes
+def test_dropout_and_batch_norm_alone_do_not_stop_a_run(pool, mix, seed, codes):
+    report = guarded(pool, mixed(mix, tf_random_seed=seed))
+    assert jobs.caveats(report) == codes and report.micro_batch_size < BATCH
+
+
+def test_a_model_that_mixes_samples_is_split_if_that_is_allowed(pool):
+    assert jobs.caveats(guarded(pool, mixed(neighbours), approximate=True)) == ["mixes-samples"]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: mixed(lambda x: neighbours(fused_batch_norm(dropout(x)))), "mixes samples"),
+        (lambda: jobs.estimator(update=without_gradients), "no gradients"),
+    ],
+)
+def test_any_other_change_stops_the_run_ahead_of_its_first_update(pool, make, reason):
+    estimator = make()
+    with pool.leaving(TIGHT_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.train(estimator, jobs.input_fn, steps=4)
+
+    assert "approximate=True" in str(caught.value) and reason in str(caught.value)
+    assert "Lower the batch size to about" in str(caught.value)
+    assert estimator.get_variable_value("global_step") == 0
+
+
+def test_micro_batches_of_one_sample_are_checked_too(pool):
+    def train(estimator):
+        def input_fn():
+            return jobs.input_fn().unbatch().batch(4)
+
+        with pool.leaving(60):
+            return oomguard.train(
+                estimator, input_fn, steps=2, policy=oomguard.Policy(headroom=0.97)
+            )
+
+    report = train(jobs.estimator())
+    assert report.exact and report.micro_batch_size == 1
+    assert train(mixed(neighbours)).micro_batch_size == 4
 
 
 @pytest.mark.parametrize("source", ["shape", "params"])
@@ -90,7 +143,7 @@ def test_a_model_that_needs_a_fixed_size_is_built_for_the_micro_batches(pool, so
     def input_fn():
         return jobs.input_fn().unbatch().batch(BATCH, drop_remainder=True)
 
-    report, distance = both_ways(pool, make, input_fn)
+    report, distance = both_ways(pool, make, input_fn, oomguard.Policy(approximate=True))
     assert distance < 1e-4
     assert jobs.caveats(report) == ["built-smaller", "assumed-reduction", "unchecked"]
 
@@ -114,9 +167,8 @@ def test_other_errors_pass_through_micro_batches_untouched(pool):
         oomguard.train(jobs.estimator(loss), jobs.input_fn, steps=1, policy=policy)
 
 
-def test_require_exact_stops_ahead_of_an_update_with_a_caveat(pool):
-    estimator = jobs.estimator(update=without_gradients)
-    policy = oomguard.Policy(headroom=0.5, require_exact=True)
+def test_require_exact_stops_even_for_dropout(pool):
+    estimator, policy = mixed(dropout), oomguard.Policy(require_exact=True)
     with pool.leaving(TIGHT_MIB), pytest.raises(oomguard.OutOfMemoryError) as caught:
         oomguard.train(estimator, jobs.input_fn, steps=4, policy=policy)
 

@@ -1,5 +1,6 @@
 """Deferring an optimizer's update, and building its slots on their own."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -53,7 +54,8 @@ def deferred_updates(
                 original(list(zip(gradients, variables, strict=True)), *a, **k)
 
             hold(ApplyCall(optimizer, variables, replay), [gradient for gradient, _ in pairs])
-            return tf.no_op()
+            # A step that reads this counter goes on after its update, and is run as written.
+            return _counter_of(optimizer)
 
         def apply(original: Function, grads: Any, trainable_variables: Any = None) -> None:
             variables = list(trainable_variables or optimizer._trainable_variables)
@@ -67,6 +69,20 @@ def deferred_updates(
                 if hasattr(optimizer, name):
                     stack.enter_context(intercepted(optimizer, name, hook))
         yield
+
+
+def _counter_of(optimizer: Optimizer) -> Any:
+    """Returns what `apply_gradients` does: its count of steps or, on a legacy optimizer, an op."""
+    if is_keras3(optimizer):
+        return vars(optimizer).get("_iterations", vars(optimizer).get("iterations"))
+    return tf.no_op() if hasattr(optimizer, "get_slot_names") else optimizer.iterations
+
+
+def forget_compiled_updates(optimizer: Optimizer) -> None:
+    """Drops the traces that Keras 2 makes of an update on CUDA, which hold its slots' handles."""
+    inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
+    if compiled := inspect.getattr_static(inner, "_update_step_xla", None):
+        compiled._descriptor_cache.pop(inner, None)
 
 
 @contextmanager

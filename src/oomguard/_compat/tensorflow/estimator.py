@@ -1,13 +1,13 @@
 """Intercepting an Estimator's calls of its `model_fn`, and a graph's gradient computations."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops import gen_math_ops, gen_nn_ops, gen_random_ops, gradients_util
 
 from oomguard._patching import intercepted, patched
 from oomguard._types import ConfigProto, Estimator, Function
@@ -97,6 +97,45 @@ def gradients_scaled(factors: dict[tuple[str, Any], tf.Tensor]) -> AbstractConte
         return scaled if op_type in types else function
 
     return intercepted(type(ops.gradient_registry), "lookup", lookup)
+
+
+@contextmanager
+def draws_through(handler: Function) -> Iterator[None]:
+    """Replaces each tensor that the block draws at random with `handler(tensor)`."""
+    with ExitStack() as stack:
+        for name in ("random_uniform", "random_standard_normal", "truncated_normal"):
+            replace = intercepted(
+                gen_random_ops, name, lambda draw, *a, **k: handler(draw(*a, **k))
+            )
+            stack.enter_context(replace)
+        yield
+
+
+@contextmanager
+def constant_batch_statistics() -> Iterator[None]:
+    """Makes each BatchNorm that the block builds take the mean for 0 and the variance for 1."""
+
+    def mean(original: Function, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        result = original(*args, name=name, **kwargs)
+        scope = tf.compat.v1.get_default_graph().get_name_scope().rpartition("/")[2]
+        if scope.startswith("moments") and result.shape.is_fully_defined():
+            return tf.constant(float(name == "variance"), result.dtype, result.shape)
+        return result
+
+    def fused(original: Function, x: Any, scale: Any, offset: Any, *_: Any, **options: Any) -> Any:
+        statistics = tf.zeros_like(scale), tf.ones_like(scale)
+        y, *others = original(x, scale, offset, *statistics, **options | {"is_training": False})
+        return y, *statistics, *others[2:]
+
+    with (
+        intercepted(gen_math_ops, "mean", mean),
+        intercepted(gen_nn_ops, "fused_batch_norm_v3", fused),
+    ):
+        yield
+
+
+def session_config_of(estimator: Estimator) -> ConfigProto:
+    return estimator._session_config
 
 
 def eagerly() -> AbstractContextManager[None]:

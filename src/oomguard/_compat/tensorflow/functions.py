@@ -1,6 +1,6 @@
 """Tracing, inspecting and calling concrete functions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,6 +74,20 @@ def operations_using(
     handles = {id(variable.handle) for variable in variables}
     captures = function.graph.captures
     return [op for outer, inner in captures if id(outer) in handles for op in inner.consumers()]
+
+
+def resources_used(
+    function: ConcreteFunction, operations: Container[tf.Operation] | None = None
+) -> tuple[set[int], set[int]]:
+    """Returns the ids of the captured handles that `operations` use, and of those they write."""
+    used, written = set(), set()
+    for outer, inner in function.graph.captures:
+        for op in inner.consumers() if inner.dtype == tf.resource else ():
+            if operations is None or op in operations:
+                used.add(id(outer))
+                if inner in auto_control_deps_utils.get_read_write_resource_inputs(op)[1]:
+                    written.add(id(outer))
+    return used, written
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 
 from oomguard._patching import intercepted
@@ -18,13 +20,23 @@ def called_graph(operation: tf.Operation, name: str) -> tf.Graph:
     graph = operation.graph
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
-    return function.graph
+    if hasattr(function, "graph"):
+        return function.graph
+    with graph.as_default():  # A TF1 `Defun`, as in the CTC loss, keeps only its definition.
+        return function_def_to_graph(function.definition)
 
 
 def operation_types(graph: tf.Graph) -> set[str]:
     """Returns the types of the operations in `graph`, and in the functions that it calls."""
-    graphs = (graph, *(function.graph for function in graph._functions.values()))
-    return {operation.type for inner in graphs if inner for operation in inner.get_operations()}
+    bodies = (function.cached_definition.node_def for function in graph._functions.values())
+    inner = {node.op for nodes in bodies for node in nodes}
+    return inner.union(operation.type for operation in graph.get_operations())
+
+
+@cache
+def definition_of(operation_type: str) -> Any:
+    """Returns the `OpDef` of a kind of operation, or None for the name of a function."""
+    return op_def_registry.get(operation_type)
 
 
 def scratch_graph() -> tf.Graph:

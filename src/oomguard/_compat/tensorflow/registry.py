@@ -10,6 +10,13 @@ def registered_gradients() -> set[str]:
     return set(ops.gradient_registry.list())
 
 
+def forget_gradients(keeping: Collection[str]) -> None:
+    """Frees a discarded trace, which each `tf.custom_gradient` in it would keep alive."""
+    registry = ops.gradient_registry._registry
+    for name in registry.keys() - keeping:
+        del registry[name]
+
+
 def forget_all_reduce_gradients(keeping: Collection[str]) -> None:
     """Frees the weights of dead Keras 2 models.
 

@@ -31,7 +31,8 @@ def lone_replica(strategy: tf.distribute.Strategy, index: int) -> Iterator[None]
     """Enters this worker's replica `index`, with metric results reading its own share only."""
     # Keras 2 reaches these two through `compat.v2`, which is a module of its own.
     extended, internal = strategy.extended, tf.compat.v2.__internal__.distribute
-    replica = extended._get_replica_id_in_sync_group(index)
+    is_alone = isinstance(strategy, tf.distribute.OneDeviceStrategy)
+    replica = 0 if is_alone else extended._get_replica_id_in_sync_group(index)
     with (
         strategy.scope(),
         _LoneReplica(strategy, replica),

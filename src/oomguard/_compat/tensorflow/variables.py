@@ -1,7 +1,9 @@
 """Working with variables below Keras and below any distribution strategy."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,7 +16,7 @@ from tensorflow.python.ops.resource_variable_ops import (
 from oomguard._patching import intercepted
 from oomguard._types import Function
 
-_WRITE_PREFIXES = ("assign", "scatter_")
+_WRITES = [name for name in dir(ResourceVariable) if name.startswith(("assign", "scatter_"))]
 # Creators run from the highest priority down. A strategy's has 100, and `tf.function`'s 50.
 _AFTER_STRATEGIES = 75
 
@@ -35,10 +37,25 @@ def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
         return original(variable, *args, **kw)
 
     with ExitStack() as stack:
-        for name in dir(ResourceVariable):
-            if name.startswith(_WRITE_PREFIXES):
-                stack.enter_context(intercepted(ResourceVariable, name, write))
+        for name in _WRITES:
+            stack.enter_context(intercepted(ResourceVariable, name, write))
         yield
+
+
+def after_each_write(variable: tf.Variable, notify: Callable[[tf.Variable], None] | None) -> None:
+    """Calls `notify(variable)` after each later eager `assign` or `scatter`. None ends that."""
+    alive = weakref.ref(variable)  # A cycle would delay the freeing of its memory.
+
+    def write(name: str, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(alive()), name)(alive(), *args, **kwargs)
+        if notify and tf.executing_eagerly():
+            notify(alive())
+        return result
+
+    for name in _WRITES:
+        vars(variable).pop(name, None)
+        if notify:
+            vars(variable)[name] = partial(write, name)
 
 
 @contextmanager

@@ -121,7 +121,9 @@ class Approximation:
         result = trace(tensors)
 
         for variable, start, total in zip(self.paced, starts, self._move_sums, strict=True):
-            total.add(_times(tf.cast(shared_value(variable) - start, total.dtype), share))
+            end = shared_value(variable)
+            move = tf.where(end == start, tf.zeros_like(end), end - start)  # Either may be −inf.
+            total.add(_times(tf.cast(move, total.dtype), share))
             restore_value(variable, start)
 
         sums, sparse = iter(self._gradient_sums), []

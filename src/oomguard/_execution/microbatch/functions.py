@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._coupling.layout import Share
 from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import Phase
 from oomguard._coupling.placement import Need
@@ -24,16 +25,16 @@ class MicroBatch(NamedTuple):
     """What a pass is given for one micro-batch.
 
     Attributes:
-        counts: How many samples it has, and the batch; then the same for the rows of each mask.
+        shares: Its share of the samples, and then of the rows that each mask selects.
     """
 
     arguments: list[tf.Tensor]
-    seed: _Pair
-    counts: Sequence[_Pair]
+    seed: int
+    shares: Sequence[Share]
 
     def numbers(self) -> tf.Tensor:
         with tf.device("CPU"):
-            return tf.constant(np.array([self.seed, *self.counts], np.int64))
+            return tf.constant(np.array([[self.seed] * 3, *self.shares], np.int64))
 
 
 class PhaseFunctions:
@@ -85,12 +86,13 @@ class PhaseFunctions:
 
     def run_stage(self, index: int, values: Mapping[Tensor, tf.Tensor]) -> dict[Tensor, tf.Tensor]:
         phase, needs, taken = self.phases[index], self.arguments[index], self._taken(index)
+        step = self._trace.step
         if not (phase.nodes or taken):
             return {}
         passed_on = [it for it in taken if self._last_use.get(it.tensor) != index]
 
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            return self._copy(index, Rewriter(), zip([*needs, *taken], arguments, strict=True))
+            return self._copy(index, Rewriter(step), zip([*needs, *taken], arguments, strict=True))
 
         def stage(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
             sums = {need: tf.cast(total.take(), need.tensor.dtype) for need, total in taken.items()}
@@ -130,7 +132,7 @@ class PhaseFunctions:
     def run_pass(self, index: int, lanes: Sequence[MicroBatch]) -> list[dict[Need, tf.Tensor]]:
         """Runs these micro-batches at once. Returns each one's results that no sum takes."""
         phase, needs = self.phases[index], self.arguments[index]
-        sizes = tuple(it.counts[0] if self._needs_fixed_sizes[index] else None for it in lanes)
+        sizes = tuple(it.shares[0][1:] if self._needs_fixed_sizes[index] else None for it in lanes)
         sums = self._host_sums[index] if self._sums_on_host(index) else self._sums[index]
         given = [[*it.arguments, it.numbers()] for it in lanes]
 
@@ -163,9 +165,11 @@ class PhaseFunctions:
             arguments: Those of the pass, and then `MicroBatch.numbers`.
         """
         with tf.device("CPU"):
-            seed, *counts = tf.unstack(arguments[-1])
-            pairs = [samples or tf.unstack(counts[0]), *map(tf.unstack, counts[1:])]
-        rewriter = Rewriter(dict(zip([None, *self.masks[index]], pairs, strict=True)), seed)
+            (seed, *_), *numbers = map(tf.unstack, tf.unstack(arguments[-1]))
+        shares = dict(zip([None, *self.masks[index]], map(Share._make, numbers), strict=True))
+        if samples:
+            shares[None] = Share(shares[None].start, *samples)
+        rewriter = Rewriter(self._trace.step, shares, seed)
         return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
 
     def _nested_pass(

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs
-from oomguard._coupling.layout import Rows
-from oomguard._coupling.operations import GUESSED, STATEFUL_DRAWS
+from oomguard._coupling.layout import Rows, Share
+from oomguard._coupling.operations import STATEFUL_DRAWS
 from oomguard._coupling.partition import Partition, partition
 from oomguard._coupling.phases import Phase
 from oomguard._coupling.placement import Need
@@ -20,7 +20,7 @@ from oomguard._execution.microbatch.parts import COMBINE, cut, join
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
-from oomguard._footprint.program import Node, Program, Tensor, read_function
+from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._planning.sizes import even_bounds
 from oomguard._types import Array
 
@@ -79,9 +79,9 @@ class Passes:
                 self._distrusted.add(wrong.args[0])
                 self._prepared.clear()
 
-    @cached_property
+    @property
     def _program(self) -> Program:
-        return read_function(self.trace.function.graph, compiled=self.trace.step.jit_compile)
+        return self.trace.program
 
     @cached_property
     def _on_host(self) -> set[Tensor]:
@@ -145,7 +145,7 @@ class Passes:
             values.update(functions.run_stage(index, values))
         except tf.errors.InvalidArgumentError as error:
             # The stage's sizes may rest on a guess. Any other error comes again without it.
-            guessed = (it for it in stage.nodes if it.op in GUESSED and it not in self._distrusted)
+            guessed = (it for it in stage.nodes if it in values.partition.guessed)
             if node := next(guessed, None):
                 raise _WrongGuessError(node) from error
             raise
@@ -172,8 +172,9 @@ class Passes:
         arguments = [values.parts(need, phase, edges) for need in functions.arguments[index]]
 
         def micro_batch(turn: int) -> MicroBatch:
-            counts = [(int(it[turn + 1] - it[turn]), int(it[-1])) for it in edges.values()]
-            return MicroBatch(list(map(next, arguments)), (seed, bounds[turn][0]), counts)
+            rows = (it[[turn, turn + 1, -1]].tolist() for it in edges.values())
+            shares = [Share(start, stop - start, total) for start, stop, total in rows]
+            return MicroBatch(list(map(next, arguments)), seed, shares)
 
         parts: dict[Need, list[tf.Tensor]] = {}
         functions.begin_sums(index)
@@ -202,12 +203,12 @@ class _Values(dict[Tensor, tf.Tensor]):
     """The whole batch's tensors that later phases still need. Sizes are made on demand."""
 
     def __init__(self, prepared: _Prepared, samples: int) -> None:
-        self._partition, self._sizes, self._samples = prepared.partition, prepared.sizes, samples
+        self.partition, self._sizes, self._samples = prepared.partition, prepared.sizes, samples
 
     def __missing__(self, tensor: Tensor) -> tf.Tensor:
         if tensor in self._sizes:
             return self._sizes[tensor]
-        value, rows = self._partition.sizes[tensor]
+        value, rows = self.partition.sizes[tensor]
         if rows is None or rows.selection is None:
             return self._sizes.setdefault(tensor, tf.constant(value, tensor.dtype))
         mask, entry = np.asarray(self[rows.selection]), rows.axis if value.ndim else ()
@@ -217,14 +218,14 @@ class _Values(dict[Tensor, tf.Tensor]):
 
     def forget(self, tensors: Sequence[Tensor]) -> None:
         """Keeps the masks, from which later phases may need a count."""
-        masks = {rows.selection for _, rows in self._partition.sizes.values() if rows}
+        masks = {rows.selection for _, rows in self.partition.sizes.values() if rows}
         for tensor in set(tensors) - masks:
             self.pop(tensor, None)
 
     def check_guesses(self, stage: Phase) -> None:
         for tensor, _ in stage.results:
-            if tensor.producer and tensor.producer.op in GUESSED:
-                expected = self._partition.shapes[tensor]
+            if tensor.producer in self.partition.guessed:
+                expected = self.partition.shapes[tensor]
                 if expected and expected[0] not in (None, self[tensor].shape[0]):
                     raise _WrongGuessError(tensor.producer)
 
@@ -239,7 +240,7 @@ class _Values(dict[Tensor, tf.Tensor]):
         if not rows.indexes:
             return parts
         table, axis = rows.indexes
-        each = (self._partition.shapes[table][axis] or 0) // self._samples
+        each = (self.partition.shapes[table][axis] or 0) // self._samples
         node = next(it for it, split in phase.nodes.items() if split and rows in split.operands)
         return map(partial(_counted_from_own_rows, node), parts, pairwise(edges[None] * each))
 

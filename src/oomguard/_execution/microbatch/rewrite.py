@@ -8,9 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
-from oomguard._coupling.layout import Body, Layout, Rows, Size, Split, Total
+from oomguard._coupling.layout import Body, Layout, Rows, Share, Size, Split, Total
 from oomguard._coupling.operations import DRAWS
+from oomguard._execution.microbatch.draws import draw_part, stream_of
+from oomguard._execution.step import Step
 from oomguard._footprint import kernels
+from oomguard._footprint.effects import has_outside_effect, running_alone
 from oomguard._footprint.program import Node, Tensor
 from oomguard._types import ConcreteFunction
 
@@ -27,11 +30,12 @@ class Rewriter:
     """Copies nodes into the function that is being traced.
 
     Attributes:
-        counts: How many rows the micro-batch has, and the batch: by mask, or for None, of samples.
-        seed: Two numbers, for the batch and for the micro-batch, which are the same in each pass.
+        shares: The micro-batch's share of the rows that each mask selects; for None, of samples.
+        seed: A number for the batch, which is the same in each pass.
     """
 
-    counts: Mapping[Tensor | None, Sequence[tf.Tensor | int]] = field(default_factory=dict)
+    step: Step
+    shares: Mapping[Tensor | None, Share] = field(default_factory=dict)
     seed: tf.Tensor = None
     _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -41,13 +45,19 @@ class Rewriter:
         given: Mapping[tuple[Tensor, Layout], tf.Tensor],
         wanted: Sequence[tuple[Tensor, Layout]],
     ) -> list[tf.Tensor]:
-        values = dict(given)
+        values, effects = dict(given), set(filter(has_outside_effect, nodes))
+        order = running_alone(list(nodes), effects) if effects else {}
+        copies: dict[Node, tf.Operation] = {}
         for node, split in nodes.items():
             operands = split.operands if split else [None] * len(node.inputs)
             inputs = [values[need] for need in zip(node.inputs, operands, strict=True)]
             if node.operation is None:  # It only ordered others, which tracing does anew.
                 continue
-            outputs = self._split(node, split, inputs) if split else _copy(node, inputs)
+            if split:
+                outputs = self._split(node, split, inputs)
+            else:
+                copies[node] = _copy(node, inputs, [copies[it] for it in order.get(node, ())])
+                outputs = copies[node].outputs
             results = split.results if split else [None] * len(outputs)
             for tensor, layout, output in zip(node.outputs, results, outputs, strict=True):
                 if tensor.dtype != tf.resource:
@@ -56,28 +66,38 @@ class Rewriter:
         return [values[need] for need in wanted]
 
     def _split(self, node: Node, split: Split, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        of_batch = list(inputs)
         for size in split.sizes:
             if size.slot < len(inputs):
                 inputs[size.slot] = self._scaled(inputs[size.slot], size, to_batch=False)
-        if node.op in _STATELESS:
-            seed = self.seed + tf.constant([node.position, 0], tf.int64)
-            return [_STATELESS[node.op](inputs[0], seed, dtype=node.outputs[0].dtype)]
-        if node.op in DRAWS:
-            inputs[1] = tf.bitwise.bitwise_xor(inputs[1], tf.cast(self.seed[1], inputs[1].dtype))
+        if node.op in DRAWS and isinstance(rows := split.results[0], Rows):
+            return [self._draw(node, rows, inputs[0], of_batch)]
         if node.op == "Squeeze" and isinstance(split.results[0], Rows):
             return [tf.squeeze(inputs[0], split.squeezed) if split.squeezed else inputs[0]]
         if node.op == "EnsureShape":
             return [tf.identity(inputs[0])]
 
-        outputs = _copy(node, inputs, self._attributes(node, split))
+        outputs = list(_copy(node, inputs, (), self._attributes(node, split)).outputs)
         for size in split.sizes:
             if (index := size.slot - len(inputs)) >= 0:
                 outputs[index] = self._scaled(outputs[index], size, to_batch=True)
         if node.op == "Mean" and split.results[0] is Total.SUM:
-            part, batch = (tf.cast(it, tf.float64) for it in self.counts[split.selection])
+            part, batch = (tf.cast(it, tf.float64) for it in self.shares[split.selection][1:])
             # The mean of no rows is NaN, and must count for nothing.
             return [tf.math.multiply_no_nan(outputs[0], tf.cast(part / batch, outputs[0].dtype))]
         return outputs
+
+    def _draw(self, node: Node, rows: Rows, shape: tf.Tensor, inputs: list[tf.Tensor]) -> tf.Tensor:
+        """Draws the micro-batch's part of the batch's numbers or, failing that, its own."""
+        step, start = self.step, self.shares[None].start
+        if stream := stream_of(node, rows, step):
+            share = self.shares[rows.selection]
+            return tf.reshape(draw_part(node, inputs, rows, share, stream, step.jit_compile), shape)
+        if node.op in _STATELESS:  # Each pass must draw the same.
+            seed = tf.stack([self.seed + node.position, start])
+            return _STATELESS[node.op](shape, seed, dtype=node.outputs[0].dtype)
+        key = tf.bitwise.bitwise_xor(inputs[1], tf.cast(start, inputs[1].dtype))
+        return _copy(node, [shape, key, *inputs[2:]], (), {}).outputs[0]
 
     def _scaled(self, shape: tf.Tensor, size: Size, *, to_batch: bool) -> tf.Tensor:
         """Returns `shape` for the micro-batch's rows in place of the batch's, or the reverse.
@@ -93,7 +113,8 @@ class Rewriter:
         form = tuple(shape.shape) if shape.shape.is_fully_defined() else shape.name
         kind = shape.graph, form, size.entries, size.selection, to_batch
         if kind not in self._made:
-            new, old = self.counts[None][::-1] if to_batch else self.counts[size.selection]
+            share = self.shares[None if to_batch else size.selection]
+            new, old = (share.total, share.size) if to_batch else (share.size, share.total)
             positions = tf.reshape(tf.range(tf.size(shape)), tf.shape(shape))
             is_count = tf.reduce_any(positions[..., None] == np.array(size.entries, np.int32), -1)
             factors = tf.cast(new, tf.int64), tf.maximum(tf.cast(old, tf.int64), 1)
@@ -121,7 +142,7 @@ class Rewriter:
         return changed | {key: _Value(func=name) for key, name in zip(keys_, names, strict=False)}
 
     def _function(self, body: Body) -> ConcreteFunction:
-        program, inner = body.program, replace(self, counts={None: self.counts[None]})
+        program, inner = body.program, replace(self, shares={None: self.shares[None]})
         arguments = list(zip(program.inputs, body.arguments, strict=True))
         made = dict(arguments)
         for node, split in body.splits.items():
@@ -146,10 +167,14 @@ def spec_of(tensor: Tensor, layout: Layout) -> tf.TensorSpec:
 
 
 def _copy(
-    node: Node, inputs: list[tf.Tensor], attributes: Mapping[str, _Value] | None = None
-) -> list[tf.Tensor]:
-    outputs = list(copy_operation(node.operation, inputs, (), attributes).outputs)
-    for original, output in zip(node.operation.outputs, outputs, strict=True):
+    node: Node,
+    inputs: list[tf.Tensor],
+    after: Sequence[tf.Operation],
+    attributes: Mapping[str, _Value] | None = None,
+) -> tf.Operation:
+    """Copies `node`. One that is split has `attributes`, and its lists hold other shapes."""
+    copy = copy_operation(node.operation, inputs, after, attributes)
+    for original, output in zip(node.operation.outputs, copy.outputs, strict=True):
         if attributes is None or original.dtype == tf.resource:
             copy_handle_data(original, output)
-    return outputs
+    return copy

@@ -47,7 +47,7 @@ class SizedPass:
             ]
             return functions.compute_pass(index, samples, given)
 
-        numbers = tf.TensorSpec([2 + len(functions.masks[index]), 2], tf.int64)
+        numbers = tf.TensorSpec([2 + len(functions.masks[index]), 3], tf.int64)
         self.shapes = [*map(self._shape, needs), tuple(numbers.shape)]
         self.function = trace.compile(compute, *map(self._spec, needs), numbers, xla=True)
 

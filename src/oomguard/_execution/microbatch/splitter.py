@@ -1,18 +1,22 @@
 """The two ways to run a batch as micro-batches, and what each does to the result."""
 
+from contextlib import ExitStack
 from functools import cached_property
 
+from oomguard._coupling.operations import STATEFUL_DRAWS
 from oomguard._coupling.partition import Partition
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.approximation import Approximation
+from oomguard._execution.microbatch.draws import stream_of
 from oomguard._execution.microbatch.finite import refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.passes import Passes
+from oomguard._execution.rewriting import rewriting
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult
 from oomguard._execution.traces import Traces
 from oomguard._footprint.program import Node
 from oomguard._messages import Caveat, caveat, logger
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.sizes import even_bounds, micro_batch_count
 
 
@@ -51,9 +55,11 @@ class Splitter:
         """Does all of a step but its deferred update. On an error, it changes nothing."""
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if plan.partitioned:
-            return self.passes(batch, count, plan.forward_lanes)
+            with rewriting(Rewrite.PASSES):
+                return self.passes(batch, count, plan.forward_lanes)
         before = Snapshot(self._traces.deferred.written)
-        with before.restored_on_error():
+        with before.restored_on_error(), ExitStack() as stack:
+            stack.callback(self._traces.journal.clear)  # It has only the last micro-batch's.
             result, is_finite = self.approximation(batch, count)
             if not is_finite:
                 # The search needs the gradients' memory, and the state from before the batch.
@@ -67,17 +73,23 @@ class Splitter:
         """Returns each way in which micro-batches may change the result, the gravest first."""
         trace, partition = self._traces.deferred, self.partition(batch)
         if partitioned and partition:
-            draws = partition.draws_in_parts or trace.has_random_kernels
-            return [caveat("random-draws")] if draws else []
+            return [caveat("random-draws")] if self._draws_other_numbers(partition) else []
         found = [self._why_not_analysed or _meeting(partition.meeting if partition else None)]
         if not trace.ends_with_updates and found[0].code != "deferred-updates":
             found.append(caveat("deferred-updates"))
-        if trace.has_random_kernels or trace.state.random:
+        if trace.has_seeded_kernel or trace.state.random:
             found.append(caveat("random-draws"))
         if not trace.updates_by_itself and (paced := self.approximation.paced):
             how = "by the micro-batches' mean change"
             found.append(caveat("moving-state", name=paced[0].name, how=how))
         return found
+
+    def _draws_other_numbers(self, partition: Partition) -> bool:
+        """An unseeded kernel does not count: no two plain runs agree either."""
+        return self.passes.trace.has_seeded_kernel or not all(
+            node.op in STATEFUL_DRAWS or stream_of(node, rows, self._traces.step)
+            for node, rows in partition.split_draws.items()
+        )
 
 
 def _meeting(node: Node | None) -> Caveat:

@@ -147,9 +147,8 @@ def _replaces_a_weight(op: tf.Operation, stage: Stage) -> bool:
 
 
 def _assign_in_place(handle: tf.Tensor, value: tf.Tensor) -> tf.Operation:
-    """Assigning, as weight decay does, would move every weight and scatter the free memory.
-
-    The difference of two floats within a factor of two is exact, so weight decay is unchanged.
-    """
-    change = value - tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
-    return tf.raw_ops.AssignAddVariableOp(resource=handle, value=change)
+    """Overwrites a weight. Assigning would give it new memory, and scatter the free blocks."""
+    everything = {"begin": [0], "end": [0], "strides": [1], "ellipsis_mask": 1}
+    written = tf.raw_ops.ResourceStridedSliceAssign(ref=handle, value=value, **everything)
+    with tf.control_dependencies([written]):  # Otherwise each later read would copy the weight.
+        return tf.raw_ops.DisableCopyOnRead(resource=handle)

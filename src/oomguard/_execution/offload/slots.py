@@ -13,6 +13,7 @@ import tensorflow as tf
 from oomguard._compat.keras import optimizers
 from oomguard._compat.tensorflow.host import is_outside_pool, to_host_memory
 from oomguard._compat.tensorflow.variables import (
+    after_each_write,
     before_each_write,
     move_variable,
     restore_value,
@@ -75,15 +76,21 @@ def place(slots: Sequence[tf.Variable], host_bytes: int, device: str) -> None:
 
 def send_to_host(slot: tf.Variable) -> None:
     if "CPU" in slot.device:
-        restore_value(slot, to_host_memory(shared_value(slot)))
+        _leave_the_pool(slot)
+        after_each_write(slot, _leave_the_pool)  # A written value lies in the pool.
     else:
         move_variable(slot, _HOST)
         Moves.count += 1
 
 
+def _leave_the_pool(slot: tf.Variable) -> None:
+    restore_value(slot, to_host_memory(shared_value(slot)))
+
+
 def bring_to_device(slot: tf.Variable, device: str) -> None:
     if "CPU" in device:
         restore_value(slot, tf.raw_ops.DeepCopy(x=shared_value(slot)))
+        after_each_write(slot, None)
     else:
         move_variable(slot, device)
         Moves.count += 1

@@ -13,6 +13,7 @@ from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.offload.lanes import Lanes
 from oomguard._execution.offload.slots import is_on_host
+from oomguard._execution.rewriting import rewriting
 from oomguard._execution.trace import TRACING
 from oomguard._graph.update_stages import (
     LARGE,
@@ -24,6 +25,7 @@ from oomguard._graph.update_stages import (
     origin,
     side_by_side,
 )
+from oomguard._planning.plan import Rewrite
 from oomguard._sizes import MIB
 from oomguard._types import ConcreteFunction, Gradient
 
@@ -70,7 +72,7 @@ class StreamedUpdate:
         jit_compile: bool,
         lanes: int = 1,
     ) -> None:
-        with collector_paused():
+        with collector_paused(), rewriting(Rewrite.OFFLOAD):
             self._staged = stages_of(update, slots)
         self._device, self._jit_compile, self._lanes = device, jit_compile, lanes
         # A slot's handle changes when it moves, so it is looked up at each call.
@@ -85,7 +87,7 @@ class StreamedUpdate:
         given = [*flat, *self._captured]
         placement = tuple(is_on_host(value, self._device) for value in given)
         if placement not in self._by_placement:  # All of it now, before anything is written.
-            with TRACING, collector_paused():
+            with TRACING, collector_paused(), rewriting(Rewrite.OFFLOAD):
                 self._by_placement[placement] = self._trace(self._staged, placement)
         arguments = [value if isinstance(value, tf.Tensor) else value.handle for value in given]
         self.bytes_to_device = self.bytes_to_host = 0

@@ -30,7 +30,8 @@ class Recomputation:
 
     @cached_property
     def has_seeded_kernel(self) -> bool:
-        return has_seeded_kernel(self._memory.program)
+        program = self._memory.program
+        return not program.compiled and has_seeded_kernel(program)  # XLA ignores these seeds.
 
     def scheduler(self, shapes: Sequence[Shape]) -> Scheduler:
         """Returns the scheduler for arguments of these shapes."""

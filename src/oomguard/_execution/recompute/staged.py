@@ -10,8 +10,10 @@ from oomguard._compat.tensorflow.host import to_device, to_host_memory
 from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._devices.allocation import take_each
 from oomguard._execution.offload.buffers import HOST_BUFFERS
+from oomguard._execution.rewriting import rewriting
 from oomguard._footprint.program import Node, Tensor
 from oomguard._footprint.step_graph import StepGraph
+from oomguard._planning.plan import Rewrite
 from oomguard._planning.recompute.schedule import Gaps, Schedule, Stage
 from oomguard._types import ConcreteFunction, Nest
 
@@ -38,7 +40,8 @@ class StagedFunction:
         spacers = _leave(self._gaps)
         try:
             # A regularizer's gradient would fold into a constant as large as its weight.
-            with without_constant_folding() if self.exports else nullcontext():
+            folding = without_constant_folding() if self.exports else nullcontext()
+            with folding, rewriting(Rewrite.RECOMPUTATION):
                 for stage in self._stages:
                     stage.run(held)
             results = iter([held[tensor] for tensor in self._program.outputs])

@@ -71,6 +71,16 @@ class GraphAccumulation:
             sketches.append(np.concatenate([np.ravel(part).astype(float) for part in parts]))
         return sketches_agree(sketches[:1], sketches[1:], self._backward)
 
+    def pair_agrees(self, run: Run, feeds: Feeds) -> bool:
+        """Whether two samples give the same loss together and apart. It takes no gradients."""
+        sketches = []
+        for bounds in ([(0, 2)], [(0, 1), (1, 2)]):
+            known = feeds | _combined(self._needed, self._survey(run, feeds, bounds))
+            found = (run(_fetches(self._totals), known | self._window.at(it)) for it in bounds)
+            measures = [dict(zip(self._totals, it, strict=True)) for it in found]
+            sketches.append(list(_combined(self._totals, measures).values()))
+        return sketches_agree(sketches[0], sketches[1], self._backward)
+
     def _survey(self, run: Run, feeds: Feeds, bounds: Bounds) -> list[_Measures]:
         """Measures what the backward pass must know in advance, inner reductions first."""
         survey: list[_Measures] = [{} for _ in bounds]

@@ -9,26 +9,28 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
+from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._execution.monitor import Monitor
-from oomguard._execution.stop import stop_run
 from oomguard._integrations.tf1.accumulation import Bounds, GraphAccumulation, Run
 from oomguard._integrations.tf1.batch import Feeds, GraphBatch, Window
 from oomguard._integrations.tf1.gradients import GradientSums
 from oomguard._integrations.tf1.progress import (
     CannotAccumulateError,
     CannotSplitError,
+    InexactError,
     Layout,
     Progress,
+    TrialNeededError,
 )
 from oomguard._messages import Caveat, caveat
 from oomguard._patching import intercepted
-from oomguard._planning.plan import Stop
-from oomguard._planning.planner import allow_inexact
 from oomguard._planning.sizes import even_bounds
+from oomguard._policy import first_refused
 from oomguard._report import Reporter
 from oomguard._types import ConfigProto, Estimator, Function, Nest
 
 _TRAIN_OP = tf.compat.v1.GraphKeys.TRAIN_OP
+_OF_BATCH_NORM = ("batch-statistics", "moving-state")
 
 
 class Attempt(tf.compat.v1.train.SessionRunHook):
@@ -60,6 +62,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         self._window: Window | None = None
         self._accumulation: GraphAccumulation | None = None
         self._caveats: list[Caveat] = []
+        self._is_comparable = True  # Whether two runs on the same samples would agree.
         self._waiting: list[Feeds] = []
         self._patches = ExitStack()
 
@@ -93,7 +96,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         if layout.count > 1:
             self._window = Window(self.batch, layout.fixed_size)
             data = self._window.data
-            if layout.accumulate and not layout.obstacle:
+            if layout.policy.accumulate and not layout.obstacle:
                 sums = GradientSums(self._window.inputs, layout.fixed_size)
 
         self.stage = "model"
@@ -109,9 +112,14 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
                 raise CannotAccumulateError(obstacle)
             self._caveats += sums.caveats(spec.train_op)
             self._accumulation = GraphAccumulation(sums, self._window)
+            codes = {known.code for known in self._caveats}
+            self._is_comparable = not (sums.draws or codes.intersection(_OF_BATCH_NORM))
         elif self._window:
             reason = layout.obstacle or "accumulate=False"
             self._caveats.append(caveat("update-per-micro-batch", reason=reason))
+        if not self._is_comparable:
+            self._ask_for_a_trial()
+        self._refuse_if_inexact()
         self._inspect(self)
         return spec
 
@@ -135,7 +143,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         self.stage = "step"
         if progress.runs == 0:
             feeds |= self._next_batch(run, feeds, skipping=progress.batch)
-            self._stop_if_refused(*self._caveats)
+            self._refuse_if_inexact()
         elif self._waiting:
             feeds |= self._waiting.pop(0)
         elif self._window:
@@ -147,7 +155,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         if progress.runs == 1:
             progress.stride = int(run(self._global_step)) - progress.step
             # Reported only now: an attempt that fails before its first update changes nothing.
-            self._say(*self._caveats)
+            progress.stamp(self._reporter).caveats(*self._caveats)
         if progress.runs == 1 or self._monitor.is_due():
             self._monitor.read(self._device)
         return results
@@ -193,18 +201,31 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
                     f"{size} samples do not make micro-batches of exactly {fixed}"
                 )
             return even_bounds(size, size // fixed)
-        most = max(size // self.layout.min_batch_size, 1)
+        most = max(size // self.layout.policy.min_batch_size, 1)
         return even_bounds(size, min(self.layout.count, most))
 
     def _check_exactness(
         self, accumulation: GraphAccumulation, run: Run, feeds: Feeds, size: int
     ) -> None:
-        codes = {known.code for known in self._caveats}
-        if size == 1:
-            self._caveats.append(caveat("unchecked", reason="a micro-batch is a single sample"))
-        elif self.layout.fixed_size or codes & {"random-draws", "moving-state"}:
+        if self.layout.trial == "passed":
+            return
+        if self.layout.fixed_size or not self._is_comparable:
             self._caveats.append(caveat("unchecked", reason="no two trials can be compared"))
-        elif not accumulation.halves_agree(run, feeds, size):
+            return
+        try:
+            if (
+                accumulation.halves_agree(run, feeds, size)
+                if size > 1
+                else (accumulation.pair_agrees(run, feeds))
+            ):
+                return
+        except tf.errors.OpError as error:
+            if size > 1 or not is_out_of_memory(error):
+                raise
+            self._reporter.report.failed_allocations += 1
+            self._caveats.append(caveat("unchecked", reason="no two samples fit at once"))
+        else:
+            self._ask_for_a_trial()  # A loop or a branch may hide random operations.
             self._caveats.append(caveat("mixes-samples"))
 
     def _compare_with_first_attempt(self, batch: list[Any]) -> None:
@@ -213,21 +234,28 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
             is_text = getattr(value, "dtype", object) == object  # noqa: E721
             digest.update(pickle.dumps(value) if is_text else value.tobytes())
         if self._progress.fingerprint not in (None, digest.digest()):
-            self._say(caveat("other-batches"))
+            self._caveats.append(caveat("other-batches"))
         self._progress.fingerprint = digest.digest()
 
     def _input_resumes_itself(self) -> bool:
         assert self.graph
         return any(op.type == "DeserializeIterator" for op in self.graph.get_operations())
 
-    def _say(self, *caveats: Caveat) -> None:
-        self._stop_if_refused(*caveats)
-        self._progress.stamp(self._reporter).caveats(*caveats)
+    def _ask_for_a_trial(self) -> None:
+        layout = self.layout
+        if not (layout.trial or layout.fixed_size or layout.policy.approximate):
+            raise TrialNeededError
 
-    def _stop_if_refused(self, *caveats: Caveat) -> None:
-        if caveats and self.layout.require_exact:
-            stop = Stop(micro_batch_size=0, advice=(allow_inexact(caveats[0]),))
-            stop_run(self._progress.stamp(self._reporter), None, stop, device=self._device)
+    def _refuse_if_inexact(self) -> None:
+        """Raises `InexactError` for a caveat that the policy does not allow."""
+        layout, excused = self.layout, list[str]()
+        if not layout.policy.require_exact:
+            excused += _OF_BATCH_NORM if layout.trial == "passed" else ()
+            excused += ["update-per-micro-batch"] * (not layout.policy.accumulate)
+            excused += ["unchecked"] * bool(layout.resizing)
+        others = (known for known in self._caveats if known.code not in excused)
+        if refused := first_refused(others, layout.policy):
+            raise InexactError(refused)
 
 
 class Onlooker(Attempt):

@@ -69,6 +69,12 @@ class GradientSums:
         rows = [tensor for own, _ in self.sparse for tensor in (own.values, own.indices)]
         return [*self.additions, *rows]
 
+    @property
+    def draws(self) -> list[tf.Operation]:
+        """The random operations that run for each micro-batch."""
+        each_time = ancestors(self.micro_batch_ends, self._inputs)
+        return [op for op in each_time if RANDOM.fullmatch(op.type)]
+
     def obstacle(self, train_op: tf.Operation) -> str | None:
         """Why these sums cannot make `train_op` the update of a whole batch, if they cannot."""
         if self._opaque:
@@ -87,7 +93,7 @@ class GradientSums:
     def caveats(self, train_op: tf.Operation) -> list[Caveat]:
         """Returns each reason, in the graph, why micro-batches may not add up to the batch."""
         kept = names_of(tf.compat.v1.global_variables())
-        types = {op.type for op in ancestors(self.micro_batch_ends, self._inputs)}
+        each_time = sorted(ancestors(self.micro_batch_ends, self._inputs), key=lambda op: op.name)
         caveats = []
         if self._fixed_size:
             is_mean = any(total.reduction.is_mean for total in self.totals.values())
@@ -95,7 +101,9 @@ class GradientSums:
             caveats.append(caveat("assumed-reduction", reduction=kind, reason="the size is fixed"))
         if self._mixing:
             caveats.append(caveat("batch-statistics", name=self._mixing[0].name))
-        if any(map(RANDOM.fullmatch, types)):
+        elif fused := [op for op in each_time if _normalises_by_batch(op)]:
+            caveats.append(caveat("batch-statistics", name=fused[0].name))
+        if any(op.get_attr("seed") or op.get_attr("seed2") for op in self.draws):
             caveats.append(caveat("random-draws"))
         if repeated := self._written_each_time() & kept:
             caveats.append(caveat("moving-state", name=min(repeated), how="by every micro-batch"))
@@ -171,6 +179,13 @@ class GradientSums:
         fed = {*self._results, *self.totals}
         from_samples = reach(self._inputs, lambda op: [x for x in consumers(op) if x not in fed])
         return written_by(from_samples & ancestors([train_op], fed, control=True))
+
+
+def _normalises_by_batch(op: tf.Operation) -> bool:
+    """Keras 2's LayerNorm uses the same operation, with a channel for each sample."""
+    if not (op.type == "FusedBatchNormV3" and op.get_attr("is_training")):
+        return False
+    return bool(op.inputs[1].shape.is_fully_defined())
 
 
 def _is_variable(source: Any) -> bool:

@@ -1,9 +1,11 @@
 """What passes between a guarded Estimator run and each of its attempts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from oomguard._integrations.tf1.resizing import Resizing
 from oomguard._planning.plan import Plan
+from oomguard._policy import Policy
 from oomguard._report import Reporter
 
 
@@ -13,23 +15,22 @@ class Layout:
 
     Attributes:
         count: The micro-batches in a batch.
-        accumulate: If false, each micro-batch makes an update of its own.
         obstacle: Why the micro-batches cannot accumulate, when the policy would have them.
         fixed_size: The size of every micro-batch, for a `model_fn` that cannot leave it open.
-        require_exact: Whether a caveat stops the run.
+        policy: Says which caveats stop the run.
+        trial: Where the check of a model with BatchNorm or random layers stands.
     """
 
     count: int = 1
-    accumulate: bool = True
     obstacle: str | None = None
-    min_batch_size: int = 1
     fixed_size: int | None = None
     resizing: Resizing | None = None
     cpu_fallback: bool = False
-    require_exact: bool = False
+    policy: Policy = field(default_factory=Policy)
+    trial: Literal["due", "passed"] | None = None
 
     def as_plan(self, micro_batch_size: int) -> Plan:
-        accumulate = self.count == 1 or (self.accumulate and not self.obstacle)
+        accumulate = self.count == 1 or (self.policy.accumulate and not self.obstacle)
         scale = self.resizing.scale.factor if self.resizing else 1.0
         return Plan(micro_batch_size, accumulate, scale=scale, cpu_fallback=self.cpu_fallback)
 
@@ -77,6 +78,14 @@ class Progress:
 
 class AbandonedError(Exception):
     """Raised to leave `Estimator.train` once its graph is built, without running the graph."""
+
+
+class InexactError(Exception):
+    """Has the caveat of the micro-batches that the policy does not allow."""
+
+
+class TrialNeededError(Exception):
+    """Only a `Trial` can tell whether the model's micro-batches are allowed."""
 
 
 class CannotSplitError(Exception):

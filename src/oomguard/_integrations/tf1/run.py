@@ -25,13 +25,16 @@ from oomguard._integrations.tf1.progress import (
     AbandonedError,
     CannotAccumulateError,
     CannotSplitError,
+    InexactError,
     Layout,
     Progress,
+    TrialNeededError,
 )
 from oomguard._integrations.tf1.resizing import Resizing
+from oomguard._integrations.tf1.trial import Trial
 from oomguard._planning.memory import MemoryModel
 from oomguard._planning.plan import Plan, Split, StepTraits, Stop
-from oomguard._planning.planner import next_plan, why_it_does_not_fit
+from oomguard._planning.planner import allow_inexact, next_plan, why_it_does_not_fit
 from oomguard._planning.remedies import whole_batch
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
@@ -55,11 +58,7 @@ class GuardedRun:
         self._config, self._policy, self._reporter = config, policy, reporter
         self._monitor, self._progress = Monitor(reporter.report), Progress()
         self._announcer, self._scaling = Announcer(reporter), Scaling(policy.min_scale)
-        self._layout = Layout(
-            accumulate=policy.accumulate,
-            min_batch_size=policy.min_batch_size,
-            require_exact=policy.require_exact,
-        )
+        self._layout = Layout(policy=policy)
         self._traits = StepTraits(batch_size=0)
         self._failed: list[Plan] = []
         self._costs: GraphCosts | None = None
@@ -96,6 +95,10 @@ class GuardedRun:
             self._replan(None)
         except CannotAccumulateError as obstacle:
             self._layout = replace(self._layout, obstacle=str(obstacle))
+        except TrialNeededError:
+            self._layout = replace(self._layout, trial="due")
+        except InexactError as refusal:
+            self._refuse_splitting(refusal.args[0])
         except CannotSplitError as obstacle:
             self._stop_splitting(str(obstacle))
         except OutOfMemoryError:
@@ -108,11 +111,14 @@ class GuardedRun:
                 raise
         else:
             self._monitor.read(self._device)
-            return True
+            if not isinstance(attempt, Trial):
+                return True
+            self._layout = replace(self._layout, trial="passed")
         return False
 
     def _attempt(self, layout: Layout, inspect: Callable[[Attempt], None]) -> Attempt:
-        kind = Attempt if self._is_alone else Onlooker
+        is_due = layout.trial == "due" and layout.count > 1 and not layout.obstacle
+        kind = (Trial if is_due else Attempt) if self._is_alone else Onlooker
         return kind(self._estimator, layout, self._progress, self._monitor, self._device, inspect)
 
     def _inspect(self, attempt: Attempt) -> None:
@@ -218,6 +224,14 @@ class GuardedRun:
         is_fixed = self._traits.split is Split.EQUAL and count > 1
         fixed_size = plan.micro_batch_size if is_fixed else None
         self._layout = replace(self._layout, count=count, fixed_size=fixed_size)
+
+    def _refuse_splitting(self, reason: str) -> None:
+        """Plans again for whole batches, which may fit without their margin."""
+        if self._layout.count == 1:
+            advice = allow_inexact(reason, self._policy)
+            self._stop(None, Stop(micro_batch_size=0, advice=(advice,)))
+        self._traits = replace(self._traits, why_split_is_inexact=lambda: reason)
+        self._replan(None)
 
     def _stop_splitting(self, reason: str) -> None:
         """Goes back to whole batches, which fail or not as they would have unguarded."""

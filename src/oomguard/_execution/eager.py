@@ -1,0 +1,78 @@
+"""Running an eager step from traces, so that it can be split and keep its result.
+
+People run a step eagerly for Python's sake: a callback may change a number that the step reads. So
+the step is traced again for every batch, and what was prepared is used only for an equal trace.
+"""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import replace
+
+import tensorflow as tf
+
+from oomguard._compat.keras.object_state import plain_values
+from oomguard._compat.tensorflow import registry
+from oomguard._execution.batch import Batch
+from oomguard._execution.executor import Executor
+from oomguard._execution.step import Step
+from oomguard._execution.traces import Traces
+from oomguard._footprint.dry_run import remember_random_state
+from oomguard._footprint.effects import has_outside_effect, only_logs
+from oomguard._graph.digest import function_digest
+from oomguard._messages import logger
+from oomguard._patching import intercepted
+from oomguard._types import Function
+
+_MOST_TRACES = 8
+_SAME_IN_BOTH_MODES = {"keras", "oomguard", "tensorflow", "tf_keras", "transformers"}
+
+
+class Retracer:
+    """Finds the executor for what an eager step would compute on each batch."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = replace(step, eager=False, jit_compile=False)
+        self._executors: dict[Hashable, Executor] = {}
+
+    def executor_for(self, batch: Batch) -> Executor:
+        known = registry.registered_gradients()
+        traces = Traces(self.step, batch.signature(any_size=False), batch, batch.size)
+        trace = traces.deferred
+        variables = [*trace.original.variables, *trace.weights]
+        # The update is traced later, so the optimizers' settings stand for it.
+        settings = frozenset(plain_values(self.step.optimizers).items())
+        key = function_digest(trace.original), tuple(map(id, variables)), settings
+        if executor := self._executors.pop(key, None):
+            registry.forget_gradients(keeping=known)
+        elif len(self._executors) == _MOST_TRACES:
+            del self._executors[next(iter(self._executors))]
+        return self._executors.setdefault(key, executor or Executor(traces))
+
+
+def why_not_traceable(retracer: Retracer, batch: Batch) -> str | None:
+    """Returns why a trace cannot stand for the step, or None. An eager attempt may have failed."""
+    function = retracer.step.function
+    restore = remember_random_state(function)
+    askers: set[str] = set()
+
+    def note_asker(executing_eagerly: Function) -> bool:
+        askers.add(sys._getframe(2).f_globals["__name__"].partition(".")[0])
+        return executing_eagerly()
+
+    try:
+        with intercepted(tf, "executing_eagerly", note_asker):
+            first = retracer.executor_for(batch)  # It may build layers.
+        before, nodes = plain_values([function]), first.traces.deferred.program.nodes
+        if retracer.executor_for(batch) is not first or plain_values([function]) != before:
+            reason = "it changes Python objects or draws from Python's generators"
+        elif askers - _SAME_IN_BOTH_MODES:
+            reason = "it asks whether it runs eagerly"
+        elif any(has_outside_effect(node) and not only_logs(node) for node in nodes):
+            reason = "it has effects that the failed attempt may already have had"
+        else:
+            return None
+    except Exception as error:
+        logger.debug("could not trace the eager step", exc_info=error)
+        reason = f"it cannot be traced ({type(error).__name__})"
+    restore()
+    return reason

@@ -1,0 +1,194 @@
+"""Making each effect happen once for a batch, however many attempts the batch takes.
+
+A rollback restores variables. It cannot put an element back into an iterator, or undo a call of
+Python. So each such operation records its results, and a later attempt replays those in its place.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from oomguard._compat.tensorflow.functions import packed_outputs
+from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
+from oomguard._compat.tensorflow.variables import (
+    BareVariable,
+    restore_value,
+    shared_value,
+    temporary_variable,
+)
+from oomguard._footprint import effects, kernels
+from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._graph.walk import reach
+from oomguard._messages import Caveat, caveat
+from oomguard._types import ConcreteFunction, Nest
+
+_NONE = -1
+
+
+class _Entry(NamedTuple):
+    """One operation's place in the journal.
+
+    Attributes:
+        record: An optional, which has the results once the operation has run.
+        follows_a_draw: Whether they depend on random numbers that no other attempt will draw.
+    """
+
+    number: int
+    node: Node
+    record: BareVariable
+    follows_a_draw: bool
+
+
+class Journal:
+    """The effects that the present batch has had. All traces of a step share one."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def copy_of(
+        self,
+        function: ConcreteFunction,
+        program: Program,
+        written: Sequence[tf.Variable],
+        arguments: Nest,
+    ) -> Nest:
+        """Traces `function` again, with its outside effects in program order and recorded."""
+        graph = tf.compat.v1.get_default_graph()
+        flat = tf.nest.flatten(arguments, expand_composites=True)
+        outer = dict(zip(program.inputs[len(flat) :], function.captured_inputs, strict=True))
+        values = dict(
+            zip(program.inputs, [*flat, *map(graph.capture, outer.values())], strict=True)
+        )
+        by_handle = {id(variable.handle): variable for variable in function.variables}
+        variables = {it: by_handle[id(outer[it])] for it in outer if id(outer[it]) in by_handle}
+        for variable in variables.values():
+            graph.watch_variable(variable)
+        changing = set(map(id, written))
+
+        nodes = sorted(program.nodes, key=lambda node: node.traced_position)
+        entries = self._entries_for(nodes, set(variables))
+        order = effects.running_alone(nodes, entries)
+        finished: dict[Node, list[tf.Operation]] = {}
+        for node in nodes:
+            after = [op for it in (*node.after, *order.get(node, ())) for op in finished[it]]
+            inputs = [values[tensor] for tensor in node.inputs]
+            if node.operation is None:
+                finished[node] = after
+                continue
+            if node in entries:
+                used = (variables.get(effects.handle_behind(tensor)) for tensor in node.inputs)
+                writes = [variable for variable in used if id(variable) in changing]
+                with tf.control_dependencies(after):
+                    end, *results = self._once(node, inputs, writes, entries[node])
+                finished[node] = [end.op]
+            else:
+                finished[node] = [copy_operation(node.operation, inputs, after)]
+                results = finished[node][0].outputs
+            for original, result in zip(node.operation.outputs, results, strict=True):
+                result.set_shape(original.shape)
+                copy_handle_data(original, result)
+            values.update(zip(node.outputs, results, strict=True))
+        return packed_outputs(function, [values[tensor] for tensor in program.outputs])
+
+    def doubts(self, error: Exception) -> list[Caveat]:
+        """Returns why another attempt could not go on from the effects of one that has failed."""
+        found = []
+        for number, node, record, follows_a_draw in self._entries.values():
+            # Python code that has raised the error itself has not done its work.
+            has_raised = "PyFunc" in node.op and "Traceback (most recent call last)" in str(error)
+            if number == int(shared_value(self._running)) and not has_raised:
+                reason = "the step failed while it ran"
+                found.append(caveat("repeated-effect", name=node.name, reason=reason))
+            elif follows_a_draw and tf.raw_ops.OptionalHasValue(optional=shared_value(record)):
+                reason = "its result depends on random numbers that cannot be drawn again"
+                found.append(caveat("repeated-effect", name=node.name, reason=reason))
+        return found
+
+    def clear(self) -> None:
+        """Forgets the effects, so that the next call has them anew."""
+        if self._entries:
+            with tf.device("CPU"):
+                restore_value(self._running, tf.constant(_NONE, tf.int64))
+                nothing = tf.raw_ops.OptionalNone()
+                for entry in self._entries.values():
+                    restore_value(entry.record, nothing)
+
+    @cached_property
+    def _running(self) -> BareVariable:
+        """The number of the entry whose operation has begun and not ended."""
+        with tf.init_scope(), tf.device("CPU"):
+            return temporary_variable(tf.constant(_NONE, tf.int64))
+
+    def _entries_for(self, nodes: Sequence[Node], variables: set[Tensor]) -> dict[Node, _Entry]:
+        """Returns one for each outside effect, and for each read of what those change."""
+        # A loop's record would keep all that it made alive, which its prints are not worth.
+        outside = {
+            node
+            for node in filter(effects.has_outside_effect, nodes)
+            if not (node.op in kernels.LOOPS and effects.only_logs(node))
+        }
+        changed = {it for node in outside for it in effects.resources_of(node) if not it.producer}
+        changed -= variables
+        drawn = reach(
+            filter(effects.draws_in_kernel, nodes),
+            lambda node: [later for tensor in node.outputs for later in tensor.consumers],
+        )
+        entries, seen = {}, Counter[Hashable]()
+        for node in nodes:
+            if node in outside or changed.intersection(effects.resources_of(node)):
+                # Another trace of the step has the same operations, perhaps under other names.
+                kind = node.op, *(tensor.dtype for tensor in node.outputs)
+                seen[kind] += 1
+                if (key := (kind, seen[kind])) not in self._entries:
+                    with tf.init_scope(), tf.device("CPU"):
+                        record = temporary_variable(tf.raw_ops.OptionalNone())
+                    matters = node in drawn and bool(node.outputs) and not effects.only_logs(node)
+                    self._entries[key] = _Entry(len(self._entries), node, record, matters)
+                entries[node] = self._entries[key]
+        return entries
+
+    def _once(
+        self, node: Node, inputs: list[tf.Tensor], writes: list[tf.Variable], entry: _Entry
+    ) -> list[tf.Tensor]:
+        """Returns a tensor that marks the end of the operation, and then its results."""
+        kept = [it for it in node.operation.outputs if it.dtype != tf.resource]
+        # A print or a read that may come twice is no reason to stop a run.
+        number = _NONE if effects.only_logs(node) else entry.number
+        running = self._running
+
+        def run() -> list[tf.Tensor]:
+            begun = restore_value(running, tf.constant(number, tf.int64))
+            capture = tf.compat.v1.get_default_graph().capture
+            copy = copy_operation(node.operation, list(map(capture, inputs)), [begun])
+            results = [tf.constant(True), *(copy.outputs[it.value_index] for it in kept)]
+            with tf.control_dependencies([copy]):
+                state = list(map(shared_value, writes))
+                record = tf.raw_ops.OptionalFromValue(components=[*results, *state])
+            with tf.control_dependencies([restore_value(entry.record, record)]):
+                ended = restore_value(running, tf.constant(_NONE, tf.int64))
+            with tf.control_dependencies([ended]):
+                return list(map(tf.identity, results))
+
+        def replay() -> list[tf.Tensor]:
+            specs = [tf.TensorSpec([], tf.bool), *kept, *writes]
+            recorded = tf.raw_ops.OptionalGetValue(
+                optional=shared_value(entry.record),
+                output_types=[it.dtype for it in specs],
+                output_shapes=[it.shape for it in specs],
+            )
+            results, state = recorded[: len(kept) + 1], recorded[len(kept) + 1 :]
+            with tf.control_dependencies(list(map(restore_value, writes, state))):
+                return list(map(tf.identity, results))
+
+        has_run = tf.raw_ops.OptionalHasValue(optional=shared_value(entry.record))
+        end, *results = tf.cond(has_run, replay, run)
+        # Only a loop returns resources, and those are its own operands.
+        handles = {it.value_index for it in node.operation.outputs if it.dtype == tf.resource}
+        places = range(len(node.outputs))
+        return [
+            tf.identity(end),
+            *(inputs[at] if at in handles else results.pop(0) for at in places),
+        ]

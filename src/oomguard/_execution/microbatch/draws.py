@@ -1,0 +1,140 @@
+"""Drawing a micro-batch's part of the random numbers that the whole batch would get.
+
+Philox is counter-based: each group of four elements is a function of the key and of its own
+counter. So any range of a draw can be had, bit for bit, by starting from a later counter.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._coupling.layout import Rows, Share
+from oomguard._execution.step import Step
+from oomguard._footprint.program import Node
+from oomguard._types import Function
+
+_GROUP = 4
+# How far a group may advance the counter: for 32 bits, for 64, and with space for rejections.
+_STRIDES = (1, 2, 256)
+_TAKE_A_COUNTER = {
+    "StatelessRandomNormalV2": (),
+    "StatelessRandomUniformIntV2": (0, 2**30),
+    "StatelessRandomUniformV2": (),
+    "StatelessTruncatedNormalV2": (),
+}
+
+
+class Stream(NamedTuple):
+    """How a kind of draw lays its numbers out, on one device, with or without XLA.
+
+    Attributes:
+        stride: How far a group of elements advances the counter.
+        pairs_by_shape: Whether it makes pairs along the first axis of even length, as XLA's
+            Box-Muller transform does. A part must then have the shape and parity of the whole.
+    """
+
+    stride: int
+    pairs_by_shape: bool
+
+
+def stream_of(node: Node, rows: Rows, step: Step) -> Stream | None:
+    """Returns how to draw `rows` of `node` in parts, or None. It draws a few numbers to find out."""
+    algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
+    if not algorithm or algorithm.op != "Const":
+        return None
+    number, (drawn,) = int(tf.make_ndarray(algorithm.attribute("value"))), node.outputs
+    stream = _measured(node.op, drawn.dtype, number, step.device, step.jit_compile)
+    has_even_axis = any(size and size % 2 == 0 for size in (drawn.traced_shape or ())[1:])
+    can_pair = rows == Rows(0) and has_even_axis
+    return stream if stream and (can_pair or not stream.pairs_by_shape) else None
+
+
+def draw_part(
+    node: Node, inputs: list[tf.Tensor], rows: Rows, share: Share, stream: Stream, jit_compile: bool
+) -> tf.Tensor:
+    """Traces the micro-batch's elements of `node`. `inputs` are those of the whole batch."""
+    draw, counter = _drawing(node.op, node.outputs[0].dtype, inputs), inputs[2]
+    with tf.device("CPU"):
+        shape = tf.cast(inputs[0], tf.int64)
+        # The tensor is so many runs through the batch, and the micro-batch has a range of each.
+        runs = tf.reduce_prod(shape[: rows.axis]) * rows.blocks
+        span = tf.reduce_prod(shape[rows.axis :]) // rows.blocks
+        each = span // tf.maximum(tf.cast(share.total, tf.int64), 1)
+        first, length = each * share.start, each * share.size
+    if stream.pairs_by_shape:
+        width = tf.reduce_prod(shape[1:])
+        skipped, count = first // width % _GROUP, length // width
+        later = _advanced(counter, (first - skipped * width) // _GROUP * stream.stride)
+        spare = _GROUP + (shape[0] - count) % 2
+        drawn = draw(tf.concat([[count + spare], shape[1:]], 0), later)
+        return tf.gather(drawn, tf.range(count) + skipped)
+    inner = (node.outputs[0].traced_shape or ())[rows.axis + 1 :]
+    is_aligned = np.prod([size for size in inner if size]) % _GROUP == 0
+
+    def draw_range(offset: tf.Tensor) -> tf.Tensor:
+        later = _advanced(counter, offset // _GROUP * stream.stride)
+        if is_aligned:
+            return draw([length], later)
+        numbers, skipped = draw([length + _GROUP - 1], later), offset % _GROUP
+        if jit_compile:  # XLA would compile a slice again for each start.
+            return tf.gather(numbers, tf.range(length) + skipped)
+        return tf.slice(numbers, [skipped], [length])
+
+    if (rows.axis, rows.blocks) == (0, 1):
+        return draw_range(first)
+
+    def add_run(run: tf.Tensor, drawn: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        numbers = draw_range(run * span + first)
+        return run + 1, tf.tensor_scatter_nd_update(drawn, [[run]], numbers[None])
+
+    start = tf.constant(0, tf.int64), tf.zeros([runs, length], node.outputs[0].dtype)
+    return tf.while_loop(lambda run, _: run < runs, add_run, start, parallel_iterations=1)[1]
+
+
+def _drawing(op: str, dtype: tf.DType, inputs: list[tf.Tensor]) -> Function:
+    """Returns the draw as a function of its shape and its counter."""
+    _, key, _, algorithm, *bounds = inputs
+    others = dict(zip(("minval", "maxval"), bounds, strict=True)) if bounds else {"dtype": dtype}
+    return lambda shape, counter: getattr(tf.raw_ops, op)(
+        shape=shape, key=key, counter=counter, alg=algorithm, **others
+    )
+
+
+def _advanced(counter: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+    """Adds to a counter of 128 bits, which is held as two words, the low one first."""
+    words = tf.bitcast(counter, tf.int64)
+    low = words[0] + steps
+    carry = tf.cast((words[0] < 0) & (low >= 0), tf.int64)
+    return tf.bitcast(tf.stack([low, words[1] + carry]), tf.uint64)
+
+
+@cache
+def _measured(
+    op: str, dtype: tf.DType, algorithm: int, device: str, jit_compile: bool
+) -> Stream | None:
+    if algorithm == tf.random.Algorithm.THREEFRY.value:  # Its halves lie far apart.
+        return None
+
+    def trial(key: tf.Tensor, counter: tf.Tensor) -> list[tf.Tensor]:
+        """Returns 24 elements of two draws, from the 48th: as drawn whole, flat, and in rows."""
+        bounds = [tf.constant(it, dtype) for it in _TAKE_A_COUNTER[op]]
+        draw = _drawing(op, dtype, [None, key, None, algorithm, *bounds])
+
+        def both(shapes: list[list[int]], steps: int, first: int = 0) -> tf.Tensor:
+            drawn = (draw(shape, _advanced(counter, steps)) for shape in shapes)
+            return tf.stack([tf.reshape(it, [-1])[first : first + 24] for it in drawn])
+
+        kinds = [[25], [26]], [[2, 3, 4], [3, 3, 4]]
+        parts = (both(it, 48 // _GROUP * stride) for stride in _STRIDES for it in kinds)
+        return [both([[6, 3, 4], [7, 3, 4]], 0, first=48), *parts]
+
+    with tf.init_scope(), tf.device(device):
+        # The low word overflows within the draw.
+        state = tf.constant([7], tf.uint64), tf.constant([2**64 - 2, 5], tf.uint64)
+        function = tf.function(trial, autograph=False, jit_compile=jit_compile)
+        whole, *parts = (it.numpy() for it in function.get_concrete_function(*state)(*state))
+    streams = (Stream(stride, pairs) for stride in _STRIDES for pairs in (False, True))
+    matches = (it for it, part in zip(streams, parts, strict=True) if np.array_equal(part, whole))
+    return next(matches, None)
