@@ -72,7 +72,7 @@ EVENTS = {
     "another-model": (
         "advice",
         WARNING,
-        "the backup of fit {fit} is of another model or other settings; training afresh",
+        "fit {fit} is trained afresh, because {reason}. The old backups are kept in {folder}",
     ),
     "backup-failed": (
         "advice",

@@ -151,7 +151,7 @@ def test_backups_outlast_a_failure_but_not_a_success_and_other_files_outlast_bot
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"format": 2}, "found format 2"), ({"epoch": "3"}, "damaged"), (None, "damaged")],
+    [({"format": 3}, "found format 3"), ({"epoch": "3"}, "damaged"), (None, "damaged")],
 )
 def test_a_backup_that_cannot_be_read_is_refused_and_kept(change, words, folder):
     back_up(folder, 3)

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,9 +35,17 @@ def run_with_restarts(
         LAUNCH.has_restarts = True
         os.set_inheritable(file.fileno(), True)
         notebook = Notebook(file.fileno())
+        orders = Orders(
+            parent=os.getpid(),
+            folder=str(folder.path),
+            notebook=file.fileno(),
+            launch=uuid.uuid4().hex,
+            seed=folder.seed(),
+        )
+        # The order of a set of strings, such as a vocabulary, is random too.
+        os.environ.setdefault("PYTHONHASHSEED", str(orders.seed % 2**32))
         while True:
             notebook.write(Notes())
-            orders = Orders(parent=os.getpid(), folder=str(folder.path), notebook=file.fileno())
             ended = supervisor.run(command(tightened(orders, deaths, most, headroom)))
             death = death_of(ended, notebook.read())
             if death is None or supervisor.was_told_to_stop:
@@ -49,7 +58,9 @@ def run_with_restarts(
             plan = ", with a tighter plan" if death.ending == "device" else ""
             what = "stopped itself" if death.ending == "growth" else "died"
             say(f"The script {what} {death.notes.place}. Restart {len(deaths)} of {most}{plan}.")
-        if ended.status == 0 or not folder.has_weights:
+        if ended.status == 0 or not folder.has_weights():
+            if folder.has_weights(first_fit=(unused := notebook.read().fit + 1)):
+                say(f"The script has succeeded without fit {unused}, whose backup is removed too.")
             folder.discard()
         else:
             say(f"The same command will resume from the backups in {str(folder.path)!r}.")

@@ -18,8 +18,9 @@ TENSORFLOW: Interfaces = {
     "python.client.session": "BaseSession _python_session_create_counter",
     "python.data.ops.dataset_ops": (
         "DatasetV2._as_serialized_graph DatasetV2._functions DatasetV2._inputs "
-        "UnaryDataset._input_dataset"
+        "DatasetV2._variant_tensor UnaryDataset._input_dataset"
     ),
+    "python.data.ops.structured_function": "StructuredFunctionWrapper",
     "python.distribute.distribute_lib": "_get_default_strategy",
     "python.distribute.distribute_utils": "regroup",
     "python.distribute.mirrored_strategy": "MirroredExtended._get_replica_id_in_sync_group",
@@ -40,6 +41,7 @@ TENSORFLOW: Interfaces = {
         "Graph._variable_creator_scope Operation._add_control_input Operation._add_control_inputs "
         "Operation._control_flow_context Operation._set_device"
     ),
+    "python.framework.random_seed": "get_seed",
     "python.framework.registry": "Registry._registry",
     "python.ops.gradients_util": "_GradientsHelper",
     "python.ops.handle_data_util": "copy_handle_data get_resource_handle_data",
@@ -47,6 +49,7 @@ TENSORFLOW: Interfaces = {
     "python.ops.resource_variable_ops": (
         "default_variable_creator_v2 ResourceVariable._handle UninitializedVariable"
     ),
+    "python.ops.script_ops": "_py_funcs EagerFunc._func FuncRegistry._funcs",
     "python.ops.stateful_random_ops": "global_generator",
     "python.util._pywrap_util_port": "IsMklEnabled",
 }

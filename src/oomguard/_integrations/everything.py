@@ -13,6 +13,7 @@ from typing import Any
 
 from oomguard._compat.interfaces import why_tensorflow_differs, why_unsupported
 from oomguard._integrations.on_import import on_import
+from oomguard._integrations.restarts import generators
 from oomguard._integrations.restarts.notes import Notebook, Orders
 from oomguard._patching import patched
 from oomguard._policy import Policy
@@ -25,7 +26,7 @@ def guard_everything(
 ) -> None:
     """Guards every Keras `fit`, `evaluate`, `predict` and `*_on_batch`, and Estimator `train`.
 
-    With `orders`, each `fit` is also backed up and resumed.
+    With `orders`, each `fit` is also backed up and resumed, and random draws repeat at each start.
     """
 
     def watch_devices(_tensorflow: ModuleType) -> None:
@@ -35,6 +36,8 @@ def guard_everything(
         from oomguard._compat.tensorflow.first_use import before_devices_are_used
 
         before_devices_are_used(configure_devices)
+        if orders:
+            generators.seed_tensorflow(orders.seed)
 
     def guard_keras(keras: ModuleType) -> None:
         if keras.backend.backend() != "tensorflow":
@@ -53,6 +56,8 @@ def guard_everything(
     def guard_estimator(module: ModuleType) -> None:
         module.Estimator.train = _guarded_train(module.Estimator.train, policy, orders)
 
+    if orders:
+        generators.seed_python_and_numpy(orders.seed)
     on_import("tensorflow", watch_devices)
     on_import("keras", guard_keras)
     on_import("tf_keras", guard_keras)

@@ -90,3 +90,54 @@ def test_a_run_that_is_killed_at_any_moment_is_the_run_asked_for(seed, reference
 def test_without_restarts_the_failed_allocation_ends_the_run(tmp_path):
     done, _ = run(tmp_path / "run", [["device", 1, 1, CAP_MIB]])
     assert done.returncode == 1 and "ResourceExhaustedError" in done.stderr
+
+
+UNSEEDED = """
+import os, random, signal, sys
+import numpy as np, tensorflow as tf
+from tensorflow import keras
+
+rng = np.random.default_rng()
+x = np.random.normal(size=(32, 4)).astype("float32")[rng.permutation(32)] * random.random()
+x += [len(word) for word in {"a", "bb", "ccc", "dddd"}]
+rows = tf.data.Dataset.from_tensor_slices(x).shuffle(32, reshuffle_each_iteration=False).take(16)
+x = np.stack(list(rows)) + tf.random.normal([4]).numpy()
+offset = rng.normal(size=4).astype("float32")
+layers = [keras.Input((4,)), keras.layers.Lambda(lambda it: it + offset)]
+layers += [keras.layers.Dense(4, kernel_initializer=tf.random_normal_initializer())]
+print(x.sum(), offset.sum())
+
+
+def die_once(epoch, logs):
+    if epoch == 1 and len(layers) == 4 and (marks := os.listdir("marks")):
+        os.remove(f"marks/{max(marks)}")
+        os.kill(os.getpid(), signal.SIGKILL) if max(marks) == "kill" else sys.exit(1)
+
+
+for _ in range(2):
+    model = keras.Sequential(layers)
+    model.compile("adam", "mse", jit_compile=False)
+    data = tf.data.Dataset.from_tensor_slices((x, x + np.random.normal())).shuffle(4).batch(8)
+    dying = keras.callbacks.LambdaCallback(on_epoch_begin=die_once)
+    model.fit(data, epochs=2, verbose=0, callbacks=[dying])
+    layers = [*layers, keras.layers.Dense(4)]
+"""
+
+
+@pytest.mark.any_version
+def test_a_script_with_no_seed_is_the_same_job_after_a_restart_and_in_a_new_run(tmp_path):
+    (tmp_path / "a.py").write_text(UNSEEDED)
+    (tmp_path / "marks").mkdir()
+    for name in ("kill", "exit"):
+        (tmp_path / "marks" / name).touch()
+    command = ["-m", "oomguard", "run", "--restarts", "1", "a.py"]
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+
+    runs = [python(*command, cwd=tmp_path, env=variables) for _ in range(2)]
+
+    assert [done.returncode for done in runs] == [1, 0], runs[-1].stderr[-4000:]
+    for done in runs:
+        assert "fit 1 had finished" in done.stderr and "fit 2 goes on after epoch 1" in done.stderr
+    starts = "".join(done.stdout for done in runs).splitlines()
+    assert starts == [starts[0]] * 3
+    assert not any(tmp_path.glob(".oomguard-backups/*"))

@@ -1,77 +1,30 @@
-"""Resuming a `fit`. Here an exception stands for the death, and a new `Run` for the new process."""
+"""Resuming a `fit`."""
 
 import gc
-import os
+import itertools
 import resource
 import signal
-import tempfile
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._integrations.everything import _with_backups
-from oomguard._integrations.restarts import resume
-from oomguard._integrations.restarts.notes import Notebook, Notes, Orders
 from oomguard._patching import patched
-from tests.support.jobs import KERAS3, Job, codes, keras, layers, only_keras2
-
-X, Y = np.random.default_rng(0).normal(size=(2, 24, 4)).astype("float32")
-
-
-class DeathError(BaseException):
-    pass
-
-
-class DiesInEpoch2(keras.callbacks.Callback):
-    is_armed = False
-
-    def on_epoch_end(self, epoch, logs=None):
-        if epoch == 1 and self.is_armed:
-            raise DeathError
-
-
-@contextmanager
-def a_process(folder, **orders):
-    with tempfile.TemporaryFile() as file:
-        Notebook(file.fileno()).write(Notes())
-        given = Orders(parent=os.getppid(), folder=str(folder), notebook=file.fileno(), **orders)
-        resume._run_of.cache_clear()
-        with patched(keras.Model, "fit", _with_backups(keras.Model.fit, given)):
-            yield Notebook(file.fileno())
-
-
-def model(*middle, optimizer="adam", kind=keras.Sequential, shape=(4,)):
-    built = kind([*([keras.Input(shape)] if shape else []), *middle, layers.Dense(4)])
-    built.compile(optimizer, "mse", jit_compile=False)
-    return built
-
-
-def job(build=model, **arguments):
-    def data():
-        made = {name: it() if callable(it) else it for name, it in arguments.items()}
-        arrays = {} if "x" in made else {"x": X, "y": Y, "batch_size": 8}
-        callbacks = [*made.pop("callbacks", []), DiesInEpoch2()]
-        return {"epochs": 3, "shuffle": False, "callbacks": callbacks, **arrays, **made}
-
-    return Job(build, data)
-
-
-def die(job, folder):
-    with a_process(folder), patched(DiesInEpoch2, "is_armed", True), pytest.raises(DeathError):
-        job.guarded()
-
-
-def resumed(job, folder):
-    die(job, folder)
-    with a_process(folder):
-        return job.guarded()
-
-
-def batches():
-    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+from tests.integrations.restarts.jobs import (
+    DeathError,
+    DiesInEpoch2,
+    X,
+    Y,
+    a_process,
+    batches,
+    die,
+    job,
+    lora,
+    model,
+    resumed,
+)
+from tests.support.jobs import KERAS3, codes, flat, keras, layers, only_keras2, only_keras3
 
 
 class Annealed(layers.Layer):
@@ -131,7 +84,77 @@ class Rivals(keras.Model):
         return {"loss": loss}
 
 
+class SavesLittle(layers.Dense):
+    def save_own_variables(self, store):
+        store["0"] = np.round(self.kernel.numpy(), 1)
+
+    def load_own_variables(self, store):
+        self.kernel.assign(store["0"])
+
+
+def quantized_lora():
+    built = model(layers.Dense(8))
+    built.quantize("int8")
+    for layer in built.layers:
+        layer.enable_lora(2)
+    built.compile("adam", "mse", jit_compile=False)
+    return built
+
+
+class OfManyKinds(layers.Layer):
+    """It has a table, and variables that are made late and that Keras 3 does not know of."""
+
+    def build(self, shape):
+        with tf.init_scope():
+            self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 1.0)
+        self.kept = [
+            tf.Variable(lambda: tf.ones(4, tf.bfloat16), trainable=False),
+            tf.Variable("a", trainable=False),
+        ]
+
+    def call(self, x):
+        half, text = self.kept
+        self.table.insert(
+            tf.constant(0, tf.int64), count := self.table[tf.constant(0, tf.int64)] + 1
+        )
+        length = tf.cast(tf.strings.length(text.assign(text + "a")), tf.float32)
+        return (
+            x * tf.cast(half.assign(half * 0.875), tf.float32)
+            + length / 8
+            - tf.reshape(1 / count, [])
+        )
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def stateful():
+    recurrent = [layers.Reshape((2, 2)), layers.SimpleRNN(4, stateful=True)]
+    return model(keras.Input((4,), batch_size=8), *recurrent, shape=None)
+
+
+def with_an_outside_optimizer():
+    optimizer = keras.optimizers.Adam()
+
+    class Outsourced(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            weights = self.trainable_weights
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return {"loss": loss}
+
+    return model(kind=Outsourced)
+
+
 EXACT = {
+    "LoRA": pytest.param(job(lora), marks=only_keras3),
+    "quantized LoRA": pytest.param(job(quantized_lora), marks=only_keras3),
+    "a layer that saves other values": job(lambda: model(SavesLittle(4))),
+    "a stateful RNN": job(stateful),
+    "a variable outside the model": job(annealed),
+    "an optimizer outside the model": job(with_an_outside_optimizer),
+    "variables of many kinds": job(lambda: model(OfManyKinds(), shape=None)),
     "two optimizers": job(Rivals),
     "a loss scale": job(scaled_loss),
     "a vocabulary": job(reader, x=texts),
@@ -161,9 +184,9 @@ def test_dropout_is_exact_or_says_so(tmp_path):
     ("case", "expected"),
     [
         (job(shuffle=True, callbacks=lambda: [Counts()]), ["resumed-data", "resumed-state"]),
-        (job(annealed, x=lambda: batches().shuffle(3)), ["resumed-data", "resumed-state"]),
+        (job(x=lambda: batches().shuffle(3)), ["resumed-data"]),
     ],
-    ids=["a shuffle and a callback", "a data set and a variable"],
+    ids=["a shuffle and a callback", "a data set"],
 )
 def test_what_cannot_be_restored_is_a_caveat(case, expected, tmp_path):
     assert sorted(codes(resumed(case, tmp_path).report.caveats)) == expected
@@ -184,13 +207,133 @@ def test_slots_that_do_not_fit_are_restored_on_the_host(pool, tmp_path):
     assert case.distance(run, case.plain()) < 1e-3
 
 
-def test_a_backup_is_not_applied_to_another_model(tmp_path):
-    die(job(lambda: model(layers.Activation("relu"))), tmp_path)
-    other = job(lambda: model(layers.Activation("tanh")))
+def test_another_jobs_backup_is_kept_and_not_applied(tmp_path):
+    first, other = (job(lambda it=it: model(layers.Activation(it))) for it in ("relu", "tanh"))
+    die(first, tmp_path)
     with a_process(tmp_path):
         run = other.guarded()
-    assert "another-model" in codes(run.report.events) and run.report.exact
+    [event] = [event for event in run.report.events if event.code == "another-model"]
+    assert str(tmp_path / "set-aside-1") in event.message and run.report.exact
     np.testing.assert_allclose(run.weights, other.plain().weights, atol=1e-6)
+    with a_process(tmp_path / "set-aside-1"):
+        assert "fit-resumed" in codes(first.guarded().report.events)
+
+
+def starting_from(value, rate=0.1):
+    def build():
+        built = model(optimizer=keras.optimizers.SGD(rate))
+        built.set_weights([np.full(it.shape, value) for it in built.get_weights()])
+        return built
+
+    return job(build)
+
+
+@pytest.mark.parametrize(
+    ("launch", "second", "is_resumed"),
+    [
+        ("a", starting_from(2), True),
+        ("b", starting_from(2), False),
+        ("a", starting_from(1, 0.2), False),
+    ],
+)
+def test_only_the_run_that_was_launched_may_start_from_other_weights(
+    launch, second, is_resumed, tmp_path
+):
+    die(first := starting_from(1), tmp_path, launch="a")
+    with a_process(tmp_path, launch=launch):
+        run = second.guarded()
+    expected = first if is_resumed else second
+    np.testing.assert_allclose(run.weights, expected.plain().weights, atol=1e-6)
+
+
+class Drawn(keras.utils.Sequence):
+    """It keeps a state, and draws from NumPy's generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = np.arange(24)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        rows = self.order[8 * index : 8 * index + 8]
+        return X[rows] + np.random.normal(), Y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+def noisy_batches():
+    while True:
+        yield X[:8] + np.random.normal(), Y[:8]
+
+
+class Decay(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.seen = epoch
+        self.model.optimizer.learning_rate.assign(0.01 / (1 + self.seen))
+
+
+@pytest.mark.parametrize("data", [Drawn, noisy_batches])
+def test_a_fit_after_one_that_was_skipped_is_the_same_job(data, tmp_path):
+    def script():
+        keras.utils.set_random_seed(0)
+        body, stopping = model(layers.Dropout(0.1)), keras.callbacks.EarlyStopping(patience=9)
+        callbacks = [stopping, Decay()]
+        shared = {"x": data(), "steps_per_epoch": 3, "validation_data": (X, Y), "verbose": 0}
+        oomguard.fit(body, epochs=2, callbacks=callbacks, **shared)
+        return oomguard.fit(model(body), epochs=3, callbacks=[*callbacks, DiesInEpoch2()], **shared)
+
+    with a_process(tmp_path), patched(DiesInEpoch2, "is_armed", True), pytest.raises(DeathError):
+        script()
+    with a_process(tmp_path):
+        assert "fit-resumed" in codes(script().report.events)
+
+
+def making(value):
+    def make(*_):
+        vars(callback.model)["late"] = tf.Variable(value)
+
+    callback = keras.callbacks.LambdaCallback(on_epoch_begin=make)
+    return [callback]
+
+
+def test_a_variable_that_the_restarted_model_lacks_stops_the_run_unless_it_is_a_counter(tmp_path):
+    assert "fit-resumed" in codes(
+        resumed(job(callbacks=lambda: making([1, 2, 3])), tmp_path / "a").report.events
+    )
+    with pytest.raises(ValueError, match="only one of the backup and the model has"):
+        resumed(job(callbacks=lambda: making([1.0])), tmp_path / "b")
+
+
+def test_a_file_that_python_has_read_counts_and_one_that_it_writes_does_not(tmp_path):
+    def read():
+        for n in itertools.cycle(range(3)):
+            with open(f"{tmp_path}/log", "a") as log:
+                log.write("read")
+            yield tuple(np.load(f"{tmp_path}/{n}.npy"))
+
+    def events_after_writing(last):
+        for n, x in enumerate((X, X, last)):
+            np.save(tmp_path / f"{n}.npy", (x, Y))
+        with a_process(tmp_path / "backups"):
+            return job(x=read, steps_per_epoch=3).guarded().report.events
+
+    events_after_writing(X)
+    assert "fit-finished" in codes(events_after_writing(X))
+    assert any("2.npy' has changed" in event.message for event in events_after_writing(-X))
+
+
+def test_keras_reads_the_weights_of_a_backup(tmp_path):
+    with a_process(tmp_path):
+        run = job().guarded()
+    loaded = model()
+    name = "model.weights.h5" if KERAS3 else "model.ckpt"
+    loaded.optimizer.build(loaded.trainable_weights)
+    loaded.load_weights(str(tmp_path / "fit-1/epoch-3" / name))
+    np.testing.assert_array_equal(flat(loaded.weights), run.weights)
+    assert loaded.optimizer.iterations.numpy() == run.iterations
 
 
 def test_damaged_weights_are_refused_and_kept(tmp_path):

@@ -1,8 +1,5 @@
-"""Saving and restoring all that a `fit` has changed: the variables, and the callbacks' state."""
+"""Keras' part of a backup: its file of weights, and its callbacks' state."""
 
-import errno
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -33,48 +30,76 @@ _STATE = {
     "TensorBoard": ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
+_STEERING = (
+    "EarlyStopping",
+    "LearningRateScheduler",
+    "ModelCheckpoint",
+    "ReduceLROnPlateau",
+    "SwapEMAWeights",
+    "TerminateOnNaN",
+)
 # What Keras itself sets on any callback.
 _BASE_ATTRIBUTES = ("model", "_model", "params", "validation_data", "_chief_worker_only")
 
 
-def save_variables(model: Model, folder: Path) -> dict[str, Array]:
-    """Has Keras save the weights and the optimizers. Returns the variables that it leaves out."""
-    size = sum(it.shape.num_elements() * it.dtype.size for it in saved_variables(model))
-    if shutil.disk_usage(folder).free < 2 * size:  # Leave the script enough to save its model.
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def save_weights(model: Model, folder: Path) -> None:
+    """Has Keras write the file that `model.load_weights` reads."""
     with _as_if_built(model):
         keras_of(model).Model.save_weights(model, _weights_file(model, folder))
-    return {f"seed.{n}": seed.numpy() for n, seed in enumerate(_seeds(model))}
 
 
-def load_variables(model: Model, folder: Path, arrays: Mapping[str, Array]) -> None:
-    """Restores a model whose optimizers are built, once the callbacks have begun."""
+def load_format_1(model: Model, folder: Path, arrays: Mapping[str, Array]) -> None:
+    """Restores a model whose optimizers are built from Keras' file, and its seeds from `arrays`."""
     with _as_if_built(model), intercepted(io_ops, "restore_v2", _read_one_at_a_time):
         status = keras_of(model).Model.load_weights(model, _weights_file(model, folder))
     if status is not None:  # Keras 2 would pass over a variable that the file lacks.
         status.expect_partial().assert_existing_objects_matched()
     for n, seed in enumerate(_seeds(model)):
         seed.assign(arrays[f"seed.{n}"])
-    # A `BackupAndRestore` has asked for the epoch of its own backup, which may be a later one.
+
+
+def variables_in_format_1(model: Model) -> list[tf.Variable]:
+    """Returns the variables that `load_format_1` restores."""
+    found = [*models.weights_of(model), *_seeds(model)]
+    found += (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
+    if not is_keras3(model):  # A checkpoint has all that is tracked, such as a loss scale.
+        tracked = tf.train.TrackableView(model).descendants()
+        found += (it for it in tracked if isinstance(it, tf.Variable))
+    return components(found)
+
+
+def layers_saved_otherwise(model: Model) -> list[str]:
+    """Names the layers for which Keras' file may hold other values than their variables'."""
+    return [
+        layer.name
+        for layer in (models.layers_of(model) if is_keras3(model) else ())
+        if getattr(layer, "lora_enabled", False)
+        or any(models.overrides(layer, f"{verb}_own_variables") for verb in ("save", "load"))
+    ]
+
+
+def ignore_other_backups(model: Model) -> None:
+    """A `BackupAndRestore` has asked for the epoch of its own backup, which may be a later one."""
     if is_keras3(model):
         model._initial_epoch = None
     elif training_state := model._training_state:
         training_state.maybe_load_initial_counters_from_ckpt = lambda _, epoch, mode: (epoch, 0)
 
 
-def saved_variables(model: Model) -> list[tf.Variable]:
-    slots = (slot for it in models.optimizers_of(model) for slot in optimizers.state_of(it))
-    return _components([*map(optimizers.raw, (*models.weights_of(model), *_seeds(model))), *slots])
+def components(variables: Iterable[Variable]) -> list[tf.Variable]:
+    """Returns the plain variables behind these. A distributed variable has one on each device."""
+    stored = (it for it in map(optimizers.raw, variables) if it is not None)
+    return [optimizers.raw(part) for it in stored for part in getattr(it, "values", [it])]
 
 
-def unsaved_variables(model: Model, graph: tf.Graph) -> list[tf.Variable]:
-    """Returns those that a traced step uses and a backup lacks. Metrics start each epoch anew."""
-    others = [optimizers.raw(it) for metric in model.metrics for it in metric.variables]
-    if not is_keras3(model):  # A checkpoint has all that is tracked, such as a loss scale.
-        tracked = tf.train.TrackableView(model).descendants()
-        others += [optimizers.raw(it) for it in tracked if isinstance(it, tf.Variable)]
-    handles = {id(it.handle) for it in (*saved_variables(model), *_components(others))}
-    return [it for it in _components(graph.variables) if id(it.handle) not in handles]
+def has_state(callback: Callback) -> bool:
+    """Whether a backup holds anything of this callback."""
+    return any(_is_a(callback, kind) for kind in _STATE)
+
+
+def is_known_to_steer(callback: Callback) -> bool:
+    """Whether it is one of Keras' callbacks whose settings decide what a `fit` leaves behind."""
+    return any(_is_a(callback, kind) for kind in _STEERING)
 
 
 def state_of(callback: Callback, arrays: dict[str, Array], prefix: str) -> dict[str, Any]:
@@ -169,11 +194,6 @@ def _is_a(callback: Callback, kind: str) -> bool:
 def _weights_file(model: Model, folder: Path) -> str:
     # In Keras 2, only TensorFlow's checkpoint format holds every kind of optimizer.
     return str(folder / ("model.weights.h5" if is_keras3(model) else "model.ckpt"))
-
-
-def _components(variables: Iterable[tf.Variable]) -> list[tf.Variable]:
-    """A distributed variable has one on each device."""
-    return [part for variable in variables for part in getattr(variable, "values", [variable])]
 
 
 def _seeds(model: Model) -> list[Variable]:

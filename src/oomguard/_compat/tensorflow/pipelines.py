@@ -1,6 +1,9 @@
 """Inspecting a `tf.data` pipeline without advancing it."""
 
+from typing import Any
+
 import tensorflow as tf
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 
 from oomguard._compat.tensorflow.graphs import operation_types
 
@@ -21,6 +24,18 @@ def pipeline_steps(dataset: tf.data.Dataset) -> set[str]:
     return steps.union(*map(pipeline_steps, dataset._inputs()))
 
 
+def arguments_of(dataset: tf.data.Dataset) -> dict[str, Any]:
+    """Returns what the last transformation was given: its inputs, tensors and traced functions."""
+    if type(dataset).__name__ == "_VariantDataset":  # TensorFlow alone knows what is in it.
+        return {"variant": dataset._variant_tensor}
+    speed = ("_buffer_size",) if "Prefetch" in type(dataset).__name__ else ()
+    return {
+        name: value.function if isinstance(value, StructuredFunctionWrapper) else value
+        for name, value in vars(dataset).items()
+        if not name.startswith((*_NOT_ARGUMENTS, *speed))
+    }
+
+
 def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns a copy without shuffles and caches, which reading would advance or half fill."""
     ignore_state = tf.data.experimental.ExternalStatePolicy.IGNORE
@@ -38,6 +53,7 @@ def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
+_NOT_ARGUMENTS = ("_graph", "_name", "_num_parallel", "_options", "_self_", "_variant_tensor")
 _KEEP_ROWS = (
     "Cache",
     "Filter",

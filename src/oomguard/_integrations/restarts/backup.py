@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,19 +18,20 @@ from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.host import host_memory
 from oomguard._execution.offload import slots
 from oomguard._integrations.keras.callback import OOMGuard
-from oomguard._integrations.restarts import generators
+from oomguard._integrations.restarts import generators, variables
 from oomguard._integrations.restarts.doubts import step_caveats
-from oomguard._integrations.restarts.folder import BackupFolder, State
+from oomguard._integrations.restarts.folder import FORMAT, BackupFolder, State
 from oomguard._integrations.restarts.growth import fatal_growth, memory_held
-from oomguard._integrations.restarts.identity import is_plain
+from oomguard._integrations.restarts.identity import Job, Memory
 from oomguard._integrations.restarts.notes import Notebook, Orders
+from oomguard._integrations.restarts.objects import is_plain
 from oomguard._messages import Caveat, caveat, restored_caveat
 from oomguard._report import Reporter
 from oomguard._sizes import format_size
 from oomguard._types import Array, Callback
 
 _Logs = dict[str, Any] | None
-_ARRAYS = "arrays.npz"
+_ARRAYS, _GENERATORS = "arrays.npz", "generators"
 _TEMPORARY_FAILURE = 75  # EX_TEMPFAIL
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -43,6 +44,7 @@ class Run:
         has_resumed: Whether one has skipped epochs, and so their random draws.
         is_backed_up: Whether the latest epoch's backup was written.
         held: The process's host memory at the end of each epoch.
+        memory: The digests of the objects that earlier `fit`s were given.
     """
 
     def __init__(self, orders: Orders) -> None:
@@ -51,6 +53,7 @@ class Run:
         self.fits = 0
         self.is_fitting = self.has_resumed = self.has_warned = self.is_backed_up = False
         self.held: list[int] = []
+        self.memory = Memory()
 
 
 class Backup(CallbackForAnyKeras):
@@ -68,6 +71,7 @@ class Backup(CallbackForAnyKeras):
         self,
         run: Run,
         guard: OOMGuard,
+        job: Job,
         others: Sequence[Callback],
         state: State,
         saved: Path | None,
@@ -75,7 +79,8 @@ class Backup(CallbackForAnyKeras):
         doubts: Iterable[Caveat],
     ) -> None:
         super().__init__()
-        self._run, self._guard, self._others = run, guard, others
+        self._run, self._guard, self._job, self._others = run, guard, job, others
+        self._with_state = list(filter(backups.has_state, others))
         self._state, self._saved, self._announce, self._doubts = state, saved, announce, doubts
         self._number = run.fits
         self._attributes_at_start = [backups.own_attributes(callback) for callback in others]
@@ -94,10 +99,14 @@ class Backup(CallbackForAnyKeras):
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         run, report = self._run, self._guard.report
         if run.has_resumed:
-            Reporter(report).caveats(*self._doubts, *step_caveats(self.model, self._guard._graph))
+            of_step = step_caveats(self.model, self._guard._graph, self._job.variables().values())
+            Reporter(report).caveats(*self._doubts, *of_step)
         finished = bool(self.model.stop_training) or epoch + 1 >= self.params["epochs"]
         state = replace(
             self._state,
+            **self._job.digests,
+            format=FORMAT,
+            launch=run.orders.launch,
             epoch=epoch + 1,
             has_weights=True,
             finished=finished,
@@ -124,10 +133,14 @@ class Backup(CallbackForAnyKeras):
         """Returns whether it worked. Training matters more than a backup, so nothing is raised."""
         try:
             arrays: dict[str, Array] = {}
-            saved = [backups.state_of(it, arrays, f"{n}.") for n, it in enumerate(self._others)]
-            with self._run.folder.writing(self._number, replace(state, callbacks=saved)) as draft:
+            saved = [backups.state_of(it, arrays, f"{n}.") for n, it in enumerate(self._with_state)]
+            files = self._job.files.digests() if state.has_weights else {}
+            state = replace(state, callbacks=saved, files=files)
+            with self._run.folder.writing(self._number, state) as draft:
                 if state.has_weights:
-                    arrays |= backups.save_variables(self.model, draft) | generators.states()
+                    variables.save(self._job.variables(), draft)
+                    backups.save_weights(self.model, draft)
+                    arrays[_GENERATORS] = np.array(generators.states())
                     np.savez(draft / _ARRAYS, **arrays)  # type: ignore[arg-type]
         except Exception as error:
             if not self._run.has_warned:
@@ -140,16 +153,22 @@ class Backup(CallbackForAnyKeras):
     def _restore(self, saved: Path) -> None:
         try:
             with np.load(saved / _ARRAYS) as arrays:
-                with slots.places_kept(backups.saved_variables(self.model)):
-                    backups.load_variables(self.model, saved, arrays)
-                generators.restore(arrays)
-                for callback, state in zip(self._others, self._state.callbacks, strict=True):
+                found = self._job.variables()
+                with slots.places_kept(it for it in found.values() if isinstance(it, tf.Variable)):
+                    if self._state.format == 1:
+                        backups.load_format_1(self.model, saved, arrays)
+                    else:
+                        variables.load(found, saved)
+                backups.ignore_other_backups(self.model)
+                generators.restore(arrays[_GENERATORS].item())
+                for callback, state in with_states(self._others, self._state):
                     backups.restore(callback, state, arrays)
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise
         except Exception as error:
             raise ValueError(
-                f"The backup in {str(saved)!r} is damaged, or is not of this model. "
+                f"The backup in {str(saved)!r} is damaged, or is not of this model "
+                f"({_in_brief(error)}). "
                 f"To start afresh, remove {str(self._run.folder.path)!r}."
             ) from error
 
@@ -170,6 +189,13 @@ class Backup(CallbackForAnyKeras):
             with suppress(OSError, ValueError):
                 stream.flush()
         os._exit(_TEMPORARY_FAILURE)
+
+
+def with_states(
+    callbacks: Sequence[Callback], state: State
+) -> Iterator[tuple[Callback, dict[str, Any]]]:
+    """Pairs each callback that has a state with the one in a backup."""
+    return zip(filter(backups.has_state, callbacks), filter(None, state.callbacks), strict=False)
 
 
 def _in_brief(error: Exception) -> str:

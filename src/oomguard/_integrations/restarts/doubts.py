@@ -1,6 +1,6 @@
 """What a backup cannot restore: random draws, and the position in a stream of data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +15,7 @@ from oomguard._types import Model
 
 # Skipping a batch takes as long as making it, so a long run does not catch up.
 _MOST_SKIPPED = 10_000
-_UNREPEATABLE = ("Shuffle", "Random", "PyFunc", "Generator", "DataService")
+_UNREPEATABLE = ("Shuffle", "Random", "Rng", "PyFunc", "Generator", "DataService")
 
 
 def data_caveats(model: Model, arguments: Mapping[str, Any]) -> Iterator[Caveat]:
@@ -56,14 +56,15 @@ def catch_up(
     return {}, lost
 
 
-def step_caveats(model: Model, graph: tf.Graph | None) -> Iterator[Caveat]:
+def step_caveats(model: Model, graph: tf.Graph | None, saved: Iterable[Any]) -> Iterator[Caveat]:
     """Yields why the training step of a new process may compute something else."""
-    names = models.stateful_layers(model)
     if graph and (types := operation_types(graph)):
-        names += [it.name.removesuffix(":0") for it in backups.unsaved_variables(model, graph)[:1]]
+        handles = {id(it.handle) for it in saved if isinstance(it, tf.Variable)}
+        unsaved = [it for it in backups.components(graph.variables) if id(it.handle) not in handles]
+        names = [it.name.removesuffix(":0") for it in unsaved[:1]]
         may_draw = any(map(RANDOM.fullmatch, types))
     else:  # An eager step cannot be looked into.
-        names += ["train_step"] if models.overrides(model, "train_step") else []
+        names = ["train_step"] if models.overrides(model, "train_step") else []
         may_draw = True
     yield from (caveat("resumed-state", name=name) for name in names)
     if may_draw:

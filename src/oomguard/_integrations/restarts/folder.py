@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,17 +15,22 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
-_STATE = "state.json"
+FORMAT = 2
+_STATE, _SEED = "state.json", "seed"
 
 
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """What a backup holds beside Keras' own file.
+    """What a backup holds beside the values of the variables.
 
     Attributes:
-        model: A digest of the model, of how it was compiled, and of `fit`'s arguments.
-        data: A digest of the training data, if it is arrays.
+        format: The version of the layout. In format 1, `model` and `data` have other meanings.
+        model: A digest of the training and validation steps.
+        data: A digest of the training and validation data.
+        settings: A digest of `fit`'s other arguments, the callbacks among them.
+        start: A digest of the variables' initial values, and of the seeds of shuffles.
+        files: A digest of each file that the data comes from, by its path.
+        launch: The `oomguard run` that wrote the backup.
         epoch: The next epoch to run, counted from 0.
         has_weights: False for the backup at the start, which only notes the CSV files.
         finished: Whether no epoch is left to run.
@@ -34,8 +40,13 @@ class State:
         unrestored: The names of the script's own callbacks that keep a state.
     """
 
+    format: int = FORMAT
     model: str
     data: str | None
+    settings: str | None = None
+    start: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    launch: str | None = None
     epoch: int
     has_weights: bool = False
     finished: bool = False
@@ -73,6 +84,22 @@ class BackupFolder:
             if lock is not None:
                 os.close(lock)
 
+    def seed(self) -> int:
+        """Returns the seed of this run's random generators, which is drawn once and recorded."""
+        with suppress(OSError, ValueError):
+            return int((self.path / _SEED).read_text())
+        seed = secrets.randbits(128)
+        _record(self.path / _SEED, str(seed))
+        return seed
+
+    def random_states_after(self, fit: int, present: str, *, was_skipped: bool) -> str:
+        """Returns the random states with which `fit` returned when it was trained."""
+        for backup in self._backups(fit)[-1:]:
+            if (file := backup / "random.json").exists() and was_skipped:
+                return file.read_text()
+            _record(file, present)
+        return present
+
     def latest(self, fit: int) -> tuple[Path, State] | None:
         backups = self._backups(fit)
         return (backups[-1], _read(backups[-1] / _STATE)) if backups else None
@@ -86,7 +113,7 @@ class BackupFolder:
             draft.mkdir(parents=True)
             yield draft
             fields = asdict(state)
-            header = {"format": FORMAT, "checksum": _checksum(fields)}
+            header = {"format": fields.pop("format"), "checksum": _checksum(fields)}
             (draft / _STATE).write_text(json.dumps(header | fields))
             for path in (*draft.iterdir(), draft):
                 _flush(path)
@@ -97,19 +124,39 @@ class BackupFolder:
         for backup in older:
             self._remove(backup)
 
-    def discard(self, first_fit: int = 1) -> None:
-        """Removes the backups of that `fit` and all later ones."""
-        for folder in reversed(_numbered(self.path, "fit")):
-            if _number(folder) >= first_fit:
+    def set_aside(self, first_fit: int) -> Path | None:
+        """Moves the backups of that `fit` and all later ones to a new folder, and returns it.
+
+        If they hold no training, they are removed instead.
+        """
+        if not self.has_weights(first_fit):
+            for folder in self._fits(first_fit):
                 self._remove(folder)
+            return None
+        number = max(map(_number, _numbered(self.path, "set-aside")), default=0) + 1
+        (aside := self.path / f"set-aside-{number}").mkdir()
+        for folder in reversed(self._fits(first_fit)):
+            folder.rename(aside / folder.name)
+        with suppress(OSError):
+            shutil.copy(self.path / _SEED, aside)
+        return aside
 
-    @property
-    def has_weights(self) -> bool:
-        return any(state.has_weights for state in self._states())
+    def discard(self) -> None:
+        """Removes the backups, except those that were set aside."""
+        for folder in reversed(self._fits()):
+            self._remove(folder)
+        for file in self.path.glob(f"{_SEED}*"):
+            file.unlink()
 
-    def _states(self) -> list[State]:
-        fits = _numbered(self.path, "fit")
+    def has_weights(self, first_fit: int = 1) -> bool:
+        return any(state.has_weights for state in self._states(first_fit))
+
+    def _states(self, first_fit: int = 1) -> list[State]:
+        fits = self._fits(first_fit)
         return [_read(backup / _STATE) for fit in fits for backup in _numbered(fit, "epoch")]
+
+    def _fits(self, first: int = 1) -> list[Path]:
+        return [folder for folder in _numbered(self.path, "fit") if _number(folder) >= first]
 
     def _backups(self, fit: int) -> list[Path]:
         return _numbered(self.path / f"fit-{fit}", "epoch")
@@ -148,14 +195,22 @@ def _read(file: Path) -> State:
     received = "a damaged file"
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         fields = json.loads(file.read_bytes())
-        if (version := fields.pop("format")) != FORMAT:
+        if (version := fields.pop("format")) not in (1, FORMAT):
             received = f"format {version!r}"
         elif fields.pop("checksum") == _checksum(fields):
-            return State(**fields)
+            return State(format=version, **fields)
     raise ValueError(
-        f"expected a backup of format {FORMAT} in {str(file)!r}, and found {received}. "
+        f"expected a backup of format 1 or {FORMAT} in {str(file)!r}, and found {received}. "
         f"To start afresh, remove {str(file.parents[2])!r}."
     )
+
+
+def _record(file: Path, text: str) -> None:
+    """Writes the whole file or none. If the disk is full, the next backup warns of it."""
+    with suppress(OSError):
+        (draft := file.with_suffix(".draft")).write_text(text)
+        _flush(draft)
+        draft.replace(file)
 
 
 def _checksum(fields: dict[str, Any]) -> int:

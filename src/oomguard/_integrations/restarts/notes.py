@@ -18,6 +18,8 @@ class Orders:
         parent: Its process ID.
         folder: Where this run's backups are.
         notebook: The file descriptor of the `Notebook`.
+        launch: What tells this `oomguard run` from others of the same command.
+        seed: What the script's random generators start from.
         may_restart: Whether a restart is left.
         headroom: The least `Policy.headroom` to use, after a death on the device.
         fatal_sizes: Pairs of a `fit`'s number and a micro-batch size that it died at.
@@ -26,6 +28,8 @@ class Orders:
     parent: int
     folder: str
     notebook: int
+    launch: str | None = None
+    seed: int = 0
     may_restart: bool = True
     headroom: float = 0.0
     fatal_sizes: tuple[tuple[int, int], ...] = ()

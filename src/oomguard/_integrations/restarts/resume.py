@@ -12,12 +12,13 @@ from oomguard._compat.keras import backups
 from oomguard._compat.keras.version import keras_of
 from oomguard._integrations.keras.callback import OOMGuard
 from oomguard._integrations.keras.methods import callbacks_in
-from oomguard._integrations.restarts.backup import Backup, Run
+from oomguard._integrations.restarts import format_1, generators
+from oomguard._integrations.restarts.backup import Backup, Run, with_states
 from oomguard._integrations.restarts.doubts import catch_up, data_caveats
 from oomguard._integrations.restarts.folder import State
-from oomguard._integrations.restarts.identity import data_digest, model_digest
+from oomguard._integrations.restarts.identity import Job
 from oomguard._integrations.restarts.notes import Orders
-from oomguard._messages import Caveat, caveat
+from oomguard._messages import Caveat
 from oomguard._patching import patched
 from oomguard._report import Reporter
 from oomguard._types import Callback, Function, Model
@@ -42,7 +43,7 @@ def resumable_fit(orders: Orders, fit: Function, model: Model, arguments: _Argum
     run.notebook.note(fit=run.fits, epoch=0, micro_batch_size=None)
     arguments = {**arguments, "callbacks": callbacks_in(arguments)}
     guard = next(it for it in arguments["callbacks"] if isinstance(it, OOMGuard))
-    with patched(run, "is_fitting", True), _tightened(guard, run):
+    with patched(run, "is_fitting", True), _tightened(guard, run), generators.fresh_entropy():
         history = _fit(run, guard, fit, model, arguments)
     run.notebook.note(epoch=None, micro_batch_size=None)
     return history
@@ -66,42 +67,60 @@ def _fit(run: Run, guard: OOMGuard, fit: Function, model: Model, arguments: _Arg
     if not any(isinstance(callback, keras.callbacks.History) for callback in listed):
         listed.append(keras.callbacks.History())
     others = [callback for callback in listed if callback is not guard]
-    start = State(
-        model=model_digest(model, arguments, others),
-        data=data_digest((arguments.get("x"), arguments.get("y"))),
-        epoch=arguments.get("initial_epoch", 0),
-    )
+    job = Job(model, arguments, others, run.memory, run.folder.path)
+    arguments, first_epoch = job.arguments, arguments.get("initial_epoch", 0)
+    start = State(**job.digests, epoch=first_epoch)
     saved, state = run.folder.latest(run.fits) or (None, start)
-    events = []
-    if state.model != start.model:
-        run.folder.discard(first_fit=run.fits)
-        saved, state, events = None, start, ["another-model"]
+    events: dict[str, dict[str, object]] = {}
+    if reason := saved and _why_not_resume(run, job, state):
+        if aside := run.folder.set_aside(first_fit=run.fits):
+            events["another-model"] = {"reason": reason, "folder": aside}
+        saved, state = None, start
 
     caveats: list[Caveat] = []
     changes: _Arguments = {}
     if state.has_weights:
         run.has_resumed = True
+        job.files.add(state.files)
         _build(fit, model, arguments, guard)
         if not state.finished:
-            changes, caveats = catch_up(model, arguments, state.epoch - start.epoch)
-        if state.data != start.data:
-            caveats.append(caveat("resumed-data", reason="the script has made other arrays"))
+            changes, caveats = catch_up(model, arguments, state.epoch - first_epoch)
+        if state.format == 1:
+            caveats += format_1.caveats(job)
         # Keras still ends a finished `fit` itself, for example by restoring the best weights.
         changes["initial_epoch"] = arguments.get("epochs", 1) if state.finished else state.epoch
-        events = ["fit-finished" if state.finished else "fit-resumed"]
+        code = "fit-finished" if state.finished else "fit-resumed"
+        events[code] = {"epoch": state.epoch, "folder": run.folder.path}
 
     def announce(reporter: Reporter) -> None:
-        for code in events:
-            reporter.event(code, fit=run.fits, epoch=state.epoch, folder=run.folder.path)
+        for code, details in events.items():
+            reporter.event(code, fit=run.fits, **details)
         reporter.caveats(*caveats)
 
     doubts = list(data_caveats(model, arguments)) if run.has_resumed else []
-    backup = Backup(run, guard, others, state, saved, announce, doubts)
+    backup = Backup(run, guard, job, others, state, saved, announce, doubts)
     callbacks = [_opening(run, model, state), *listed, backup]
     with ExitStack() as stack:
-        for callback, callback_state in zip(others, state.callbacks, strict=False):
+        stack.enter_context(job.under_way())
+        for callback, callback_state in with_states(others, state):
             stack.enter_context(backups.earlier_rows(callback, callback_state))
-        return fit(model, **{**arguments, **changes, "callbacks": callbacks})
+        history = fit(model, **{**arguments, **changes, "callbacks": callbacks})
+    # Data that was read ahead has drawn numbers since the last backup.
+    present = generators.states()
+    states = run.folder.random_states_after(run.fits, present, was_skipped=state.finished)
+    if states != present:
+        generators.restore(states)
+    return history
+
+
+def _why_not_resume(run: Run, job: Job, state: State) -> str | None:
+    if state.format == 1:
+        return format_1.why_not_resume(job, state)
+    # The backup replaces every variable, so the run that was launched goes on even if the script
+    # now starts from other values, such as its own checkpoint. A finished `fit` is held to more,
+    # since a script that skips the work it has done would get that result for its next `fit`.
+    is_interrupted = not state.finished and state.launch == (run.orders.launch or "")
+    return job.difference_from(state, ignore_start=is_interrupted)
 
 
 def _opening(run: Run, model: Model, state: State) -> Callback:
