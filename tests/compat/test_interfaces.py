@@ -69,7 +69,7 @@ def test_every_private_use_of_tensorflow_is_checked():
                 used.update(alias.name for alias in node.names)
             elif isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]:
                 used.add(node.attr)
-    of_estimators = {"_call_model_fn", "_get_features_and_labels_from_input_fn"}  # 2.15 alone
+    of_estimators = {"_call_model_fn", "_get_features_and_labels_from_input_fn", "_session_config"}
 
     assert used - checked == of_estimators
 

@@ -1,5 +1,6 @@
 """Generated steps, with attempts that fail at random points, against the plain step."""
 
+import os
 import random
 from dataclasses import replace
 
@@ -60,7 +61,7 @@ def seeds(quick, total):
     return [pytest.param(it, marks=() if it < quick else pytest.mark.sweep) for it in range(total)]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(8, int(os.environ.get("OOMGUARD_TESTS_STEPS", 200))))
 def test_weights_slots_logs_and_effects_are_those_of_the_plain_step(seed):
     expected, (found, report) = plain_run(seed), guarded_run(seed)
 

@@ -31,10 +31,14 @@ TENSORFLOW: Interfaces = {
     ),
     "python.eager.polymorphic_function.concrete_function": "ConcreteFunction._call_flat",
     "python.eager.polymorphic_function.polymorphic_function": (
-        "Function._clone Function._jit_compile"
+        "Function._clone Function._descriptor_cache Function._jit_compile"
     ),
-    "python.framework.auto_control_deps_utils": "get_read_only_resource_input_indices_graph",
+    "python.framework.auto_control_deps_utils": (
+        "get_read_only_resource_input_indices_graph get_read_write_resource_inputs"
+    ),
     "python.framework.func_graph": "FuncGraph._create_op_internal",
+    "python.framework.function_def_to_graph": "function_def_to_graph",
+    "python.framework.op_def_registry": "get",
     "python.framework.ops": (
         "_default_graph_stack gradient_registry EagerTensor._numpy Graph._add_function_recursive "
         "Graph._functions Graph._get_control_flow_context Graph._get_function "
@@ -43,6 +47,9 @@ TENSORFLOW: Interfaces = {
     ),
     "python.framework.random_seed": "get_seed",
     "python.framework.registry": "Registry._registry",
+    "python.ops.gen_math_ops": "mean",
+    "python.ops.gen_nn_ops": "fused_batch_norm_v3",
+    "python.ops.gen_random_ops": "random_standard_normal random_uniform truncated_normal",
     "python.ops.gradients_util": "_GradientsHelper",
     "python.ops.handle_data_util": "copy_handle_data get_resource_handle_data",
     "python.ops.io_ops": "",

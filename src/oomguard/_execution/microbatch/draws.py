@@ -40,7 +40,7 @@ class Stream(NamedTuple):
 
 
 def stream_of(node: Node, rows: Rows, step: Step) -> Stream | None:
-    """Returns how to draw `rows` of `node` in parts, or None. It draws a few numbers to find out."""
+    """Returns how to draw `rows` of `node` in parts, or None. It draws a few to find out."""
     algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
     if not algorithm or algorithm.op != "Const":
         return None
