@@ -215,8 +215,7 @@ def test_a_mask_may_select_fewer_rows_than_it_could(samples, kept):
     assert checked_partition(model, x, only_the_first, count=2)[1] == []
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_both_passes_draw_the_same_numbers(lanes):
+def test_both_passes_draw_the_same_numbers():
     """The derivative of a norm by its scale is that norm, if they do."""
     weight, dropout = tf.Variable(1.0), layers.Dropout(0.5)
 
@@ -228,7 +227,7 @@ def test_both_passes_draw_the_same_numbers(lanes):
     batch = Batch(tf.constant(growing(64)))
     step = Step(function=norm_and_gradient, name="step", phase="train", device="/CPU:0")
     passes = Passes(traces_for(step, batch, []).whole)
-    (norm, gradient), (next_norm, _) = (passes(batch, 3, lanes).outputs for _ in range(2))
+    (norm, gradient), (next_norm, _) = (passes(batch, 3).outputs for _ in range(2))
 
     assert passes.partition(batch).model_passes == 2 and passes.partition(batch).split_draws
     assert float(gradient) == pytest.approx(float(norm), 1e-5)

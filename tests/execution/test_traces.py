@@ -77,9 +77,9 @@ def test_micro_batches_of_every_size_share_one_trace_of_their_pass(pool):
         traced.append(index)
         return original(functions, index, *arguments)
 
-    def run(original, functions, index, lanes):
-        sizes.update(micro_batch.shares[0][1:] for micro_batch in lanes)
-        return original(functions, index, lanes)
+    def run(original, functions, index, micro_batch):
+        sizes.add(micro_batch.shares[0][1:])
+        return original(functions, index, micro_batch)
 
     with (
         pool.leaving(TIGHT_MIB),

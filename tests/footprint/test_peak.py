@@ -54,23 +54,6 @@ def test_buffers_are_shared_and_freed_as_tensorflow_does(function, count):
     assert copies(function) == about(count)
 
 
-def test_a_forward_pass_alone_keeps_no_activation_for_the_gradients():
-    def gradient(x):
-        with tf.GradientTape() as tape:
-            tape.watch(h := x)
-            for _ in range(8):
-                h = tf.sin(h, name="forward")
-        return tape.gradient(h, x)
-
-    memory = memory_of(gradient)
-    forward = {node.name for node in memory.program.nodes if node.op == "Sin"}
-    everything = {node.name for node in memory.program.nodes}
-    share = memory.share_of(forward, [ONE_MIB], 1024)
-
-    assert share * memory.peak([ONE_MIB]) / MIB == about(3)  # The input, and one layer's two.
-    assert share < 0.4 and memory.share_of(everything, [ONE_MIB], 1024) == 1
-
-
 @pytest.mark.parametrize(
     ("function", "count"),
     [

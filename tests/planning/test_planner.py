@@ -21,7 +21,6 @@ class Formula(Costs):
     gradients: int = 0
     sample: int | None = 10
     host_budget: int = 0
-    first_pass: float | None = None
 
     @property
     def guard_overhead(self):
@@ -40,9 +39,6 @@ class Formula(Costs):
         if self.sample is None:
             raise ValueError("an op that cannot be sized")
         return StepPeak(self.gradients + round(self.sample * plan.micro_batch_size * plan.scale**2))
-
-    def forward_share(self, plan):
-        return self.first_pass
 
     def update(self, plan):
         return 2 * self.gradients
@@ -244,15 +240,6 @@ def test_an_offloaded_update_runs_more_stages_at_once_in_spare_memory_but_not_af
     assert [lanes(sample) for sample in (1, 100, 150, 400)] == [1, 2, 4, 8]
     assert lanes(400, failed_size=64) == 1
     assert lanes(400, host=40_100) == 1
-
-
-def test_a_first_pass_gets_a_second_lane_if_both_need_less_than_the_second_pass():
-    def lanes(share, passes=2, **traits):
-        step = StepTraits(batch_size=64, exact_passes=lambda: passes, **traits)
-        return next_plan(situation(Formula(first_pass=share), 200, step)).forward_lanes
-
-    assert [lanes(share) for share in (0.1, 0.4, 0.5, 0.9, None)] == [2, 2, 1, 1, 1]
-    assert lanes(0.1, passes=1) == lanes(0.1, failed_size=32) == lanes(0.1, lanes_failed=True) == 1
 
 
 def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():

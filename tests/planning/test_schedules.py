@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
-from oomguard._planning.recompute.overlap import with_overlap
 from oomguard._planning.recompute.scheduler import Scheduler
 
 
@@ -60,32 +59,6 @@ def carry_out(flow, schedule):
     return ran, held, offloaded
 
 
-def most_live_in_a_random_race(flow, stage, held, draw):
-    """Starts and ends a stage's operations in any order that their inputs and waits allow."""
-    operations = [flow.operations[number] for number in stage.operations]
-    made, started, ended, most = set(stage.inputs), set(), set(), 0
-    while len(ended) < len(operations):
-        can_start = [
-            place
-            for place, op in enumerate(operations)
-            if place not in started
-            and ended >= set(range(stage.waits[place]))
-            and made >= set(op.inputs)
-        ]
-        running = sorted(started - ended)
-        assert len(running) < 2 or all(operations[place].repeatable for place in running)
-        if can_start and (not running or draw.random() < 0.9):
-            started.add(draw.choice(can_start))
-        else:
-            ended.add(place := draw.choice(running))
-            made.update(operations[place].outputs)
-        unended = [op for place, op in enumerate(operations) if place not in ended]
-        needed = {*stage.outputs, *(t for op in unended for t in (*op.inputs, *op.outputs))}
-        live = {tensor for place in started for tensor in operations[place].outputs} & needed
-        most = max(most, held + flow.bytes_of(live))
-    return most
-
-
 steps = st.builds(training_step, st.integers(1, 30), st.integers(0, 10**6), st.booleans())
 
 
@@ -100,39 +73,6 @@ def test_a_schedule_computes_the_step_within_its_limits_and_changes_state_once(f
         assert [op for op in ran if not op.repeatable] == once
         assert max(held, flow.floor) <= schedule.peak <= schedule.pool
         assert offloaded == schedule.host_bytes <= host
-
-
-@given(steps, st.floats(0.2, 1), st.builds(random.Random, st.integers()))
-def test_operations_that_overlap_stay_within_the_peak_in_any_order(flow, share, draw):
-    operations = [replace(op, compiled=False) for op in flow.operations]
-    flow = replace(flow, operations=operations, may_overlap=True)
-    limit, held = int(flow.bytes_of(flow.sizes) * share), 0
-    schedule = Scheduler(lambda: flow).cheapest(limit, 10**9)
-    for stage in schedule.stages if schedule else ():
-        held += flow.bytes_of(stage.fetched)
-        assert most_live_in_a_random_race(flow, stage, held, draw) <= schedule.peak
-        assert schedule.peak <= schedule.pool <= limit
-        held += flow.bytes_of(stage.outputs) - flow.bytes_of(stage.dropped + stage.offloaded)
-
-
-def test_operations_overlap_only_on_a_device_that_gains_by_it():
-    def operations_that_start_early(may_overlap):
-        flow = replace(training_step(100), may_overlap=may_overlap)
-        stages = Scheduler(lambda: flow).cheapest(50_000).stages
-        return sum(wait < place for stage in stages for place, wait in enumerate(stage.waits))
-
-    assert operations_that_start_early(False) == 0
-    assert operations_that_start_early(True) > 100
-
-
-def test_operations_run_in_order_where_no_tighter_schedule_could_follow_a_failure():
-    flow = replace(training_step(10), may_overlap=True)
-    huge = replace(flow.operations[5], scratch=10**6)
-    flow = replace(flow, operations=[*flow.operations[:5], huge, *flow.operations[6:]])
-    schedule = Scheduler(lambda: flow).tightest()
-
-    assert with_overlap(flow, schedule, int(flow.floor * 1.2)) == schedule
-    assert with_overlap(flow, schedule, flow.floor * 2) != schedule
 
 
 def test_less_memory_costs_more_time_and_the_host_comes_last():

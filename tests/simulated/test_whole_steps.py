@@ -110,4 +110,4 @@ def test_steps_that_live_on_the_gpu(tmp_path):
     for distance, report, *_ in (found[14], found[5], found["convnet"], found["contrastive"]):
         assert distance < 1e-3 and report.exact and report.failed_allocations == 0
     assert found["convnet"][1].plan.recompute.host_bytes > 0
-    assert found["contrastive"][1].plan.forward_lanes == 2
+    assert found["contrastive"][1].plan.two_pass

@@ -56,10 +56,9 @@ def checked_partition(model, *data, count=3, xla=False):
             flat = (tf.nest.flatten(group, expand_composites=True) for group in groups)
             return [[np.asarray(it, "float64") for it in group if it is not None] for group in flat]
 
-    lanes = 1 + count % 2  # An odd count also leaves a last micro-batch that runs alone.
     whole, split = (
         effects(lambda: trace(batch.tensors)),
-        effects(lambda: splitter.passes(batch, count, lanes)),
+        effects(lambda: splitter.passes(batch, count)),
     )
     caveats = splitter.caveats(batch, partitioned=True)
     # A gradient that should be zero is all rounding, so the largest sets the scale for each.

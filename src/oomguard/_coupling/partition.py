@@ -51,11 +51,6 @@ class Partition:
         passes = (index for index, phase in enumerate(self.phases) if phase.is_pass)
         return max(passes, key=lambda index: len(self.phases[index].nodes))
 
-    @property
-    def forward_pass(self) -> int | None:
-        """The index of the pass ahead of the longest, if there is one."""
-        return self.longest_pass - 2 if self.longest_pass > 1 else None
-
 
 def partition(
     program: Program,

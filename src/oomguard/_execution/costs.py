@@ -95,16 +95,6 @@ class StepCosts(Costs):
         activations = max(peak.live - self.gradients, 0)
         return StepPeak(peak.live - round(activations * (1 - (plan.scale / self._scale) ** 2)))
 
-    def forward_share(self, plan: Plan) -> float | None:
-        executor, size = self._executor, plan.micro_batch_size
-        passes = executor.splitter.passes
-        partition = passes.partition(self._batch)
-        if partition.forward_pass is None or not executor.traces.signature.has_any_size:
-            return None
-        names = {node.name for node in partition.phases[partition.forward_pass].nodes}
-        memory = executor.sizer.memory_of(passes.trace.function, cautious=True)
-        return memory.share_of(names, self._batch.shapes_at(size), size)
-
     def _peak(
         self,
         plan: Plan,

@@ -186,8 +186,8 @@ class GuardedStep:
                 self.stop(error)
             executor, attempts.cause = self.executor_for(batch), error
             self._accept(*executor.traces.journal.doubts(error), cause=error)
-            if self._history.note_failure(executor, plan, batch, self._budget()):
-                attempts.failed.append(plan)
+            self._history.note_failure(executor, plan, batch, self._budget())
+            attempts.failed.append(plan)
             self._forget_plans(key)
         else:
             for failure in attempts.rewrite_errors:

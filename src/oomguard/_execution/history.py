@@ -37,7 +37,6 @@ class History:
         self._policy, self._scaling, self._reporter = policy, scaling, reporter
         self._failures: list[Failure] = []
         self._failed_stages: list[tuple[int, int]] = []  # The estimate, and the budget then.
-        self._lanes_failed = False
         self.why_not_split: str | None = None
         self.why_not_traced: str | None = None
         self.offloaded = 0
@@ -73,7 +72,6 @@ class History:
             can_run_unguarded=step.phase == "train" and not traces.has_peers,
             failed_size=ruled_out,
             failed_pool=failed_pool(self._failures),
-            lanes_failed=self._lanes_failed,
             scale=scaling.factor,
             why_not_downscale=self._why_not_downscale(executor, batch),
         )
@@ -120,17 +118,12 @@ class History:
     def has_failures(self) -> bool:
         return bool(self._failures)
 
-    def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> bool:
-        """Returns whether `plan` is to blame. If its lanes were, it can run again without them."""
-        if plan.forward_lanes > 1 and executor.splitter.passes.failed_in_lanes:
-            self._lanes_failed = True
-            return False
+    def note_failure(self, executor: Executor, plan: Plan, batch: Batch, budget: int) -> None:
         if plan.partitioned and (passes := executor.splitter.passes).failed_in_stage:
             self._failed_stages.append((passes.partition(batch).stage_bytes, budget))
         elif plan.guarded:
             pool = plan.recompute.pool if plan.recompute else None
             self._failures.append(Failure(plan.micro_batch_size, batch.sample_bytes, budget, pool))
-        return True
 
     def note_death(self, size: int) -> None:
         """Rules out a size that ended an earlier process, whatever the samples and the budget."""

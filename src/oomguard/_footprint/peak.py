@@ -1,8 +1,7 @@
 """The memory that one call of a traced function needs, for any input shapes."""
 
 import math
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 from oomguard._compat.tensorflow.xla import allocated_bytes
 from oomguard._footprint.allocator import Buffer, allocator_peak, fragmented_pool, least_pool
@@ -60,21 +59,6 @@ class StepMemory:
         buffers = self._buffers(input_shapes, samples)
         pool = fragmented_pool(buffers) if self._fragments else least_pool(buffers, self.program)
         return allocator_peak(buffers, self.program), pool
-
-    def share_of(self, names: Container[str], input_shapes: Sequence[Shape], samples: int) -> float:
-        """Returns the share of the peak that these nodes take if they keep nothing for the rest."""
-        buffers, nodes = self._buffers(input_shapes, samples), self.program.nodes
-
-        def freed_early(buffer: Buffer) -> Buffer:
-            finishes = (reader.finish for reader in buffer.readers if reader.name in names)
-            return replace(buffer, freed=max(finishes, default=buffer.freed))
-
-        part = [
-            freed_early(buffer) if buffer.reusable else buffer
-            for buffer in buffers
-            if not buffer.reusable or nodes[buffer.born].name in names
-        ]
-        return allocator_peak(part, self.program) / allocator_peak(buffers, self.program)
 
     def _buffers(
         self, input_shapes: Sequence[Sequence[int]], samples: int | None = None

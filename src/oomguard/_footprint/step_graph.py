@@ -8,7 +8,7 @@ from oomguard._footprint import kernels
 from oomguard._footprint.effects import Effects
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.processor import operations_at_once, runs_on_cpu
+from oomguard._footprint.processor import runs_on_cpu
 from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.schedule import duration
 from oomguard._footprint.shapes import Sized
@@ -83,8 +83,6 @@ class StepGraph:
             exported=returned & leaving,
             movable={number for number in sizes if self.tensors[number].dtype.is_floating},
             copy_cost=_COPY_COST_ON_CPU if runs_on_cpu() else _COPY_COST_ON_GPU,
-            # A GPU has one stream, and XLA its own order.
-            may_overlap=runs_on_cpu() and operations_at_once() > 1 and not self.program.compiled,
         )
 
     def _is_array(self, number: int) -> bool:

@@ -10,24 +10,13 @@ from oomguard._planning.plan import Plan
 from oomguard._planning.situation import Situation
 
 _UPDATE_LANES = (8, 4, 2)  # Each count takes a trace of its own, so there are few.
-_FORWARD_LANES = 2
-# Lanes that start together leave gaps in the pool that the second pass would not.
-_MOST_FORWARD_SHARE = 0.8
 
 
 def with_lanes(plan: Plan, now: Situation) -> Plan:
-    if now.has_failed or now.step.lanes_failed or not now.policy.plan_ahead:
+    if now.has_failed or not now.policy.plan_ahead:
         return plan
     offload = replace(plan.offload, lanes=_update_lanes(plan, now))
-    return replace(plan, offload=offload, forward_lanes=_forward_lanes(plan, now))
-
-
-def _forward_lanes(plan: Plan, now: Situation) -> int:
-    """The first of two passes keeps no activations, and may use what the second one needs."""
-    if not plan.two_pass or plan.recompute or now.peak(plan) > now.budget:
-        return 1
-    share = now.memory.forward_share(plan)
-    return _FORWARD_LANES if share and _FORWARD_LANES * share <= _MOST_FORWARD_SHARE else 1
+    return replace(plan, offload=offload)
 
 
 def _update_lanes(plan: Plan, now: Situation) -> int:

@@ -55,10 +55,6 @@ class Costs:
         """One micro-batch, with the gradients that are being accumulated."""
         return None
 
-    def forward_share(self, plan: Plan) -> float | None:
-        """What a micro-batch takes in the first of two passes, as a share of the second."""
-        return None
-
     def update(self, plan: Plan) -> int | None:
         """The optimizer's update: every gradient, and its temporaries."""
         return None
@@ -110,7 +106,6 @@ class MemoryModel:
         self._reserve = 1 / (1 - max(headroom - Policy.headroom, 0))
         self.variables = _or_unknown(costs.variables, on_unknown)
         self.step = _or_unknown(costs.step, on_unknown)
-        self.forward_share = _or_unknown(costs.forward_share, on_unknown)
         self.update = _or_unknown(costs.update, on_unknown)
         self.update_stage = _or_unknown(costs.update_stage, on_unknown)
         self.slot_sizes = _or_unknown(costs.slot_sizes, on_unknown)

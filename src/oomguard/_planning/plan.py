@@ -44,8 +44,6 @@ class Plan:
             Otherwise each micro-batch runs the whole step, which may change the result.
         two_pass: Whether that takes a forward pass of its own, ahead of the one with gradients.
         tile: The shape of the tiles that the largest input is cut into, batch axis included.
-        forward_lanes: How many micro-batches that forward pass runs side by side. Like
-            `Offload.lanes`, it is no part of a plan's identity.
     """
 
     micro_batch_size: int
@@ -58,7 +56,6 @@ class Plan:
     partitioned: bool = False
     two_pass: bool = False
     tile: Shape | None = None
-    forward_lanes: int = field(default=1, compare=False)
 
     @property
     def slowdown(self) -> float:
@@ -123,7 +120,6 @@ class StepTraits:
         can_run_unguarded: Whether running it without the guard is allowed, and saves memory.
         failed_size: The micro-batch size that failures of other batches rule out for this one.
         failed_pool: The smallest `Schedule.pool` that has run out of memory, on any batch.
-        lanes_failed: Whether micro-batches that ran side by side have, on any batch.
         scale: The present side of its images, as a share of the original.
         why_not_downscale: Why its images cannot be made smaller, if they cannot.
         host_budget: Free host memory, if it runs on a GPU and could be moved to the CPU.
@@ -144,7 +140,6 @@ class StepTraits:
     can_run_unguarded: bool = False
     failed_size: int | None = None
     failed_pool: int | None = None
-    lanes_failed: bool = False
     scale: float = 1.0
     why_not_downscale: str | None = "this entry point does not resize its inputs"
     host_budget: int | None = None

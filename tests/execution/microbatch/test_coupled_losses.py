@@ -7,8 +7,6 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._execution.microbatch.functions import PhaseFunctions
-from oomguard._patching import intercepted
 from tests.support import isolation, losses, memory
 from tests.support.jobs import (
     LENGTH,
@@ -112,24 +110,14 @@ def deep_job():
 
 
 @pytest.mark.slow
-def test_a_deep_models_first_pass_runs_in_two_lanes_and_in_one_if_they_fail(pool):
-    def fail_in_lanes(run_pass, functions, index, lanes):
-        if len(lanes) > 1:
-            failed_sizes.append(lanes[0].shares[0].size)
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
-        return run_pass(functions, index, lanes)
-
-    job, failed_sizes = deep_job(), []
+def test_a_deep_model_runs_in_two_passes(pool):
+    job = deep_job()
     reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak / 4, for_data=1):
         run = job.guarded(ROOMY)
-    with pool.leaving(peak / 4, for_data=1), intercepted(PhaseFunctions, "run_pass", fail_in_lanes):
-        again = job.guarded(ROOMY)
 
-    for it, lanes, failures in ((run, 2, 0), (again, 1, 1)):
-        job.assert_same(it, reference)
-        assert (it.report.plan.forward_lanes, it.report.failed_allocations) == (lanes, failures)
-    assert failed_sizes == [again.report.micro_batch_size]
+    job.assert_same(run, reference)
+    assert run.report.plan.two_pass and run.report.failed_allocations == 0
 
 
 @pytest.mark.slow

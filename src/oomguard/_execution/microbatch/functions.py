@@ -1,6 +1,7 @@
 """The functions that run the stages and passes of a partition. Each is traced on first use."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from oomguard._footprint.program import Program, Tensor
 from oomguard._types import ConcreteFunction, Function, Nest, Shape
 
 _Pair = tuple[int, int]
+# For each phase. A pass that needs fixed sizes has a trace for each, and a batch has two sizes.
+_MOST_TRACES = 6
 
 
 class MicroBatch(NamedTuple):
@@ -53,7 +56,6 @@ class PhaseFunctions:
         self._trace, self.phases = trace, phases
         self.substitutes: dict[int, Function] = {}
         self._functions: dict[Hashable, ConcreteFunction] = {}
-        self._nested: dict[tuple[int, _Pair | None], Function] = {}
         outer = trace.function.captured_inputs
         captured = zip(program.inputs[::-1], outer[::-1], strict=False)
         self._captured = {Need(tensor): value for tensor, value in captured}
@@ -115,13 +117,13 @@ class PhaseFunctions:
         }
 
     def begin_sums(self, index: int) -> None:
-        def begin() -> list[tf.Tensor]:
+        def begin(_: object) -> list[tf.Tensor]:
             for total in self._sums[index].values():
                 total.begin()
             return []
 
         if self._sums[index] and not self._sums_on_host(index):
-            self._call(("begin", index), begin, [])
+            self._call(("begin", index), begin, [], [])
 
     def release_sums(self) -> None:
         for index, sums in enumerate(self._sums):
@@ -129,12 +131,11 @@ class PhaseFunctions:
                 total.release()
                 self._host_sums[index][need].release()
 
-    def run_pass(self, index: int, lanes: Sequence[MicroBatch]) -> list[dict[Need, tf.Tensor]]:
-        """Runs these micro-batches at once. Returns each one's results that no sum takes."""
-        phase, needs = self.phases[index], self.arguments[index]
-        sizes = tuple(it.shares[0][1:] if self._needs_fixed_sizes[index] else None for it in lanes)
+    def run_pass(self, index: int, micro_batch: MicroBatch) -> dict[Need, tf.Tensor]:
+        """Runs a pass on one micro-batch, and returns the results that no sum takes."""
+        phase, given = self.phases[index], [*micro_batch.arguments, micro_batch.numbers()]
+        samples = micro_batch.shares[0][1:] if self._needs_fixed_sizes[index] else None
         sums = self._host_sums[index] if self._sums_on_host(index) else self._sums[index]
-        given = [[*it.arguments, it.numbers()] for it in lanes]
 
         def add(results: list[tf.Tensor]) -> list[tf.Tensor]:
             made = dict(zip(phase.results, results, strict=True))
@@ -142,18 +143,17 @@ class PhaseFunctions:
                 total.add(made.pop(need))
             return list(made.values())
 
-        def side_by_side(*of_lanes: list[tf.Tensor]) -> list[list[tf.Tensor]]:
-            # A sum takes the lanes in order, so the result does not depend on which ends first.
-            is_nested = len(lanes) > 1 or self._uses_xla(index) or (index, sizes[0]) in self._nested
-            compute = self._nested_pass if is_nested else self.compute_pass
-            return [add(compute(index, *lane)) for lane in zip(sizes, of_lanes, strict=True)]
+        def compute_and_add(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+            compute: Function = partial(self.compute_pass, index, samples)
+            if self._uses_xla(index):
+                compute = tf.function(compute, autograph=False, jit_compile=True)
+            return add(compute(arguments))
 
         if index in self.substitutes:
-            results = [add(self.substitutes[index](*arguments)) for arguments in given]
+            results = add(self.substitutes[index](*given))
         else:
-            results = self._call((index, sizes), side_by_side, needs, *given)
-        kept = [need for need in phase.results if need not in sums]
-        return [dict(zip(kept, it, strict=True)) for it in results]
+            results = self._call((index, samples), compute_and_add, self.arguments[index], given)
+        return dict(zip((it for it in phase.results if it not in sums), results, strict=True))
 
     def compute_pass(
         self, index: int, samples: _Pair | None, arguments: Sequence[tf.Tensor]
@@ -171,18 +171,6 @@ class PhaseFunctions:
             shares[None] = Share(shares[None].start, *samples)
         rewriter = Rewriter(self._trace.step, shares, seed)
         return self._copy(index, rewriter, zip(self.arguments[index], arguments[:-1], strict=True))
-
-    def _nested_pass(
-        self, index: int, samples: _Pair | None, arguments: Sequence[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        """As `compute_pass`, by calling a function that is traced and compiled only once."""
-        if (index, samples) not in self._nested:
-            self._nested[index, samples] = tf.function(
-                lambda given: self.compute_pass(index, samples, given),
-                autograph=False,
-                jit_compile=self._uses_xla(index),
-            )
-        return self._nested[index, samples](arguments)
 
     def _copy(
         self, index: int, rewriter: Rewriter, given: Iterable[tuple[Need, tf.Tensor]]
@@ -203,19 +191,16 @@ class PhaseFunctions:
         return self._trace.step.jit_compile and gains
 
     def _call(
-        self, key: Hashable, function: Function, needs: list[Need], *lanes: list[tf.Tensor]
+        self, key: Hashable, function: Function, needs: list[Need], given: list[tf.Tensor]
     ) -> Nest:
-        """Calls `function` with a list for each lane: the tensors of `needs`, and any others."""
-        if key not in self._functions:
-            specs = (
-                [
-                    *(spec_of(*it) for it in needs),
-                    *map(tf.TensorSpec.from_tensor, lane[len(needs) :]),
-                ]
-                for lane in lanes
-            )
-            self._functions[key] = self._trace.compile(function, *specs)
-        return call_flat(self._functions[key], [tensor for lane in lanes for tensor in lane])
+        """Calls the trace of `function` that `key` names. `given` starts with those of `needs`."""
+        if (traced := self._functions.pop(key, None)) is None:
+            others = map(tf.TensorSpec.from_tensor, given[len(needs) :])
+            traced = self._trace.compile(function, [*(spec_of(*it) for it in needs), *others])
+        self._functions[key] = traced
+        if len(self._functions) > _MOST_TRACES * len(self.phases):
+            del self._functions[next(iter(self._functions))]  # The least recently used.
+        return call_flat(traced, given)
 
     def _sums_on_host(self, index: int) -> bool:
         """Whether the pass at `index` runs by a schedule that offloads its gradients."""

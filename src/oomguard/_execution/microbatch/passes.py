@@ -46,12 +46,11 @@ class Passes:
 
     Attributes:
         failed_in_stage: Whether the last run failed where smaller micro-batches would not help.
-        failed_in_lanes: Whether it failed while micro-batches ran side by side.
     """
 
     def __init__(self, trace: TracedStep) -> None:
         self.trace = trace
-        self.failed_in_stage = self.failed_in_lanes = False
+        self.failed_in_stage = False
         self._prepared: dict[Hashable, _Prepared] = {}
         self._functions: list[PhaseFunctions] = []
         self._distrusted: set[Node] = set()
@@ -69,12 +68,12 @@ class Passes:
             )
         return prepared.sized[size]
 
-    def __call__(self, batch: Batch, count: int, forward_lanes: int = 1) -> StepResult:
+    def __call__(self, batch: Batch, count: int) -> StepResult:
         """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
         while True:
             try:
                 with Snapshot(self.trace.written).restored_on_error():
-                    return self._run(batch, count, forward_lanes)
+                    return self._run(batch, count)
             except _WrongGuessError as wrong:
                 self._distrusted.add(wrong.args[0])
                 self._prepared.clear()
@@ -114,7 +113,7 @@ class Passes:
             self._prepared[batch.shapes] = _Prepared(found, functions)
         return self._prepared[batch.shapes]
 
-    def _run(self, batch: Batch, count: int, forward_lanes: int) -> StepResult:
+    def _run(self, batch: Batch, count: int) -> StepResult:
         prepared, function = self._prepare(batch), self.trace.function
         functions, values = prepared.functions, _Values(prepared, batch.size)
         given = [*batch.components, *function.captured_inputs]
@@ -122,11 +121,9 @@ class Passes:
         bounds, seed = even_bounds(batch.size, count), int(self._seeds.integers(2**62))
         try:
             for index, phase in enumerate(functions.phases):
-                is_forward = phase.is_pass and index == prepared.partition.forward_pass
-                lanes = forward_lanes if is_forward else 1
-                self.failed_in_stage, self.failed_in_lanes = not phase.is_pass, lanes > 1
+                self.failed_in_stage = not phase.is_pass
                 if phase.is_pass:
-                    self._run_pass(functions, index, values, bounds, seed, lanes)
+                    self._run_pass(functions, index, values, bounds, seed)
                 else:
                     self._run_stage(functions, index, values)
                 values.forget(functions.unused_after[index])
@@ -158,7 +155,6 @@ class Passes:
         values: "_Values",
         bounds: Sequence[tuple[int, int]],
         seed: int,
-        lanes: int,
     ) -> None:
         phase, samples, masks = functions.phases[index], bounds[-1][1], functions.masks[index]
         if not phase.results:
@@ -178,18 +174,15 @@ class Passes:
 
         parts: dict[Need, list[tf.Tensor]] = {}
         functions.begin_sums(index)
-        for first in range(0, len(bounds), lanes):
-            turns = range(len(bounds))[first : first + lanes]
-            self._collect(parts, functions.run_pass(index, list(map(micro_batch, turns))))
+        for turn in range(len(bounds)):
+            self._collect(parts, functions.run_pass(index, micro_batch(turn)))
         while parts:
             need, its_parts = parts.popitem()
             values[need.tensor] = join(its_parts, need.layout)
 
-    def _collect(
-        self, parts: dict[Need, list[tf.Tensor]], results: list[dict[Need, tf.Tensor]]
-    ) -> None:
-        """Adds some micro-batches' `results` to those of the earlier ones."""
-        for need, part in (item for of_one in results for item in of_one.items()):
+    def _collect(self, parts: dict[Need, list[tf.Tensor]], results: dict[Need, tf.Tensor]) -> None:
+        """Adds a micro-batch's `results` to those of the earlier ones."""
+        for need, part in results.items():
             earlier = parts.setdefault(need, [])
             if isinstance(need.layout, Rows):
                 earlier.append(np.array(part) if need.tensor in self._on_host else part)

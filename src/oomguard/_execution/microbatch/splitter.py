@@ -56,7 +56,7 @@ class Splitter:
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if plan.partitioned:
             with rewriting(Rewrite.PASSES):
-                return self.passes(batch, count, plan.forward_lanes)
+                return self.passes(batch, count)
         before = Snapshot(self._traces.deferred.written)
         with before.restored_on_error(), ExitStack() as stack:
             stack.callback(self._traces.journal.clear)  # It has only the last micro-batch's.

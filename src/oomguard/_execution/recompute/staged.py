@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import pairwise
 
 import tensorflow as tf
 
@@ -64,11 +65,7 @@ class _StageFunction:
         self._fetched, self._offloaded = tensors(stage.fetched), tensors(stage.offloaded)
         planned = [graph.nodes[number] for number in stage.operations]
         nodes, self._inputs = _with_free_nodes(planned, tensors(stage.inputs))
-        # The operation just before a wait may end early, so those beside it are waited for too.
-        awaited = {
-            node: planned[stage.waits[wait - 1] : wait]
-            for node, wait in zip(planned, stage.waits, strict=True)
-        }
+        awaited = {later: [earlier] for earlier, later in pairwise(planned)}
 
         def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
             values = dict(zip(self._inputs, arguments, strict=True))

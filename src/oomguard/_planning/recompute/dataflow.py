@@ -52,7 +52,6 @@ class Dataflow:
         copy_cost: How long one byte takes to go to the host and back.
         exported: The tensors that it returns on the host, each sent as soon as it can be.
         may_repeat: Whether a tensor may be dropped and computed again.
-        may_overlap: Whether the device gains from running several operations at once.
     """
 
     operations: Sequence[Operation]
@@ -62,7 +61,6 @@ class Dataflow:
     copy_cost: float = 0.0
     exported: Collection[int] = ()
     may_repeat: bool = True
-    may_overlap: bool = False
 
     @cached_property
     def by_number(self) -> dict[int, Operation]:

@@ -6,30 +6,14 @@ free memory, by anything from a twentieth to two fifths of the peak, so it is wo
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from oomguard._planning.pool import NEGLIGIBLE_SHARE, SMALLEST_BLOCK, Pool
-from oomguard._planning.recompute.dataflow import Dataflow, Operation
+from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.schedule import Gaps, Stage
 
 _SCRATCH = "scratch"
 # Together, this many take a fourteenth of the largest working set.
 _MOST_GAPS = 32
-
-
-class Use(NamedTuple):
-    """The tensors that an operation allocates as it starts, and frees as it ends.
-
-    Attributes:
-        overwritten: The input whose memory its first result takes over.
-        overwrites_after: How many of the stage's first operations must have finished for that.
-    """
-
-    operation: Operation
-    allocated: Sequence[int]
-    freed: Sequence[int]
-    overwritten: int | None = None
-    overwrites_after: int = 0
 
 
 def gaps_needed(flow: Dataflow, stages: Sequence[Stage]) -> Gaps:
@@ -65,31 +49,18 @@ def pool_needed(flow: Dataflow, stages: Sequence[Stage]) -> int:
     return pool.reach
 
 
-def uses_in(flow: Dataflow, stage: Stage) -> list[Use]:
-    """Returns what each operation of a stage does with memory, where XLA does not run it."""
+def _run(flow: Dataflow, stage: Stage, pool: Pool) -> None:
+    """Allocates and frees as a stage does where XLA does not run it."""
     operations = [flow.by_number[number] for number in stage.operations]
     last_user = {tensor: op for op in operations for tensor in (*op.inputs, *op.outputs)}
     outlasting = {*stage.inputs, *stage.outputs}
-    uses: list[Use] = []
-    read_by: dict[int, int] = {}
     for op in operations:
         ended = [t for t in (*op.inputs, *op.outputs) if last_user[t] is op and t not in outlasting]
         size = flow.sizes[op.outputs[0]] if op.in_place else None
         spare = next((t for t in ended if t in op.inputs and flow.sizes[t] == size), None)
-        if spare is None:
-            uses.append(Use(op, op.outputs, ended))
-        else:
-            ended.remove(spare)
-            uses.append(Use(op, op.outputs[1:], ended, spare, read_by.get(spare, 0)))
-        read_by.update(dict.fromkeys(op.inputs, len(uses)))
-    return uses
-
-
-def _run(flow: Dataflow, stage: Stage, pool: Pool) -> None:
-    for use in uses_in(flow, stage):
-        if use.overwritten is not None:
-            pool.hand_over(use.overwritten, use.operation.outputs[0])
-        for tensor in use.allocated:
+        if spare is not None:
+            pool.hand_over(spare, op.outputs[0])
+        for tensor in op.outputs[spare is not None :]:
             pool.allocate(tensor, flow.sizes[tensor])
-        pool.allocate(_SCRATCH, use.operation.scratch)
-        pool.free([_SCRATCH, *use.freed])
+        pool.allocate(_SCRATCH, op.scratch)
+        pool.free([_SCRATCH, *ended])

@@ -10,7 +10,6 @@ class Stage:
     """One function call. Operations and tensors are the numbers that the `Dataflow` gave them.
 
     Attributes:
-        waits: For each operation, how many of the first ones must have finished before it starts.
         fetched: The inputs that come back from the host before the call.
         dropped: The inputs that are not needed after it.
         offloaded: The inputs and outputs that go to the host after it.
@@ -19,7 +18,6 @@ class Stage:
     """
 
     operations: tuple[int, ...]
-    waits: tuple[int, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     fetched: tuple[int, ...]

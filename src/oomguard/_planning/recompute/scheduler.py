@@ -6,7 +6,6 @@ from functools import cached_property
 
 from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.eviction import play
-from oomguard._planning.recompute.overlap import with_overlap
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.stages import cut_into_stages
 
@@ -49,7 +48,7 @@ class Scheduler:
         if host_limit and not (best and best.slowdown <= _FAIR_SLOWDOWN):
             found = filter(None, (best, self._within(limit, host_limit)))
             best = min(found, key=lambda schedule: schedule.slowdown, default=None)
-        return best and with_overlap(self.flow, best, limit)
+        return best
 
     def tightest(self, host_limit: int = 0) -> Schedule:
         """Returns the schedule with the smallest pool that a bisection finds."""

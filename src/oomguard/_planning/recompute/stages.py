@@ -148,7 +148,6 @@ class _Draft:
         fates = self._fates
         return Stage(
             operations=tuple(op.number for op in self._operations),
-            waits=tuple(range(len(self._operations))),
             inputs=tuple(self._inputs),
             outputs=tuple(t for t in self._born if fates[t] is not _Fate.DROPPED),
             fetched=tuple(self._fetched),
