@@ -57,11 +57,17 @@ def guarded_run(seed):
     return {"logs": logs, **step.state()}, function.report
 
 
-def seeds(quick, total):
-    return [pytest.param(it, marks=() if it < quick else pytest.mark.sweep) for it in range(total)]
+def seeds(quick, total, also):
+    return [
+        pytest.param(it, marks=() if it < quick or it in also else pytest.mark.sweep)
+        for it in range(total)
+    ]
 
 
-@pytest.mark.parametrize("seed", seeds(8, int(os.environ.get("OOMGUARD_TESTS_STEPS", 200))))
+# In seed 60, a stage uses a size that rests on a wrong guess, ahead of the stage that checks it.
+@pytest.mark.parametrize(
+    "seed", seeds(8, int(os.environ.get("OOMGUARD_TESTS_STEPS", 200)), also=[60])
+)
 def test_weights_slots_logs_and_effects_are_those_of_the_plain_step(seed):
     expected, (found, report) = plain_run(seed), guarded_run(seed)
 

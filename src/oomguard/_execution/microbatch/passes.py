@@ -70,13 +70,24 @@ class Passes:
 
     def __call__(self, batch: Batch, count: int) -> StepResult:
         """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
+        distrusted_before = set(self._distrusted)
         while True:
+            unchecked = set(self.partition(batch).guessed)
             try:
                 with Snapshot(self.trace.written).restored_on_error():
-                    return self._run(batch, count)
+                    return self._run(batch, count, unchecked)
             except _WrongGuessError as wrong:
-                self._distrusted.add(wrong.args[0])
-                self._prepared.clear()
+                self._distrust(self._distrusted | {wrong.args[0]})
+            except tf.errors.InvalidArgumentError:
+                # A size may rest on a wrong guess. Any other error comes again without one.
+                self._distrust(self._distrusted | unchecked if unchecked else distrusted_before)
+                if not unchecked:
+                    raise
+
+    def _distrust(self, nodes: set[Node]) -> None:
+        if nodes != self._distrusted:
+            self._distrusted = nodes
+            self._prepared.clear()
 
     @property
     def _program(self) -> Program:
@@ -113,7 +124,8 @@ class Passes:
             self._prepared[batch.shapes] = _Prepared(found, functions)
         return self._prepared[batch.shapes]
 
-    def _run(self, batch: Batch, count: int) -> StepResult:
+    def _run(self, batch: Batch, count: int, unchecked: set[Node]) -> StepResult:
+        """Takes each guess out of `unchecked` once it has proved right."""
         prepared, function = self._prepare(batch), self.trace.function
         functions, values = prepared.functions, _Values(prepared, batch.size)
         given = [*batch.components, *function.captured_inputs]
@@ -125,7 +137,9 @@ class Passes:
                 if phase.is_pass:
                     self._run_pass(functions, index, values, bounds, seed)
                 else:
-                    self._run_stage(functions, index, values)
+                    values.update(functions.run_stage(index, values))
+                    values.check_guesses(phase)
+                    unchecked.difference_update(phase.nodes)
                 values.forget(functions.unused_after[index])
             self.failed_in_stage = False
             outputs = [values[tensor] for tensor in self._program.outputs]
@@ -135,18 +149,6 @@ class Passes:
         finally:
             values.clear()  # A traceback would keep them alive during the next attempt.
         return StepResult(*packed_outputs(function, outputs))
-
-    def _run_stage(self, functions: PhaseFunctions, index: int, values: "_Values") -> None:
-        stage = functions.phases[index]
-        try:
-            values.update(functions.run_stage(index, values))
-        except tf.errors.InvalidArgumentError as error:
-            # The stage's sizes may rest on a guess. Any other error comes again without it.
-            guessed = (it for it in stage.nodes if it in values.partition.guessed)
-            if node := next(guessed, None):
-                raise _WrongGuessError(node) from error
-            raise
-        values.check_guesses(stage)
 
     def _run_pass(
         self,
