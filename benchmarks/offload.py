@@ -19,6 +19,7 @@ from benchmarks.arms import take_turns, training_arm
 from benchmarks.models import CLASSES, keras, layers
 from benchmarks.timing import guarded_fit, plain_fit, row, table
 from oomguard._execution.offload.streaming import StreamedUpdate
+from oomguard._ir.program import Space
 from oomguard._patching import intercepted
 from oomguard._sizes import format_size
 
@@ -85,18 +86,24 @@ def time_one(width, size, spare, options):
     if not updates:
         print(f"Width {width} needed no offload with {spare} times its weights to spare.")
         return
-    offload, up = report.plan.offload, updates[-1].bytes_to_device
-    down = updates[-1].bytes_to_host + footprint.gradients * offload.gradients
+    offload, up = report.plan.offload, updates[-1].runner.moved[Space.DEVICE]
+    down = updates[-1].runner.moved[Space.HOST] + footprint.gradients * offload.gradients
     what = f"{offload.slot_bytes / MIB:.0f} MiB of slots" + ", gradients" * offload.gradients
     times = plain.milliseconds(options.rounds), *guarded.against(plain, options.rounds)
     moved = *map(format_size, (up, down)), f"{1000 * (up + down) / PCIE_BYTES_PER_SECOND:.1f} ms"
-    row(width, size, what, offload.lanes, report.failed_allocations, *times, *moved)
+    row(
+        width,
+        size,
+        what,
+        report.failed_allocations,
+        *times,
+        *moved,
+    )
 
 
 def timed(device, options):
     columns = (
         "Offloaded",
-        "Lanes",
         "Failed allocations",
         "Plain step",
         "Processor time",

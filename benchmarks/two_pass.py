@@ -21,7 +21,7 @@ from benchmarks.models import VOCABULARY, unet
 from benchmarks.timing import plain_fit, row, table
 from oomguard._coupling.partition import partition
 from oomguard._execution.collector import collector_paused
-from oomguard._footprint.program import read_function
+from oomguard._runtime.read import read_function
 from tests.support.jobs import distance, flat, keras, layers
 from tests.support.losses import clip, dice, info_nce
 

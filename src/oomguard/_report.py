@@ -11,6 +11,7 @@ from oomguard._messages import EVENTS, Caveat, logger
 from oomguard._planning.plan import Plan
 from oomguard._plot import draw
 from oomguard._sizes import format_size
+from oomguard._summary import PlanSummary, summary_of
 
 _MOST_READINGS = 2048
 
@@ -71,7 +72,7 @@ class Report:
     failed_allocations: int = 0
     caveats: list[Caveat] = field(default_factory=list)
     repeated_steps: int = 0
-    plan: Plan | None = None
+    plan: PlanSummary | None = None
 
     def __post_init__(self) -> None:
         self._started = time.monotonic()
@@ -91,7 +92,7 @@ class Report:
     def to_json(self) -> str:
         """Returns the attributes and properties as a JSON object."""
         properties = {"exact": self.exact, "micro_batch_size": self.micro_batch_size}
-        return json.dumps(asdict(self, dict_factory=_without_internals) | properties, indent=2)
+        return json.dumps(asdict(self) | properties, indent=2)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draws memory against the budget over time, with each decision marked.
@@ -113,11 +114,6 @@ class Report:
             facts.append(f"peak {format_size(self.peak)}")
         facts.append(f"failed allocations: {self.failed_allocations}")
         return "\n  ".join([f"oomguard report: {', '.join(facts)}", *map(str, self.events)])
-
-
-def _without_internals(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A schedule's stages and gaps are numbers that mean nothing outside the process."""
-    return {name: value for name, value in fields if name not in ("stages", "gaps")}
 
 
 def report_or_new(report: object) -> Report:
@@ -167,7 +163,7 @@ class Reporter:
         self.event_once("no-estimate", error=type(error).__name__)
 
     def plan(self, plan: Plan) -> None:
-        self.report.plan = plan
+        self.report.plan = summary_of(plan)
 
     def reading(self, in_use: int, peak: int, budget: int) -> None:
         """Adds a point to the plot. Of a long run's points, the higher of each pair is kept."""

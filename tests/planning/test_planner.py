@@ -229,17 +229,16 @@ def test_only_as_many_slots_are_offloaded_as_the_whole_batch_needs():
     assert {plan.micro_batch_size for plan in plans} == {8}
 
 
-def test_an_offloaded_update_runs_more_stages_at_once_in_spare_memory_but_not_after_a_failure():
+def test_an_offloaded_update_fetches_ahead_in_spare_memory_but_not_after_a_failure():
     step = StepTraits(batch_size=8, why_not_offload=None)
 
-    def lanes(sample, host=10**6, **traits):
-        costs = Formula(slots=40_000, gradients=400, sample=sample, host_budget=host)
+    def fetches_ahead(sample, **traits):
+        costs = Formula(slots=40_000, gradients=400, sample=sample, host_budget=10**6)
         budget = round(max(400 + 8 * sample, 800) / 0.89)
-        return next_plan(situation(costs, budget, replace(step, **traits))).offload.lanes
+        return next_plan(situation(costs, budget, replace(step, **traits))).offload.fetch_ahead
 
-    assert [lanes(sample) for sample in (1, 100, 150, 400)] == [1, 2, 4, 8]
-    assert lanes(400, failed_size=64) == 1
-    assert lanes(400, host=40_100) == 1
+    assert [fetches_ahead(sample) for sample in (1, 100)] == [False, True]
+    assert not fetches_ahead(400, failed_size=64)
 
 
 def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():

@@ -62,6 +62,7 @@ def scale_the_loss():
     import tensorflow as tf
 
     from oomguard._execution.offload.streaming import StreamedUpdate
+    from oomguard._ir.program import Space
     from oomguard._patching import intercepted
     from tests.execution.offload.test_training import adamw, deep, rows
     from tests.support import jobs
@@ -71,7 +72,7 @@ def scale_the_loss():
     def count(call, update, gradients):
         before = bytes_to_device()
         results = call(update, gradients)
-        fetched.append((bytes_to_device() - before, update.bytes_to_device))
+        fetched.append((bytes_to_device() - before, update.runner.moved[Space.DEVICE]))
         return results
 
     scaled = deep(lambda: jobs.keras.mixed_precision.LossScaleOptimizer(adamw()))

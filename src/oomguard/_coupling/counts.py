@@ -17,7 +17,7 @@ import numpy as np
 from oomguard._coupling.operations import DRAWS, names
 from oomguard._footprint import kernels
 from oomguard._footprint.facts import UNKNOWN, Fact
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.program import Node, Value
 
 # Each length and each entry that these return is a sum or a product of those that they are given.
 _LINEAR = (
@@ -37,7 +37,7 @@ _PICKS = names("GatherV2 Slice Squeeze StridedSlice")
 
 
 class Mask(NamedTuple):
-    tensor: Tensor
+    tensor: Value
     elements: int
 
 

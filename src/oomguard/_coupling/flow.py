@@ -7,16 +7,14 @@ is combined with any tensor that came from the samples.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-import tensorflow as tf
-
 from oomguard._coupling.layout import Body, Layout, Rows, Size, Split, Total
 from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS
 from oomguard._coupling.rules import RULES
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import Call, UnknownError
 from oomguard._footprint import kernels
-from oomguard._footprint.effects import is_repeatable
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.effects import is_repeatable
+from oomguard._ir.program import BRANCHES, LOOPS, Node, Value
 
 _IDLE = frozenset({"Const", "Identity", "NoOp"})
 
@@ -33,11 +31,11 @@ class Flow:
 
     def __init__(self, shapes: Shapes, *, is_body: bool = False) -> None:
         self.shapes, self.program, self._is_body = shapes, shapes.program, is_body
-        self.layouts: dict[Tensor, Layout] = {}
+        self.layouts: dict[Value, Layout] = {}
         self.splits: dict[Node, Split] = {}
         self._tried: dict[Node, list[Layout]] = {}
 
-    def spread(self, known: Iterable[tuple[Tensor, Layout]]) -> None:
+    def spread(self, known: Iterable[tuple[Value, Layout]]) -> None:
         self._suggest(known)
         nodes, count = self.program.nodes, None
         while count != len(self.splits):
@@ -48,7 +46,7 @@ class Flow:
                     self._suggest(zip(node.inputs, split.operands, strict=True))
                     self.layouts.update(zip(node.outputs, split.results, strict=True))
 
-    def _suggest(self, layouts: Iterable[tuple[Tensor, Layout]]) -> None:
+    def _suggest(self, layouts: Iterable[tuple[Value, Layout]]) -> None:
         for tensor, layout in layouts:
             if layout and not (isinstance(layout, Rows) and layout.indexes):
                 self.layouts.setdefault(tensor, layout)
@@ -102,7 +100,7 @@ class Flow:
             return None
         count, flows = len(node.inputs), [Flow(it, is_body=True) for it in self.shapes.bodies(node)]
         # Which tensors of each body stand for which slots. A loop's results are its operands.
-        first, is_loop = int(node.op in kernels.BRANCHES), node.op in kernels.LOOPS
+        first, is_loop = int(node.op in BRANCHES), node.op in LOOPS
         ports = [list(enumerate(flow.program.inputs, first)) for flow in flows]
         for flow, its_ports in list(zip(flows, ports, strict=True))[is_loop:]:
             its_ports += enumerate(flow.program.outputs, 0 if is_loop else count)
@@ -178,23 +176,23 @@ def is_check(node: Node) -> bool:
     return not is_read and if_false - _IDLE == {"Assert"} and if_true <= _IDLE
 
 
-def layout_of(tensor: Tensor, splits: Mapping[Node, Split]) -> Layout:
+def layout_of(tensor: Value, splits: Mapping[Node, Split]) -> Layout:
     """The layout in which `tensor` is made."""
     node = tensor.producer
     return splits[node].results[node.outputs.index(tensor)] if node and node in splits else None
 
 
-def _without_zeros(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> tuple[Layout, ...]:
+def _without_zeros(tensors: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Layout, ...]:
     """Drops the `Total.SUM` layout of all-zero tensors: every micro-batch can add them whole."""
     pairs = zip(tensors, layouts, strict=True)
     return tuple(None if it is Total.SUM and _is_zero(tensor) else it for tensor, it in pairs)
 
 
-def _is_zero(tensor: Tensor) -> bool:
+def _is_zero(tensor: Value) -> bool:
     node = tensor.producer
     if node is None or not tensor.dtype.is_floating:
         return False
     if node.op in ("Fill", "Identity"):
         return _is_zero(node.inputs[-1])
-    is_constant = node.op == "Const" and not tf.make_ndarray(node.attribute("value")).any()
-    return is_constant or node.op == "ZerosLike"
+    constant = node.attributes["value"] if node.op == "Const" else None
+    return (constant is not None and not constant.any()) or node.op == "ZerosLike"

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from oomguard._coupling.layout import Total
 from oomguard._coupling.shapes import mask_of
 from oomguard._coupling.ways import Call, Labels, Way
-from oomguard._footprint.program import Node, Tensor
-from oomguard._graph.walk import reach
+from oomguard._ir.program import Node, Value
+from oomguard._ir.walk import reach
 
 _PASS_INDICES_ON = "AddV2 Cast ConcatV2 ExpandDims Mul Pack Squeeze"
 _REARRANGE = "BroadcastTo Identity Reshape StridedSlice Tile"
 
 
 def gather(call: Call) -> Iterator[Way]:
-    shared, indices = call.node.attribute("batch_dims"), call.axes(1)
+    shared, indices = call.node.attributes["batch_dims"], call.axes(1)
     shared += len(indices) if shared < 0 else 0
     if call.node.op == "ResourceGather":
         yield from call.ways([[], indices], [indices]) if shared == 0 else ()
@@ -57,7 +57,7 @@ def look_up(call: Call) -> Iterable[Way]:
 
 def one_hot(call: Call) -> Iterable[Way]:
     indices = call.axes(0)
-    axis = call.node.attribute("axis") % (len(indices) + 1)
+    axis = call.node.attributes["axis"] % (len(indices) + 1)
     return call.ways([indices], [[*indices[:axis], None, *indices[axis:]]])
 
 
@@ -71,7 +71,7 @@ def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) 
         yield Way(axes, counts, indices=(indices, table), selection=next(iter(masks), None))
 
 
-def _producers(tensors: Iterable[Tensor]) -> list[Node]:
+def _producers(tensors: Iterable[Value]) -> list[Node]:
     return [tensor.producer for tensor in tensors if tensor.producer]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
-from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._ir.program import Node, Program, Value
 
 
 class Rows(NamedTuple):
@@ -20,8 +20,8 @@ class Rows(NamedTuple):
 
     axis: int
     blocks: int = 1
-    selection: Tensor | None = None
-    indexes: tuple[Tensor, int] | None = None
+    selection: Value | None = None
+    indexes: tuple[Value, int] | None = None
 
 
 class Share(NamedTuple):
@@ -56,7 +56,7 @@ class Size(NamedTuple):
 
     slot: int
     entries: tuple[int, ...]
-    selection: Tensor | None = None
+    selection: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Split:
     squeezed: tuple[int, ...] = ()
 
     @property
-    def selection(self) -> Tensor | None:
+    def selection(self) -> Value | None:
         rows = (it for it in self.operands + self.results if isinstance(it, Rows))
         return next((it.selection for it in rows if it.selection), None)
 

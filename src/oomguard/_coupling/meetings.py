@@ -1,11 +1,9 @@
 """Finding the operations that a message about coupled samples should name."""
 
-import tensorflow as tf
-
 from oomguard._coupling.layout import Rows
 from oomguard._coupling.operations import ELEMENTWISE, SHAPE_READERS
 from oomguard._coupling.placement import Placement
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.program import Node, Value
 
 
 def first_meeting(placement: Placement) -> Node | None:
@@ -16,7 +14,7 @@ def first_meeting(placement: Placement) -> Node | None:
     for node in placement.nodes:
         reads = [it for it in node.inputs if it in from_samples and it not in placement.sizes]
         if reads and node.op not in SHAPE_READERS:
-            from_samples.update(it for it in node.outputs if it.dtype != tf.resource)
+            from_samples.update(it for it in node.outputs if not it.is_resource)
             earlier = [origins.get(it.producer) for it in reads if it.producer]
             own = None if node in placement.separable else node
             origins[node] = min(filter(None, earlier), key=lambda it: it.position, default=own)
@@ -32,7 +30,7 @@ def outer_product(placement: Placement) -> Node | None:
     real pairwise loss compares predictions with predictions, and labels with labels.
     """
 
-    def batch_axis(tensor: Tensor) -> int | None:
+    def batch_axis(tensor: Value) -> int | None:
         """Counted from the right, as broadcasting aligns axes, if only one has that length."""
         shape, rows = placement.shapes.of(tensor) or (), placement.layouts.get(tensor)
         is_clear = isinstance(rows, Rows) and shape.count(placement.shapes.samples) == 1

@@ -5,15 +5,13 @@ from collections.abc import Collection, Sequence
 from oomguard._coupling.phases import Phase
 from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
-from oomguard._footprint.program import Tensor
+from oomguard._ir.program import Value
 
 
 class WholeBatchMemory:
     """Leaves out weights and their gradients, which no split changes, and what is `on_host`."""
 
-    def __init__(
-        self, shapes: Shapes, phases: Sequence[Phase], on_host: Collection[Tensor]
-    ) -> None:
+    def __init__(self, shapes: Shapes, phases: Sequence[Phase], on_host: Collection[Value]) -> None:
         self._shapes, self._phases, self._on_host = shapes, phases, on_host
         self._outputs = set(shapes.program.outputs)
 
@@ -36,7 +34,7 @@ class WholeBatchMemory:
     def _peak(self, stage: Phase) -> int:
         last_use = {tensor: node for node in stage.nodes for tensor in node.inputs}
         kept = {need.tensor for need in stage.results}
-        live: dict[Tensor, int] = {}
+        live: dict[Value, int] = {}
         peak = size = 0
         for node in stage.nodes:
             done = [it for it in node.inputs if last_use[it] is node and it not in kept]
@@ -48,6 +46,6 @@ class WholeBatchMemory:
             peak = max(peak, size if reuses else size + freed)
         return peak
 
-    def _bytes(self, tensor: Tensor) -> int:
+    def _bytes(self, tensor: Value) -> int:
         is_elsewhere = self._shapes.of(tensor) in self._shapes.of_weights or tensor in self._on_host
         return 0 if is_elsewhere else self._shapes.bytes(tensor)

@@ -12,7 +12,7 @@ from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import Phase, phases_of
 from oomguard._coupling.placement import Placement
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._ir.program import Node, Program, Value
 from oomguard._types import Array, Shape
 
 
@@ -35,8 +35,8 @@ class Partition:
     """
 
     phases: list[Phase]
-    sizes: Mapping[Tensor, tuple[Array, Rows | None]]
-    shapes: Mapping[Tensor, tuple[int | None, ...]]
+    sizes: Mapping[Value, tuple[Array, Rows | None]]
+    shapes: Mapping[Value, tuple[int | None, ...]]
     model_passes: int
     held_bytes: int
     stage_bytes: int
@@ -58,7 +58,7 @@ def partition(
     samples: int,
     *,
     distrusted: Collection[Node] = (),
-    on_host: Collection[Tensor] = (),
+    on_host: Collection[Value] = (),
 ) -> Partition:
     """Analyses a step for a batch of `samples`, whose tensors have the shapes `inputs`.
 

@@ -8,13 +8,11 @@ the case of one pass. A loss that joins samples takes two, with a stage between 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import tensorflow as tf
-
 from oomguard._coupling.flow import is_check, layout_of
 from oomguard._coupling.layout import Split, Total
 from oomguard._coupling.placement import Need, Placement
-from oomguard._footprint.effects import is_repeatable
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.effects import is_repeatable
+from oomguard._ir.program import Node, Value
 from oomguard._types import Shape
 
 
@@ -54,8 +52,8 @@ class _Cutter:
         """Returns the nodes that do not depend on the samples, which any phase can run."""
         placement, found = self.placement, set()
 
-        def is_constant(tensor: Tensor) -> bool:
-            is_capture = not tensor.producer and tensor.dtype == tf.resource
+        def is_constant(tensor: Value) -> bool:
+            is_capture = not tensor.producer and tensor.is_resource
             return is_capture or tensor in placement.sizes or tensor.producer in found
 
         for node in placement.nodes:
@@ -85,10 +83,10 @@ class _Cutter:
         """Works backwards, so that each phase knows what the later ones want from it."""
         placement = self.placement
         count = max(map(self._phase_of, placement.nodes), default=0) + 1 | 1
-        wanted: list[dict[Tensor, None]] = [{} for _ in range(count)]
+        wanted: list[dict[Value, None]] = [{} for _ in range(count)]
         effects: list[list[Node]] = [[] for _ in range(count)]
 
-        def want(tensor: Tensor) -> None:
+        def want(tensor: Value) -> None:
             if (origin := placement.origin(tensor)) and origin.producer:
                 wanted[self._phase_of(origin.producer)][origin] = None
 
@@ -109,7 +107,7 @@ class _Cutter:
                 want(need.tensor)
         return phases[::-1]
 
-    def _phase(self, index: int, results: list[Tensor], effects: list[Node]) -> Phase:
+    def _phase(self, index: int, results: list[Value], effects: list[Node]) -> Phase:
         placement, is_pass = self.placement, index % 2 == 1
         pending = [*effects, *(tensor.producer for tensor in results if tensor.producer)]
         nodes: set[Node] = set()

@@ -1,17 +1,15 @@
 """Decides which splittable nodes really run on micro-batches, and what each node waits for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-import tensorflow as tf
 
 from oomguard._coupling.flow import Flow, layout_of, reading_shapes, whole
 from oomguard._coupling.layout import Layout, Rows, Total
 from oomguard._coupling.operations import DRAWS, SHAPE_READERS, STATEFUL_DRAWS
 from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
-from oomguard._footprint.effects import has_outside_effect, is_repeatable, order_of_effects
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.effects import has_outside_effect, is_repeatable, order_of_effects
+from oomguard._ir.program import Node, Value
 
 # A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
 # step's exactly, and a metric needs no extra pass.
@@ -23,7 +21,7 @@ _WIDE_SHARE = 1 / 8
 class Need(NamedTuple):
     """A tensor, in the layout in which it is used."""
 
-    tensor: Tensor
+    tensor: Value
     layout: Layout = None
 
 
@@ -45,7 +43,7 @@ class Placement:
     def __init__(self, shapes: Shapes) -> None:
         self.shapes, self.program = shapes, shapes.program
         self.nodes, flow = self.program.nodes, Flow(shapes)
-        given = [it for it in self.program.inputs if it.dtype not in (tf.resource, tf.variant)]
+        given = [it for it in self.program.inputs if not (it.is_resource or it.is_container)]
         self.batch = [it for it in given if (shapes.of(it) or ())[:1] == (shapes.samples,)]
         flow.spread((tensor, Rows(0)) for tensor in self.batch)
         self.layouts = flow.layouts
@@ -67,7 +65,7 @@ class Placement:
         self._repeat_by_products()
         self.learned: set[Node] = set()
         for node in self.nodes:
-            reads = any(it.dtype == tf.resource for it in node.inputs) and any(
+            reads = any(it.is_resource for it in node.inputs) and any(
                 it.dtype.is_floating for it in node.outputs
             )
             if reads or not self.learned.isdisjoint(self.sources(node)):
@@ -86,7 +84,7 @@ class Placement:
         needs = list(map(Need, node.inputs, split.operands))
         return [*needs, Need(split.selection)] if split.selection else needs
 
-    def origin(self, tensor: Tensor) -> Tensor | None:
+    def origin(self, tensor: Value) -> Value | None:
         """The tensor that must be computed for `tensor` to be known."""
         if tensor not in self.sizes:
             return tensor
@@ -117,7 +115,7 @@ class Placement:
         is_split = need.tensor.producer in self.splits and need.tensor not in self.sizes
         return is_split and layout_of(need.tensor, self.splits) == need.layout
 
-    def _known_sizes(self, flow: Flow) -> Iterator[tuple[Tensor, Rows | None]]:
+    def _known_sizes(self, flow: Flow) -> Iterator[tuple[Value, Rows | None]]:
         shapes = self.shapes
         for node in self.nodes:
             if node.op in SHAPE_READERS:
@@ -195,7 +193,7 @@ class Placement:
             if stays or any(it.tensor.is_container or isinstance(it.layout, Total) for it in cut):
                 del self.splits[node]
 
-    def _is_free_to_join(self, tensor: Tensor) -> bool:
+    def _is_free_to_join(self, tensor: Value) -> bool:
         """A late tensor, such as a gradient of LayerNorm's statistics, would cost another pass."""
         is_small = not tensor.is_container and self.shapes.bytes(tensor) <= self._small
         return is_small and tensor.producer not in self.late
@@ -209,7 +207,7 @@ class Placement:
         feeds_a_pass: set[Node] = set()
         joined_for_a_pass: set[Node] = set()
         used_in_parts: set[Node] = set()
-        joined: set[Tensor] = set(self.program.outputs)
+        joined: set[Value] = set(self.program.outputs)
         for node in reversed(self.nodes):
             if split := self.splits.get(node):
                 is_between = (
@@ -257,5 +255,5 @@ class Placement:
         for node in [it for it in self.splits if it.op in kinds and it not in paired]:
             del self.splits[node]
 
-    def _bytes(self, tensors: list[Tensor]) -> int:
+    def _bytes(self, tensors: Sequence[Value]) -> int:
         return sum(map(self.shapes.bytes, tensors))

@@ -76,16 +76,16 @@ def _along(slot: int) -> Rule:
 
 def _bias(call: Call) -> Iterable[Way]:
     axes = call.axes(0)
-    others = _but(axes, 1 if call.node.attribute("data_format") == b"NCHW" else axes[-1])
+    others = _but(axes, 1 if call.node.attributes["data_format"] == b"NCHW" else axes[-1])
     return call.ways([others], [others if call.node.op == "BiasAdd" else []], Total.SUM)
 
 
 def _batch_norm(call: Call) -> Iterable[Way]:
     """In training, only the channel axis splits. Keras 2's LayerNorm puts the samples on it."""
     is_gradient = "Grad" in call.node.op
-    if not call.node.attribute("is_training"):
+    if not call.node.attributes["is_training"]:
         return _row_by_row("rr", 1)(call) if is_gradient else call.ways([[0]], [[0]])
-    is_first = call.node.attribute("data_format").startswith(b"NC")
+    is_first = call.node.attributes["data_format"].startswith(b"NC")
     image = [None] * (1 if is_first else len(call.axes(0)) - 1) + ["channel"]
     vector = ["channel"]
     if is_gradient:
@@ -97,10 +97,10 @@ def _batch_norm(call: Call) -> Iterable[Way]:
 def _cudnn_rnn(call: Call) -> Iterable[Way]:
     """The reserve space has no label: `Placement` sees that it stays within a micro-batch."""
     node = call.node
-    is_time_major = "time_major" not in node.attributes or node.attribute("time_major")
+    is_time_major = "time_major" not in node.attributes or node.attributes["time_major"]
     rows = [None, "batch"] if is_time_major else ["batch"]
     # A GRU has no cell state, and is given a scalar in its place.
-    states = [rows, rows, rows if node.attribute("rnn_mode") == b"lstm" else []]
+    states = [rows, rows, rows if node.attributes["rnn_mode"] == b"lstm" else []]
     operands = [*states, [], *[["batch"]] * node.op.endswith("V3")]
     if node.op in kernels.CUDNN_RNNS:
         return call.ways(operands, states)
@@ -108,7 +108,7 @@ def _cudnn_rnn(call: Call) -> Iterable[Way]:
 
 
 def _reverse_sequence(call: Call) -> Iterable[Way]:
-    axis = call.node.attribute("batch_dim")
+    axis = call.node.attributes["batch_dim"]
     return [Way({0: axis, 1: 0, 2: axis})]
 
 
@@ -135,7 +135,7 @@ def _reduction(call: Call) -> Iterable[Way]:
 def _matrix_product(call: Call) -> Iterable[Way]:
     flags = ("transpose_a", "transpose_b") if call.node.op == "MatMul" else ("adj_x", "adj_y")
     matrices = [
-        it[::-1] if call.node.attribute(flag) else it
+        it[::-1] if call.node.attributes[flag] else it
         for it, flag in zip(("ik", "kj"), flags, strict=True)
     ]
     labels = [[*_from_the_right(call, slot)[:-2], *it] for slot, it in enumerate([*matrices, "ij"])]
@@ -143,7 +143,7 @@ def _matrix_product(call: Call) -> Iterable[Way]:
 
 
 def _einsum(call: Call) -> Iterable[Way]:
-    terms = call.node.attribute("equation").decode().replace("->", ",").split(",")
+    terms = call.node.attributes["equation"].decode().replace("->", ",").split(",")
     diagonals = [letter for term in terms for letter in term if term.count(letter) > 1]
     labels = []
     for slot, term in enumerate(terms):
@@ -162,7 +162,7 @@ def _reshape(call: Call) -> Iterator[Way]:
     squeezed: tuple[int, ...] = ()
     if call.node.op == "Squeeze":
         ones = (axis for axis, length in enumerate(old) if length == 1)
-        squeezed = tuple(call.node.attribute("squeeze_dims") or ones)
+        squeezed = tuple(call.node.attributes["squeeze_dims"] or ones)
     for source, target in product(range(len(old)), range(len(new))):
         runs = math.prod(old[:source]), math.prod(new[:target])
         if all(runs) and min(old[source], new[target]) >= call.shapes.samples:
@@ -178,7 +178,7 @@ def _transpose(call: Call) -> Iterable[Way]:
 def _stack(call: Call) -> Iterable[Way]:
     is_pack = call.node.op == "Pack"
     axes = call.axes(call.result if is_pack else 0)
-    stacked = _but(axes, axes[call.node.attribute("axis")])
+    stacked = _but(axes, axes[call.node.attributes["axis"]])
     part = [axis for axis in stacked if axis is not None]
     if is_pack:
         return call.ways([part] * call.result, [stacked])
@@ -213,7 +213,7 @@ def _strided_slice(call: Call) -> Iterator[Way]:
     begins = call.shapes.value(call.tensors[1])
 
     def has(kind: str, entry: int | None) -> bool:
-        return entry is not None and bool(call.node.attribute(f"{kind}_mask") >> entry & 1)
+        return entry is not None and bool(call.node.attributes[f"{kind}_mask"] >> entry & 1)
 
     # For each axis in turn, the entry of the slice that takes it; None if it is taken whole.
     entries: list[int | None] = [it for it in range(len(strides)) if not has("ellipsis", it)]

@@ -10,10 +10,10 @@ import numpy as np
 from oomguard._coupling.counts import Count, Mask, counts_in, infer_with_counts, with_full_masks
 from oomguard._coupling.operations import GUESSED
 from oomguard._footprint import kernels
-from oomguard._footprint.effects import has_outside_effect
 from oomguard._footprint.facts import UNKNOWN, Fact
-from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._ir.effects import has_outside_effect
+from oomguard._ir.program import BRANCHES, LOOPS, Node, Program, Value
 from oomguard._types import Array, Shape
 
 # What a list holds until something is put in it.
@@ -47,31 +47,31 @@ class Shapes:
     def program(self) -> Program:
         return self.sized.program
 
-    def of(self, tensor: Tensor) -> Shape | None:
+    def of(self, tensor: Value) -> Shape | None:
         """The shape, if it is known. A list has the shape of its elements."""
         fact = self.sized.facts[tensor]
         fact = (fact.element or UNKNOWN) if tensor.is_container else fact
         return cast(Shape, fact.shape) if fact.known else None
 
-    def masks(self, tensor: Tensor) -> dict[int, Mask]:
+    def masks(self, tensor: Value) -> dict[int, Mask]:
         """Returns the mask behind each axis whose length depends on the data."""
         lengths = enumerate(self.of(tensor) or ())
         return {axis: length.mask for axis, length in lengths if isinstance(length, Count)}
 
-    def value(self, tensor: Tensor) -> "Array | None":
+    def value(self, tensor: Value) -> "Array | None":
         """The value, if it follows from constants and from shapes that do not vary."""
         return None if self.has_counts(tensor) else self.sized.facts[tensor].value
 
-    def has_counts(self, tensor: Tensor) -> bool:
+    def has_counts(self, tensor: Value) -> bool:
         return any(counts_in(self.sized.facts[tensor]))
 
-    def at_most(self, tensor: Tensor) -> Fact:
+    def at_most(self, tensor: Value) -> Fact:
         """What is known of `tensor` if every mask selects everything."""
         return with_full_masks(self.sized.facts[tensor])
 
-    def bytes(self, tensor: Tensor) -> int:
+    def bytes(self, tensor: Value) -> int:
         """Takes an unknown length for the batch axis if there is no other, and else for 1."""
-        fact, size = self.sized.facts[tensor], tensor.element_bytes
+        fact, size = self.sized.facts[tensor], tensor.dtype.size
         if fact.element:
             fact, size = fact.element, 4 * (fact.length or 1)
         shape = fact.shape or ()
@@ -90,7 +90,7 @@ class Shapes:
         return [Shapes(it, self.samples, self.distrusted) for it in self.sized.inner[node][0]]
 
 
-def mask_of(where: Node) -> Tensor:
+def mask_of(where: Node) -> Value:
     """Returns the mask of a `tf.where`, which selects the same elements however it is reshaped."""
     mask = where.inputs[0]
     while mask.producer and mask.producer.op == "Reshape":
@@ -111,7 +111,7 @@ class _CertainShapes(ShapeInference):
         """A new list gets the shape of what is put in it later."""
         sized = super()._size(program, inputs)
         for node in program.nodes:
-            if node.op in kernels.LOOPS or node.op in _FILL_LISTS:
+            if node.op in LOOPS or node.op in _FILL_LISTS:
                 for empty, filled in zip(node.inputs, node.outputs, strict=False):
                     if empty.producer and empty.producer.op in kernels.NEW_LISTS:
                         sized.facts[empty] = sized.facts[filled]
@@ -156,8 +156,8 @@ class _CertainShapes(ShapeInference):
         return found
 
     def _run_bodies(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
-        if node.op not in kernels.LOOPS:
-            arguments = given[1:] if node.op in kernels.BRANCHES else given
+        if node.op not in LOOPS:
+            arguments = given[1:] if node.op in BRANCHES else given
             bodies = [self._size(body, arguments) for body in node.bodies]
             sized.inner[node] = bodies, 1
             results = bodies[0].results
@@ -177,7 +177,7 @@ def _changes_length(node: Node) -> bool:
     """Whether `node` may add to a list or take from it, as in a `TensorArray` of dynamic size."""
     resizes = "resize_if_index_out_of_bounds"
     return node.op in ("TensorListPushBack", "TensorListPopBack") or (
-        resizes in node.attributes and node.attribute(resizes)
+        resizes in node.attributes and node.attributes[resizes]
     )
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from oomguard._coupling.layout import Layout, Rows, Size, Split, Total
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.program import Node, Value
 from oomguard._types import Shape
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -44,7 +44,7 @@ class Way:
     spans: dict[int, Fraction] = field(default_factory=dict)
     offset: int = 0
     indices: tuple[int, int] | None = None
-    selection: Tensor | None = None
+    selection: Value | None = None
     squeezed: tuple[int, ...] = ()
 
 
@@ -98,7 +98,7 @@ class Call:
         if way.axes.get(slot) != given.axis:
             return None
         partial = (it for it in range(self.result, len(self.tensors)) if it not in way.axes)
-        if way.total is Total.SUM and any(self.tensors[it].dtype.is_bool for it in partial):
+        if way.total is Total.SUM and any(self.tensors[it].dtype == "bool" for it in partial):
             return None
         lengths = {it: int(self.shape(it)[axis]) for it, axis in way.axes.items()}
         spans = way.spans or lengths

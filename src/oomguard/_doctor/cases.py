@@ -14,10 +14,10 @@ from oomguard._compat.keras.version import keras
 from oomguard._devices.memory import measure, reset_peak
 from oomguard._doctor.ballast import fill
 from oomguard._doctor.result import Check
-from oomguard._planning.plan import Plan
 from oomguard._policy import Policy
 from oomguard._report import Report
 from oomguard._sizes import MIB, format_size
+from oomguard._summary import PlanSummary
 from oomguard._types import Array, Model
 
 _SAME_RESULT = 1e-3
@@ -39,7 +39,7 @@ class Case:
     body: Callable[[tf.Tensor], tf.Tensor]
     shape: tuple[int, ...] = (64, 256, 8)
     share: float = 0.7
-    shows_remedy: Callable[[Plan], object] = lambda plan: plan.micro_batch_size < 64
+    shows_remedy: Callable[[PlanSummary], object] = lambda plan: plan.micro_batch_size < 64
     after_a_failure: bool = False
     predicts: bool = False
     options: dict[str, object] = field(default_factory=dict)

@@ -17,8 +17,8 @@ from oomguard._execution.executor import Executor
 from oomguard._execution.step import Step
 from oomguard._execution.traces import Traces
 from oomguard._footprint.dry_run import remember_random_state
-from oomguard._footprint.effects import has_outside_effect, only_logs
 from oomguard._graph.digest import function_digest
+from oomguard._ir.effects import has_outside_effect, only_logs
 from oomguard._messages import logger
 from oomguard._patching import intercepted
 from oomguard._types import Function

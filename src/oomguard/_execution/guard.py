@@ -23,7 +23,6 @@ from oomguard._execution.history import History
 from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
-from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.offload.slots import Moves
 from oomguard._execution.regions import largest_tried, reserve
 from oomguard._execution.rewriting import RewriteError
@@ -47,6 +46,7 @@ from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._policy import Policy, first_refused
 from oomguard._report import Reporter
+from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._types import Nest
 
 _MOST_SHAPES = 1024

@@ -12,17 +12,18 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs
-from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
+from oomguard._compat.tensorflow.operations import copy_handle_data
 from oomguard._compat.tensorflow.variables import (
     BareVariable,
     restore_value,
     shared_value,
     temporary_variable,
 )
-from oomguard._footprint import effects, kernels
-from oomguard._footprint.program import Node, Program, Tensor
-from oomguard._graph.walk import reach
+from oomguard._ir import effects
+from oomguard._ir.program import LOOPS, Node, Program, Value
+from oomguard._ir.walk import reach
 from oomguard._messages import Caveat, caveat
+from oomguard._runtime.emit import Emitted, emit, emit_node
 from oomguard._types import ConcreteFunction, Nest
 
 _NONE = -1
@@ -59,39 +60,29 @@ class Journal:
         graph = tf.compat.v1.get_default_graph()
         flat = tf.nest.flatten(arguments, expand_composites=True)
         outer = dict(zip(program.inputs[len(flat) :], function.captured_inputs, strict=True))
-        values = dict(
-            zip(program.inputs, [*flat, *map(graph.capture, outer.values())], strict=True)
-        )
         by_handle = {id(variable.handle): variable for variable in function.variables}
         variables = {it: by_handle[id(outer[it])] for it in outer if id(outer[it]) in by_handle}
         for variable in variables.values():
             graph.watch_variable(variable)
         changing = set(map(id, written))
+        entries = self._entries_for(program.traced, set(variables))
 
-        nodes = sorted(program.nodes, key=lambda node: node.traced_position)
-        entries = self._entries_for(nodes, set(variables))
-        order = effects.running_alone(nodes, entries)
-        finished: dict[Node, list[tf.Operation]] = {}
-        for node in nodes:
-            after = [op for it in (*node.after, *order.get(node, ())) for op in finished[it]]
-            inputs = [values[tensor] for tensor in node.inputs]
-            if node.operation is None:
-                finished[node] = after
-                continue
+        def lower(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation]) -> Emitted:
             if node in entries:
-                used = (variables.get(effects.handle_behind(tensor)) for tensor in node.inputs)
+                used = (variables.get(handle) for handle in effects.resources_of(node))
                 writes = [variable for variable in used if id(variable) in changing]
                 with tf.control_dependencies(after):
-                    end, *results = self._once(node, inputs, writes, entries[node])
-                finished[node] = [end.op]
+                    emitted = self._once(node, inputs, writes, entries[node])
             else:
-                finished[node] = [copy_operation(node.operation, inputs, after)]
-                results = finished[node][0].outputs
-            for original, result in zip(node.operation.outputs, results, strict=True):
-                result.set_shape(original.shape)
-                copy_handle_data(original, result)
-            values.update(zip(node.outputs, results, strict=True))
-        return packed_outputs(function, [values[tensor] for tensor in program.outputs])
+                emitted = emit_node(node, inputs, after)
+            for value, result in zip(node.outputs, emitted.results, strict=True):
+                result.set_shape(value.traced_shape)
+                copy_handle_data(value.source, result)
+            return emitted
+
+        given = [*flat, *map(graph.capture, outer.values())]
+        waits = effects.running_alone(program.traced, entries)
+        return packed_outputs(function, emit(program, given, lower, waits))
 
     def doubts(self, error: Exception) -> list[Caveat]:
         """Returns why another attempt could not go on from the effects of one that has failed."""
@@ -122,13 +113,13 @@ class Journal:
         with tf.init_scope(), tf.device("CPU"):
             return temporary_variable(tf.constant(_NONE, tf.int64))
 
-    def _entries_for(self, nodes: Sequence[Node], variables: set[Tensor]) -> dict[Node, _Entry]:
+    def _entries_for(self, nodes: Sequence[Node], variables: set[Value]) -> dict[Node, _Entry]:
         """Returns one for each outside effect, and for each read of what those change."""
         # A loop's record would keep all that it made alive, which its prints are not worth.
         outside = {
             node
             for node in filter(effects.has_outside_effect, nodes)
-            if not (node.op in kernels.LOOPS and effects.only_logs(node))
+            if not (node.op in LOOPS and effects.only_logs(node))
         }
         changed = {it for node in outside for it in effects.resources_of(node) if not it.producer}
         changed -= variables
@@ -152,9 +143,9 @@ class Journal:
 
     def _once(
         self, node: Node, inputs: list[tf.Tensor], writes: list[tf.Variable], entry: _Entry
-    ) -> list[tf.Tensor]:
-        """Returns a tensor that marks the end of the operation, and then its results."""
-        kept = [it for it in node.operation.outputs if it.dtype != tf.resource]
+    ) -> Emitted:
+        """Traces a branch that runs the operation and records it, unless it has a record."""
+        kept = [place for place, value in enumerate(node.outputs) if not value.is_resource]
         # A print or a read that may come twice is no reason to stop a run.
         number = _NONE if effects.only_logs(node) else entry.number
         running = self._running
@@ -162,9 +153,9 @@ class Journal:
         def run() -> list[tf.Tensor]:
             begun = restore_value(running, tf.constant(number, tf.int64))
             capture = tf.compat.v1.get_default_graph().capture
-            copy = copy_operation(node.operation, list(map(capture, inputs)), [begun])
-            results = [tf.constant(True), *(copy.outputs[it.value_index] for it in kept)]
-            with tf.control_dependencies([copy]):
+            made, finished = emit_node(node, list(map(capture, inputs)), [begun])
+            results = [tf.constant(True), *(made[place] for place in kept)]
+            with tf.control_dependencies(finished):
                 state = list(map(shared_value, writes))
                 record = tf.raw_ops.OptionalFromValue(components=[*results, *state])
             with tf.control_dependencies([restore_value(entry.record, record)]):
@@ -173,7 +164,7 @@ class Journal:
                 return list(map(tf.identity, results))
 
         def replay() -> list[tf.Tensor]:
-            specs = [tf.TensorSpec([], tf.bool), *kept, *writes]
+            specs = [tf.TensorSpec([], tf.bool), *(node.outputs[it].source for it in kept), *writes]
             recorded = tf.raw_ops.OptionalGetValue(
                 optional=shared_value(entry.record),
                 output_types=[it.dtype for it in specs],
@@ -186,9 +177,6 @@ class Journal:
         has_run = tf.raw_ops.OptionalHasValue(optional=shared_value(entry.record))
         end, *results = tf.cond(has_run, replay, run)
         # Only a loop returns resources, and those are its own operands.
-        handles = {it.value_index for it in node.operation.outputs if it.dtype == tf.resource}
-        places = range(len(node.outputs))
-        return [
-            tf.identity(end),
-            *(inputs[at] if at in handles else results.pop(0) for at in places),
-        ]
+        made = dict(zip(kept, results, strict=True))
+        outputs = [made[at] if at in made else inputs[at] for at in range(len(node.outputs))]
+        return Emitted(outputs, [tf.identity(end).op])

@@ -12,7 +12,7 @@ from oomguard._compat.tensorflow.callables import paths_in
 from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._coupling.shapes import Shapes
 from oomguard._execution.batch import concatenate
-from oomguard._footprint.program import read_function
+from oomguard._runtime.read import read_function
 from oomguard._types import AnyTensor, ConcreteFunction, Nest, Shape
 
 

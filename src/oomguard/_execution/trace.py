@@ -21,10 +21,12 @@ from oomguard._execution.journal import Journal
 from oomguard._execution.rollback import Snapshot, State, state_among
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
-from oomguard._footprint.effects import has_seeded_kernel, reaches_outside
-from oomguard._footprint.program import Program, read_function
-from oomguard._graph.operations import COLLECTIVES, RANDOM
-from oomguard._graph.walk import consumers, reach
+from oomguard._graph.operations import RANDOM
+from oomguard._graph.walk import consumers
+from oomguard._ir.effects import COLLECTIVES, has_seeded_kernel
+from oomguard._ir.program import Program
+from oomguard._ir.walk import reach
+from oomguard._runtime.read import may_have_outside_effect, read_function
 from oomguard._types import AnyTensor, ConcreteFunction, Function, Gradient, Nest, Variable
 
 # Keras' layers and optimizers change as they are traced, so replicas take turns.
@@ -222,11 +224,15 @@ class TracedStep:
         used, written = functions.resources_used(self.original, later)
         needed, changed = functions.resources_used(update)
         own = {id(variable.handle) for call in self.calls for variable in _state_of(call)}
-        if any(map(reaches_outside, operation_types(update.graph))):  # It may touch anything.
+        if any(
+            map(may_have_outside_effect, operation_types(update.graph))
+        ):  # It may touch anything.
             tallies = {id(variable.handle) for variable in _components(self.state.tallies)}
             kinds = {op.type for op in later}
             may_hide_one = self.has_outside_effects and not kinds.isdisjoint(_STATEFUL_CALLS)
-            return bool(written - tallies) or may_hide_one or any(map(reaches_outside, kinds))
+            return (
+                bool(written - tallies) or may_hide_one or any(map(may_have_outside_effect, kinds))
+            )
         return bool((needed & written | changed & used) - own)
 
     @cached_property
@@ -263,7 +269,7 @@ class TracedStep:
 
     @property
     def has_outside_effects(self) -> bool:
-        return any(map(reaches_outside, self.operation_types))
+        return any(map(may_have_outside_effect, self.operation_types))
 
     @cached_property
     def operation_types(self) -> set[str]:

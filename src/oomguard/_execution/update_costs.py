@@ -11,7 +11,7 @@ from oomguard._compat.keras import optimizers
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.offload.gradients import large_gradients
-from oomguard._execution.offload.streaming import stages_of
+from oomguard._execution.offload.streaming import slots_among_inputs, stages_of
 from oomguard._execution.rollback import size_of
 from oomguard._execution.trace import TRACING
 from oomguard._execution.update import trace_update
@@ -89,7 +89,9 @@ class UpdateCosts:
 
     @cached_property
     def streamed(self) -> UpdateMemory:
-        return update_memory(stages_of(self._traced.update, self._traced.slots), self._sparse_rows)
+        update, slots, _ = self._traced
+        staged = stages_of(update, slots, self._step.jit_compile)
+        return update_memory(staged, slots_among_inputs(update, slots), self._sparse_rows)
 
     @contextmanager
     def _with_slots(self) -> Iterator[list[tf.Variable]]:

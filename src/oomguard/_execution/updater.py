@@ -30,11 +30,11 @@ class Updater:
     def __init__(self, traces: Traces) -> None:
         self._traces, self._step = traces, traces.step
         self.fixed: dict[Hashable, Transaction] = {}
-        self._streamed: dict[int, StreamedUpdate] = {}
+        self._streamed: dict[bool, StreamedUpdate] = {}
         self._slot_handles: list[tf.Tensor] = []
 
     def __call__(self, gradients: Sequence[Gradient], offload: Offload) -> None:
-        update = self._streaming(offload.lanes) if offload else self.function
+        update = self._streaming(offload.fetch_ahead) if offload else self.function
         # Keras 2's SGD multiplies its slots by zero, which would fold into a copy of each.
         with cut_short_on_oom(), without_constant_folding():
             update(gradients)
@@ -91,8 +91,8 @@ class Updater:
             if transaction:
                 transaction.release()
 
-    def _streaming(self, lanes: int) -> StreamedUpdate:
-        if lanes not in self._streamed:
-            how = self._step.device, self._step.jit_compile, lanes
-            self._streamed[lanes] = StreamedUpdate(self.function, self.slots(), *how)
-        return self._streamed[lanes]
+    def _streaming(self, fetch_ahead: bool) -> StreamedUpdate:
+        if fetch_ahead not in self._streamed:
+            how = self._step.device, self._step.jit_compile, fetch_ahead
+            self._streamed[fetch_ahead] = StreamedUpdate(self.function, self.slots(), *how)
+        return self._streamed[fetch_ahead]

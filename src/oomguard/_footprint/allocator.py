@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._ir.program import Node, Program, Value
 from oomguard._planning.pool import SMALLEST_BLOCK, WORTH_KEEPING, Pool
 from oomguard._sizes import MIB
 
@@ -28,7 +28,7 @@ class Buffer:
     size: int
     born: int
     freed: int
-    tensor: Tensor
+    tensor: Value
     reusable: bool = True
     workspace: bool = False
     readers: list[Node] = field(default_factory=list)
@@ -76,7 +76,8 @@ def least_pool(buffers: Sequence[Buffer], program: Program) -> int:
         size, born = buffer.size, buffer.born
         safe = live[born] + min(size, WORTH_KEEPING)
         # Skip scratch space, which others can wait for, and a loop's buffer, which is many tensors.
-        if safe > least and buffer.reusable and buffer.readers and not program.nodes[born].bodies:
+        is_a_loops = buffer.tensor.producer and buffer.tensor.producer.bodies
+        if safe > least and buffer.reusable and buffer.readers and not is_a_loops:
             others = max(live[born : buffer.freed + 1]) - size
             if highest[born] < min(live[born], others):
                 least = safe

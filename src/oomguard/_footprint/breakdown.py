@@ -8,12 +8,12 @@ from dataclasses import replace
 from oomguard._footprint.allocator import Buffer, allocator_peak, usage
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.program import Program, Shape
 from oomguard._footprint.result import Footprint, LayerFootprint
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
 from oomguard._footprint.step_graph import StepGraph
 from oomguard._footprint.variables import Variables
+from oomguard._ir.program import Program, Shape
 from oomguard._planning.recompute.scheduler import Scheduler
 
 DEFAULT_BATCH = 32
@@ -50,7 +50,7 @@ class BatchedStep:
         self._fixed_batch = fixed_batch
         self._variable_shapes = variable_shapes
         self._correction = 1.0
-        spread_over_threads(self._size(TYPICAL_BATCH))
+        self._order = spread_over_threads(self._size(TYPICAL_BATCH))
         self.inference.unsized.clear()
 
     def _size(self, batch_size: int) -> Sized:
@@ -61,7 +61,8 @@ class BatchedStep:
         return self.inference.size(self.program, inputs)
 
     def buffers(self, batch_size: int) -> list[Buffer]:
-        buffers = Timeline(self._size(batch_size), len(self._shapes), self._shapes_fixed).buffers
+        sized = self._size(batch_size)
+        buffers = Timeline(sized, len(self._shapes), self._shapes_fixed, self._order).buffers
         if not self._fixed_batch:
             return buffers
         return [
@@ -86,7 +87,7 @@ class BatchedStep:
             return None
         sized = self._size(batch_size)
         fed = self.program.inputs[: len(self._shapes)]
-        batch = sum(sized.facts[tensor].elements * tensor.element_bytes for tensor in fed)
+        batch = sum(sized.facts[tensor].elements * tensor.dtype.size for tensor in fed)
         return batch + Scheduler(lambda: graph.dataflow(sized)).tightest(sys.maxsize).pool
 
     def _has_batch(self, buffer: Buffer, batch: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oomguard._footprint import kernels
-from oomguard._footprint.program import Node, Shape
+from oomguard._ir.program import Node, Shape
 from oomguard._types import Array
 
 
@@ -41,12 +41,12 @@ def _identity(node: Node, first: Fact, *_others: Fact) -> list[Fact]:
 
 
 def _shapes(node: Node, *tensors: Fact) -> list[Fact]:
-    dtype = node.outputs[0].dtype.as_numpy_dtype
+    dtype = node.outputs[0].dtype.numpy
     return [of_value(np.array(fact.shape, dtype)) if fact.known else UNKNOWN for fact in tensors]
 
 
 def _size(node: Node, tensor: Fact) -> list[Fact]:
-    dtype = node.outputs[0].dtype.as_numpy_dtype
+    dtype = node.outputs[0].dtype.numpy
     return [of_value(np.array(tensor.elements).astype(dtype)) if tensor.known else UNKNOWN]
 
 
@@ -84,12 +84,12 @@ def _cudnn_rnn(node: Node, sequences: Fact, hidden: Fact, cell: Fact, *_others: 
     """The reserve space is taken to hold each gate, and two states, of every step and layer."""
     if not (sequences.known and hidden.known and sequences.shape and hidden.shape):
         return [UNKNOWN] * len(node.outputs)
-    directions = 2 if node.attribute("direction") == b"bidirectional" else 1
+    directions = 2 if node.attributes["direction"] == b"bidirectional" else 1
     result = Fact((*sequences.shape[:2], (hidden.shape[2] or 0) * directions))
-    is_time_major = "time_major" not in node.attributes or node.attribute("time_major")
+    is_time_major = "time_major" not in node.attributes or node.attributes["time_major"]
     steps = sequences.shape[0 if is_time_major else 1] or 0
-    gates = {b"lstm": 4, b"gru": 3}.get(node.attribute("rnn_mode"), 1)
-    reserve = (gates + 2) * steps * hidden.elements * node.attribute("is_training")
+    gates = {b"lstm": 4, b"gru": 3}.get(node.attributes["rnn_mode"], 1)
+    reserve = (gates + 2) * steps * hidden.elements * node.attributes["is_training"]
     results = [result, Fact(hidden.shape), Fact(cell.shape), Fact((reserve,)), Fact((0,))]
     return results[: len(node.outputs)]
 

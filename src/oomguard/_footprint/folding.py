@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._types import Array, Function
 
 LARGEST = 64
@@ -20,7 +20,7 @@ def fold(node: Node, values: Sequence[Array]) -> list[Array] | None:
             if node.op in _PLAIN:
                 results = _PLAIN[node.op](*values)
             elif node.op in _WITH_ATTRIBUTES:
-                results = _WITH_ATTRIBUTES[node.op](node.attribute, *values)
+                results = _WITH_ATTRIBUTES[node.op](node.attributes.__getitem__, *values)
             else:
                 return None
     except (ValueError, IndexError, TypeError):  # In a branch that these shapes do not take.
@@ -29,7 +29,7 @@ def fold(node: Node, values: Sequence[Array]) -> list[Array] | None:
         return None
     results = results if isinstance(results, list) else [results]
     return [
-        np.asarray(result).astype(tensor.dtype.as_numpy_dtype)
+        np.asarray(result).astype(tensor.dtype.numpy)
         for result, tensor in zip(results, node.outputs, strict=True)
     ]
 

@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
-from oomguard._footprint.program import Shape, read_graph, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import Variables, Weight, add_up
-from oomguard._graph.walk import APPLIES, VARIABLES, WRITES, consumers, names_of, reach
+from oomguard._graph.walk import APPLIES, VARIABLES, WRITES, consumers, names_of
+from oomguard._ir.program import Shape
+from oomguard._ir.walk import reach
+from oomguard._runtime.read import read_graph, shape_of
 from oomguard._types import Array
 
 _KEYS = tf.compat.v1.GraphKeys

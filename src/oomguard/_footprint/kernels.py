@@ -75,9 +75,6 @@ CHEAP_TO_REPEAT = CHEAP_ELEMENTWISE | _names("BiasAdd BroadcastTo Fill Select Ti
 FUSING = ELEMENTWISE | CHEAP_TO_REPEAT | REDUCTIONS | UPDATES | _names("BiasAddGrad")
 
 NEW_LISTS = _names("EmptyTensorList TensorListReserve")
-LOOPS = _names("StatelessWhile While")
-BRANCHES = _names("Case If StatelessCase StatelessIf")
-CALLS = _names("PartitionedCall StatefulPartitionedCall")
 
 CUDNN_RNNS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
 """Their results from the fourth on are a reserve space, which only their gradient can read."""

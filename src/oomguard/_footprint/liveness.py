@@ -1,17 +1,20 @@
 """When each buffer of a sized program is allocated and freed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from oomguard._footprint import kernels, scratch, tf1_loops
 from oomguard._footprint.allocator import Buffer, allocator_peak, usage
 from oomguard._footprint.processor import runs_on_cpu
-from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.shapes import Sized
+from oomguard._ir.program import LOOPS, Node, Program, Value
 from oomguard._sizes import MIB
 
 _LARGEST_FOLDED_CONSTANT = 10 * MIB
 _MOST_FUSED_INPUTS = 2
+
+Order = Mapping[Node, int]
+"""The nodes in starting order, each with the position of the last node to start before it ends."""
 
 
 class Timeline:
@@ -21,19 +24,24 @@ class Timeline:
         fed: How many of the first inputs take memory. The caller accounts for the others.
         shapes_fixed: Whether TensorFlow knows the shapes beforehand, and so can compute whatever
             depends only on them once, and keep it.
+        order: How threads run the nodes. By default one at a time, in the program's order.
     """
 
-    def __init__(self, sized: Sized, fed: int = 0, shapes_fixed: bool = False) -> None:
+    def __init__(
+        self, sized: Sized, fed: int = 0, shapes_fixed: bool = False, order: Order | None = None
+    ) -> None:
         self.sized = sized
         self.buffers: list[Buffer] = []
         program = sized.program
         self._end = len(program.nodes)
+        self._start = {node: at for at, node in enumerate(order or program.nodes)}
+        self._finish = order or self._start
         self._results = set(program.outputs)
-        self._held: dict[Tensor, tuple[Buffer, ...]] = {}
+        self._held: dict[Value, tuple[Buffer, ...]] = {}
         self._stored: set[Buffer] = set()
         self._on_cpu = runs_on_cpu()
-        self._folded: set[Tensor] = set()
-        self._copied_on_use: set[Tensor] = set()
+        self._folded: set[Value] = set()
+        self._copied_on_use: set[Value] = set()
         if not program.compiled:
             self._folded = _folded_constants(program) if shapes_fixed else set()
             by_row = (node for node in program.nodes if kernels.SPARSE_ACCESS.match(node.op))
@@ -41,7 +49,7 @@ class Timeline:
         for index, tensor in enumerate(program.inputs):
             size = self._bytes(tensor) if index < fed else 0
             self._hold(tensor, [self._allocate(size, 0, tensor, lasting=True)])
-        for node in program.nodes:
+        for node in self._start:
             if node.bodies:
                 self._run_bodies(node)
             else:
@@ -51,7 +59,7 @@ class Timeline:
     def peak(self) -> int:
         return max(usage(self.buffers, self.sized.program))
 
-    def bytes_of(self, tensor: Tensor) -> int:
+    def bytes_of(self, tensor: Value) -> int:
         """Returns what `tensor` takes if it shares with no other. For a list, that is its items."""
         if tensor.is_container and tensor.consumers:
             # A loop's lists share their items, and each one alone keeps them all alive.
@@ -64,23 +72,23 @@ class Timeline:
     def scratch_by_node(self) -> Counter[Node]:
         """Returns the bytes that each node needs only while it runs."""
         held = {buffer for buffers in self._held.values() for buffer in buffers}
-        sizes: Counter[Node] = Counter()
+        nodes, sizes = list(self._start), Counter[Node]()
         for buffer in self.buffers:
             if buffer not in held:
-                sizes[self.sized.program.nodes[buffer.born]] += buffer.size
+                sizes[nodes[buffer.born]] += buffer.size
         return sizes
 
-    def _bytes(self, tensor: Tensor) -> int:
-        return self.sized.facts[tensor].elements * tensor.element_bytes
+    def _bytes(self, tensor: Value) -> int:
+        return self.sized.facts[tensor].elements * tensor.dtype.size
 
-    def _allocate(self, size: int, born: int, tensor: Tensor, lasting: bool = False) -> Buffer:
+    def _allocate(self, size: int, born: int, tensor: Value, lasting: bool = False) -> Buffer:
         self.buffers.append(Buffer(size, born, self._end if lasting else born, tensor, not lasting))
         return self.buffers[-1]
 
-    def _hold(self, tensor: Tensor, buffers: Iterable[Buffer]) -> None:
+    def _hold(self, tensor: Value, buffers: Iterable[Buffer]) -> None:
         self._held[tensor] = held = tuple(dict.fromkeys(buffers))
         readers = _readers(tensor)
-        finishes = (node.finish for node in readers)
+        finishes = (self._finish[node] for node in readers)
         last_use = self._end if tensor in self._results else max(finishes, default=0)
         for buffer in held:
             buffer.freed = max(buffer.freed, last_use)
@@ -92,7 +100,7 @@ class Timeline:
         if node.op in tf1_loops.WRITES:
             self._store(node)
         if node.op in kernels.UPDATES and node.inputs[0] in self._copied_on_use:
-            self._allocate(self._bytes(node.inputs[1]), node.position, node.inputs[1])
+            self._allocate(self._bytes(node.inputs[1]), self._start[node], node.inputs[1])
         if node.op in scratch.OPERATIONS:
             self._take_scratch(node)
 
@@ -100,34 +108,36 @@ class Timeline:
         compiled = self.sized.program.compiled
         *inputs, result = (self.sized.facts[tensor] for tensor in (*node.inputs, node.outputs[0]))
         size = scratch.temporary_bytes(node, inputs, result, self._on_cpu, compiled)
-        buffer = self._allocate(size, node.position, node.outputs[0])
-        buffer.freed = node.finish
+        buffer = self._allocate(size, self._start[node], node.outputs[0])
+        buffer.freed = self._finish[node]
         buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
 
     def _store(self, node: Node) -> None:
         """A TF1 loop keeps one copy from each iteration until the last reader is done."""
         handle, item = node.inputs[0], node.inputs[tf1_loops.WRITES[node.op]]
-        until = max(user.finish for user in tf1_loops.users_of(tf1_loops.store_behind(handle)))
+        until = max(
+            self._finish[user] for user in tf1_loops.users_of(tf1_loops.store_behind(handle))
+        )
         turns = self.sized.tf1_turns.get(tf1_loops.frame_of(handle), 1)
         held = self._held[item]
         if node.op == "TensorArrayScatterV3" or not held or held[0] not in self._stored:
             self._stored.update(held)
-            self._allocate(self._bytes(item) * turns, node.position, item).freed = until
+            self._allocate(self._bytes(item) * turns, self._start[node], item).freed = until
 
-    def _storage(self, node: Node, index: int, tensor: Tensor) -> Iterable[Buffer]:
+    def _storage(self, node: Node, index: int, tensor: Value) -> Iterable[Buffer]:
         op, size = node.op, self._bytes(tensor)
         if op == "ReadVariableOp" and node.inputs[0] in self._copied_on_use:
-            return [self._allocate(size, node.position, tensor)]
+            return [self._allocate(size, self._start[node], tensor)]
         if op in kernels.VARIABLE_READS:
             return ()
         if op == "Const" or (tensor in self._folded and size <= _LARGEST_FOLDED_CONSTANT):
             return [self._allocate(size, 0, tensor, lasting=True)]
         if op == "TensorListFromTensor":
-            return [self._allocate(self._bytes(node.inputs[0]), node.position, tensor)]
+            return [self._allocate(self._bytes(node.inputs[0]), self._start[node], tensor)]
         if op == "TensorListPushBack" and self.sized.program.compiled:
             items, item = node.inputs
             # XLA's lists are arrays, so even a weight is copied in every iteration.
-            copy = self._held[item] or [self._allocate(self._bytes(item), node.position, item)]
+            copy = self._held[item] or [self._allocate(self._bytes(item), self._start[node], item)]
             return [*self._held[items], *copy]
         if tensor.is_container or op in kernels.SELECTIONS:
             return [buffer for source in node.inputs for buffer in self._held[source]]
@@ -146,12 +156,18 @@ class Timeline:
         if op in (kernels.CROSS_ENTROPIES if index else kernels.IN_PLACE):
             for source in node.inputs:
                 for buffer in self._held[source]:
-                    spare = buffer.size == size and _is_spare(buffer, node)
+                    spare = buffer.size == size and self._is_spare(buffer, node)
                     if spare and source.dtype == tensor.dtype:
                         return [buffer]
-        return [self._allocate(size, node.position, tensor)]
+        return [self._allocate(size, self._start[node], tensor)]
 
-    def _is_fused(self, node: Node, tensor: Tensor) -> bool:
+    def _is_spare(self, buffer: Buffer, node: Node) -> bool:
+        """Whether `node` starts with the only reference to `buffer`."""
+        if not buffer.reusable or buffer.freed != self._finish[node]:
+            return False
+        return [it for it in buffer.readers if self._finish[it] >= self._start[node]] == [node]
+
+    def _is_fused(self, node: Node, tensor: Value) -> bool:
         """Whether XLA computes `tensor` inside each node that reads it, and never stores it."""
         if not self.sized.program.compiled or tensor in self._results:
             return False
@@ -161,7 +177,7 @@ class Timeline:
             reader.op in kernels.FUSING for reader in readers
         )
 
-    def _keeps_order(self, tensor: Tensor, permutation: Tensor) -> bool:
+    def _keeps_order(self, tensor: Value, permutation: Value) -> bool:
         shape, axes = self.sized.facts[tensor].shape, self.sized.facts[permutation].value
         if shape is None or axes is None:
             return False
@@ -179,7 +195,7 @@ class Timeline:
             for parameter, argument in zip(body.inputs, arguments, strict=True)
         }
         kept = [inner._held[result] for result in body.outputs]
-        if node.op in kernels.LOOPS:
+        if node.op in LOOPS:
             # A list that takes a loop variable holds the previous iteration's result.
             carried = {inner._held[p][0]: held for p, held in zip(body.inputs, kept, strict=True)}
             for index, result in enumerate(body.outputs):
@@ -198,7 +214,7 @@ class Timeline:
             for buffer in held:
                 if buffer not in outside:
                     size = buffer.size * (turns if buffer in listed and buffer.reusable else 1)
-                    outside[buffer] = (self._allocate(size, node.position, tensor),)
+                    outside[buffer] = (self._allocate(size, self._start[node], tensor),)
                     own += buffer.size
             self._hold(tensor, [outer for buffer in held for outer in outside[buffer]])
         starts_xla = body.compiled and not self.sized.program.compiled
@@ -206,16 +222,16 @@ class Timeline:
         working = peak - (own if turns == 1 else 0)
         if working > 0:
             largest = max(inner.buffers, key=lambda buffer: buffer.size)
-            self._allocate(working, node.position, largest.tensor).freed = node.finish
+            self._allocate(working, self._start[node], largest.tensor).freed = self._finish[node]
 
 
-def _readers(tensor: Tensor) -> list[Node]:
+def _readers(tensor: Value) -> list[Node]:
     return [node for node in tensor.consumers if node.op not in kernels.INDEPENDENT_OF_VALUES]
 
 
-def _is_kept_for_its_shapes(items: Tensor) -> bool:
+def _is_kept_for_its_shapes(items: Value) -> bool:
     """Whether a gradient's loop takes a list's items and reads none. XLA drops such a list."""
-    if not items.consumers or any(loop.op not in kernels.LOOPS for loop in items.consumers):
+    if not items.consumers or any(loop.op not in LOOPS for loop in items.consumers):
         return False
     users = [
         user
@@ -227,14 +243,7 @@ def _is_kept_for_its_shapes(items: Tensor) -> bool:
     )
 
 
-def _is_spare(buffer: Buffer, node: Node) -> bool:
-    """Whether `node` starts with the only reference to `buffer`."""
-    if not buffer.reusable or buffer.freed != node.finish:
-        return False
-    return [reader for reader in buffer.readers if reader.finish >= node.position] == [node]
-
-
-def _folded_constants(program: Program) -> set[Tensor]:
+def _folded_constants(program: Program) -> set[Value]:
     """The tensors that depend on nothing but shapes and constants, and that the rest reads."""
     constant: set[Node] = set()
     for node in program.nodes:

@@ -20,9 +20,10 @@ from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_
 from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.peak import compiled_peak
 from oomguard._footprint.processor import runs_on_cpu
-from oomguard._footprint.program import Program, read_function, shape_of
 from oomguard._footprint.result import Footprint
+from oomguard._ir.program import Program
 from oomguard._patching import intercepted
+from oomguard._runtime.read import read_function, shape_of
 from oomguard._types import ConcreteFunction, Function, Layer, Model, Nest, Shape
 
 Source = Callable[[DryRun], Model]

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from oomguard._compat.tensorflow.xla import allocated_bytes
 from oomguard._footprint.allocator import Buffer, allocator_peak, fragmented_pool, least_pool
 from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.program import Tensor, read_function
+from oomguard._footprint.liveness import Order, Timeline
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._ir.program import Value
 from oomguard._messages import logger
+from oomguard._runtime.read import read_function
 from oomguard._types import ConcreteFunction, Shape
 
 # No built-in optimizer's update takes more copies of the gradients than this.
@@ -40,6 +41,7 @@ class StepMemory:
         self._fed -= len(function.graph.deferred_internal_captures)
         self._inference = ShapeInference()
         self._scheduled = False
+        self._order: Order | None = None
 
     @property
     def unsized(self) -> list[str]:
@@ -67,12 +69,12 @@ class StepMemory:
             raise ValueError(f"Expected {self._fed} input shapes. Received: {input_shapes}")
         if not self._scheduled:
             self._scheduled = True
-            spread_over_threads(
+            self._order = spread_over_threads(
                 self.sized(map(self._at_typical_batch, self.program.inputs, input_shapes)),
                 self._cautious,
             )
             self._inference.unsized.clear()
-        return Timeline(self.sized(input_shapes, samples), self._fed).buffers
+        return Timeline(self.sized(input_shapes, samples), self._fed, order=self._order).buffers
 
     def sized(self, shapes: Iterable[Sequence[int]], samples: int | None = None) -> Sized:
         """Returns the program with the shape of each of its tensors, given those of its inputs."""
@@ -80,7 +82,7 @@ class StepMemory:
         return self._inference.size(self.program, inputs, samples)
 
     @staticmethod
-    def _at_typical_batch(tensor: Tensor, shape: Sequence[int]) -> Sequence[int]:
+    def _at_typical_batch(tensor: Value, shape: Sequence[int]) -> Sequence[int]:
         has_batch = tensor.traced_shape and tensor.traced_shape[0] is None
         return (TYPICAL_BATCH, *shape[1:]) if has_batch else shape
 

@@ -8,10 +8,10 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.callables import forward_of, signature_of
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.model import require_known_sizes
-from oomguard._footprint.program import read_function, shape_of
 from oomguard._footprint.result import Footprint
 from oomguard._footprint.variables import Weight, add_up
 from oomguard._graph.names import layer_namer
+from oomguard._runtime.read import read_function, shape_of
 from oomguard._types import ConcreteFunction, Nest
 
 

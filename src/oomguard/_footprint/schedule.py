@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from oomguard._footprint import kernels, processor
-from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.program import Node, successors_of
+from oomguard._footprint.liveness import Order, Timeline
 from oomguard._footprint.shapes import Sized
+from oomguard._ir.program import Node
 
 TYPICAL_BATCH = 128
 """One order, found at this batch size, serves all sizes, so that the peak grows steadily."""
@@ -22,45 +22,36 @@ _GRADIENT_OVERHEAD, _DEPTHWISE_OVERHEAD = 2, 6
 _PASSES_PER_RANDOM_NUMBER = 6
 _WORTH_A_THREAD = 4000
 
-Schedule = list[tuple[Node, int]]
-"""The nodes in starting order, each with the position of the last node to start before it ends."""
 
-
-def spread_over_threads(sized: Sized, cautious: bool = False) -> None:
-    """Reorders the program as the CPU would run it. A GPU has one stream, and XLA its own order.
+def spread_over_threads(sized: Sized, cautious: bool = False) -> Order | None:
+    """Returns the order in which a CPU would run it. A GPU has one stream, and XLA its own order.
 
     The threads interleave differently in every step. This simulates a few orders and takes the one
     with the median peak or, if `cautious`, the second highest, since the highest may be an outlier.
     """
     program = sized.program
     if program.compiled or not processor.runs_on_cpu():
-        return
-
-    def adopt(schedule: Schedule) -> None:
-        program.nodes = [node for node, _ in schedule]
-        for position, (node, finish) in enumerate(schedule):
-            node.position, node.finish = position, finish
-
-    def peak_under(schedule: Schedule) -> int:
-        adopt(schedule)
-        return Timeline(sized).peak
-
-    successors = successors_of(program.nodes)
+        return None
+    successors: dict[Node, list[Node]] = {node: [] for node in program.nodes}
+    for node in program.nodes:
+        for predecessor in node.predecessors():
+            successors[predecessor].append(node)
     durations = {node: duration(node, sized) for node in program.nodes}
-    schedules = [_race(successors, durations, random.Random(seed)) for seed in range(_RACES)]
-    adopt(sorted(schedules, key=peak_under)[-2 if cautious else (_RACES - 1) // 2])
+    orders = [_race(successors, durations, random.Random(seed)) for seed in range(_RACES)]
+    orders.sort(key=lambda order: Timeline(sized, order=order).peak)
+    return orders[-2 if cautious else (_RACES - 1) // 2]
 
 
 def _race(
     successors: Mapping[Node, Sequence[Node]], durations: Mapping[Node, float], rng: random.Random
-) -> Schedule:
+) -> Order:
     """Simulates one run. A thread runs the quick nodes it unblocks, and shares the slow ones."""
     waiting = {node: len(node.predecessors()) for node in successors}
     idle = deque(range(processor.operations_at_once()))
     own: list[deque[Node]] = [deque() for _ in idle]
     offered: list[deque[Node]] = [deque() for _ in idle]
     running: list[tuple[float, int, int]] = []
-    schedule: Schedule = []
+    schedule: list[tuple[Node, int]] = []
     now = 0.0
 
     def unblock(node: Node, thread: int) -> None:
@@ -81,7 +72,7 @@ def _race(
             heapq.heappush(running, (end, len(schedule), idle.popleft()))
             schedule.append((node, 0))
         if not running:
-            return schedule
+            return dict(schedule)
         now, position, thread = heapq.heappop(running)
         finished, _ = schedule[position]
         schedule[position] = finished, len(schedule) - 1

@@ -7,7 +7,7 @@ from itertools import groupby
 from oomguard._footprint import kernels
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.processor import threads_per_operation
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._sizes import KIB, MIB
 
 # The CPU's convolution gradients run im2col on as many images at a time as fit in this.
@@ -43,7 +43,7 @@ def _reduction(_node: Node, tensor: Fact, axes: Fact, _result: Fact) -> int:
 
 def _einsum(node: Node, *tensors: Fact) -> int:
     """Einsum copies each operand or result that is not laid out for a batched matrix product."""
-    operands, _, result = node.attribute("equation").decode().replace("...", ".").partition("->")
+    operands, _, result = node.attributes["equation"].decode().replace("...", ".").partition("->")
     if "," not in operands:
         return 0
     left, right = operands.split(",")

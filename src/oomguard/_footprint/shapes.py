@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from oomguard._footprint import folding, kernels, tf1_loops
 from oomguard._footprint.facts import RULES, UNKNOWN, Fact, either, of_value
-from oomguard._footprint.program import Node, Program, Shape, Tensor, shape_of
+from oomguard._ir.program import BRANCHES, LOOPS, DType, Node, Program, Shape, Value
+from oomguard._runtime.read import shape_of
 
 # A loop whose condition still holds after this many iterations is taken to have no counter.
 _MOST_TURNS = 2**30
@@ -21,7 +22,7 @@ class Sized:
     """A program with its shapes. `inner` has the bodies that a node may run, and how often."""
 
     program: Program
-    facts: dict[Tensor, Fact]
+    facts: dict[Value, Fact]
     inner: dict[Node, tuple[list["Sized"], int]] = field(default_factory=dict)
     tf1_turns: dict[bytes | None, int] = field(default_factory=dict)
 
@@ -99,13 +100,13 @@ class ShapeInference:
     def _guess(self, node: Node, fact: Fact) -> Fact:
         return _with_a_row_per_sample(fact, self._samples)
 
-    def _is_first_unknown(self, node: Node, given: list[Fact], result: Tensor) -> bool:
+    def _is_first_unknown(self, node: Node, given: list[Fact], result: Value) -> bool:
         # Batch normalization's last result is a few private bytes, of no declared shape.
         private = node.op == "FusedBatchNormV3" and result is node.outputs[-1]
-        if private or node.bodies or not result.consumers or not result.element_bytes:
+        if private or node.bodies or not result.consumers or not result.dtype.size:
             return False
         lacks_a_shape = any(
-            tensor.dtype == tf.int32 and fact.value is None and fact.elements <= folding.LARGEST
+            tensor.dtype == "int32" and fact.value is None and fact.elements <= folding.LARGEST
             for tensor, fact in zip(node.inputs, given, strict=True)
         )
         return all(fact.known for fact in given) and not (lacks_a_shape and self.unsized)
@@ -115,7 +116,7 @@ class ShapeInference:
             fact = Fact(node.outputs[0].traced_shape)
             dtype = node.outputs[0].dtype
             if fact.elements <= folding.LARGEST and dtype in _NUMBERS:
-                fact = of_value(tf.make_ndarray(node.attribute("value")))
+                fact = of_value(node.attributes["value"])
             self._constants[node] = fact
         return self._constants[node]
 
@@ -131,13 +132,13 @@ class ShapeInference:
         return self._answers[question]
 
     def _run_bodies(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
-        if node.op in kernels.LOOPS:
+        if node.op in LOOPS:
             return self._run_loop(node, given, sized)
         bodies = node.bodies
-        if node.op in kernels.BRANCHES:
+        if node.op in BRANCHES:
             selector, *given = given
             if selector.value is not None and selector.shape == ():
-                bodies = [bodies[min(int(selector.value), len(bodies) - 1)]]
+                bodies = (bodies[min(int(selector.value), len(bodies) - 1)],)
         candidates = [self._size(body, given) for body in bodies]
         sized.inner[node] = candidates, 1
         return [either(facts) for facts in zip(*(c.results for c in candidates), strict=True)]
@@ -173,7 +174,7 @@ class ShapeInference:
         return bisect_left(range(high), True, low + 1, key=stops)
 
 
-_NUMBERS = (tf.int32, tf.int64, tf.bool, tf.float32, tf.float64)
+_NUMBERS = ("int32", "int64", "bool", "float32", "float64")
 
 
 class _Questions:
@@ -184,24 +185,27 @@ class _Questions:
         self._inputs: dict[tuple[object, ...], tf.Tensor] = {}
 
     def answer(self, node: Node, inputs: Sequence[tuple[Any, ...]]) -> list[Fact]:
+        attributes = node.operation.node_def.attr
         with self._graph.as_default():
             try:
                 operation = self._graph.create_op(
                     node.op,
                     [self._input(*description) for description in inputs],
-                    attrs={key: node.attributes[key] for key, _ in node.signature[1:]},
+                    attrs={key: attributes[key] for key in node.attributes},
                 )
             except (ValueError, TypeError, tf.errors.OpError):
                 return [UNKNOWN] * len(node.outputs)
         return [Fact(shape_of(tensor)) for tensor in operation.outputs]
 
-    def _input(self, dtype: tf.DType, shape: Shape, values: tuple[float, ...] | None) -> tf.Tensor:
+    def _input(self, dtype: DType, shape: Shape, values: tuple[float, ...] | None) -> tf.Tensor:
         key = (dtype, shape, values)
         if key not in self._inputs:
             if values is None:
-                self._inputs[key] = tf.raw_ops.Placeholder(dtype=dtype.base_dtype, shape=shape)
+                self._inputs[key] = tf.raw_ops.Placeholder(
+                    dtype=tf.as_dtype(dtype).base_dtype, shape=shape
+                )
             else:
-                self._inputs[key] = tf.constant(np.array(values, dtype.as_numpy_dtype), shape=shape)
+                self._inputs[key] = tf.constant(np.array(values, dtype.numpy), shape=shape)
         return self._inputs[key]
 
 
@@ -234,7 +238,7 @@ def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:
     return next_turn._replace(value=None)
 
 
-def _is_false(sized: Sized, condition: Tensor) -> bool:
+def _is_false(sized: Sized, condition: Value) -> bool:
     """Whether `condition` is known to be false. One false term of an `and` is enough."""
     value, node = sized.facts[condition].value, condition.producer
     if value is None and node and node.op in ("LogicalAnd", "Identity"):

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-import tensorflow as tf
-
 from oomguard._footprint import kernels
-from oomguard._footprint.effects import Effects
 from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Timeline
 from oomguard._footprint.processor import runs_on_cpu
-from oomguard._footprint.program import Node, Program, Tensor
 from oomguard._footprint.schedule import duration
 from oomguard._footprint.shapes import Sized
+from oomguard._ir.effects import Effects
+from oomguard._ir.program import Node, Program, Value
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._sizes import KIB
 
@@ -26,7 +24,7 @@ class StepGraph:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.nodes = sorted(program.nodes, key=lambda node: node.traced_position)
+        self.nodes = program.traced
         self.tensors = [tensor for node in self.nodes for tensor in node.outputs]
         self._numbers = {tensor: number for number, tensor in enumerate(self.tensors)}
         self._repeatable = set(filter(Effects().can_recompute, self.nodes))
@@ -48,7 +46,7 @@ class StepGraph:
         timeline = Timeline(sized)
         scratch = timeline.scratch_by_node()
         results = {tensor for tensor in self.program.outputs if tensor.producer}
-        sources: dict[Tensor, tuple[int, ...]] = dict.fromkeys(self.program.inputs, ())
+        sources: dict[Value, tuple[int, ...]] = dict.fromkeys(self.program.inputs, ())
         operations, sizes = [], {}
         for number, node in enumerate(self.nodes):
             inputs = tuple(dict.fromkeys(s for tensor in node.inputs for s in sources[tensor]))
@@ -87,7 +85,7 @@ class StepGraph:
 
     def _is_array(self, number: int) -> bool:
         """Lists and handles cannot pass between two XLA functions."""
-        return self.tensors[number].dtype not in (tf.variant, tf.resource, tf.string)
+        return self.tensors[number].dtype not in ("variant", "resource", "string")
 
 
 def _label(node: Node) -> str:

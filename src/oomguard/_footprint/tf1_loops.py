@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping
 
 from oomguard._footprint import kernels
 from oomguard._footprint.facts import UNKNOWN, Fact, of_value
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.program import Node, Value
 
 # The operations that store a tensor, each with the index of the input that it stores.
 WRITES = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
 
 
-def store_behind(handle: Tensor) -> Tensor:
+def store_behind(handle: Value) -> Value:
     """The stack or array that `handle` names. An array's gradient shares its shapes."""
     while handle.producer and handle.producer.op in {*kernels.IDENTITIES, "TensorArrayGradV3"}:
         handle = handle.producer.inputs[0]
     return handle
 
 
-def users_of(handle: Tensor) -> Iterator[Node]:
+def users_of(handle: Value) -> Iterator[Node]:
     for node in handle.consumers:
         if node.op in kernels.IDENTITIES:
             for alias in node.outputs:
@@ -26,15 +26,15 @@ def users_of(handle: Tensor) -> Iterator[Node]:
             yield node
 
 
-def frame_of(tensor: Tensor) -> bytes | None:
+def frame_of(tensor: Value) -> bytes | None:
     """The name of the loop that `tensor` has just entered."""
     node = tensor.producer
     while node and node.op in ("Merge", "Switch", "Identity"):
         node = node.inputs[0].producer
-    return node.attribute("frame_name") if node and node.op == "Enter" else None
+    return node.attributes["frame_name"] if node and node.op == "Enter" else None
 
 
-def count_turns(condition: Tensor, facts: Mapping[Tensor, Fact]) -> dict[bytes | None, int]:
+def count_turns(condition: Value, facts: Mapping[Value, Fact]) -> dict[bytes | None, int]:
     """Reads `counter < limit` in a loop's condition. Returns the iterations by the loop's name."""
     node = condition.producer
     if node and node.op == "LogicalAnd":
@@ -47,7 +47,7 @@ def count_turns(condition: Tensor, facts: Mapping[Tensor, Fact]) -> dict[bytes |
     return {}
 
 
-def follow_store(node: Node, given: list[Fact], facts: dict[Tensor, Fact]) -> list[Fact]:
+def follow_store(node: Node, given: list[Fact], facts: dict[Value, Fact]) -> list[Fact]:
     """Sizes one use of a stack or an array, and notes in `facts` what a write puts there."""
     if node.op == "TensorArrayV3":
         length = None if given[0].value is None else int(given[0].value)

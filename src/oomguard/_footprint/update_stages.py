@@ -1,10 +1,12 @@
 """The memory of an update that runs in stages, with its slots and gradients on the host."""
 
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
-import tensorflow as tf
-
-from oomguard._graph.update_stages import LARGE, Stage, StagedUpdate, bytes_of, inputs_of
+from oomguard._ir.program import STAGE, Node, Program, Value
+from oomguard._passes.place import is_summary
+from oomguard._passes.update import LARGE
 
 # An op that calls a function, as each of Keras 2's compiled updates does, hides its temporaries.
 _HIDDEN_TEMPORARIES = 2
@@ -20,41 +22,43 @@ class UpdateMemory(NamedTuple):
     host: int
 
 
-def update_memory(update: StagedUpdate, rows: int) -> UpdateMemory:
+def update_memory(update: Program, is_slot: Sequence[bool], rows: int) -> UpdateMemory:
     """`rows` is the most that a sparse gradient has."""
-    stages = list(update.stages())
-    waiting = [bytes_of(tensor, rows) for stage in stages for tensor in stage.outputs]
-    peak = max((_peak(stage, rows) for stage in stages), default=0)
-    working = max((_on_host(stage, rows) for stage in stages), default=0)
-    return UpdateMemory(peak, working + sum(size for size in waiting if size >= LARGE))
+    device = working = waiting = 0
+    for stage, slots in _stages(update, is_slot):
+        peak = _peak(stage.bodies[0], rows)
+        on_host = peak if is_summary(stage) else _HOST_COPIES * sum(it.bytes(0) for it in slots)
+        device, working = max(device, peak), max(working, on_host)
+        waiting += sum(size for it in stage.outputs if (size := it.bytes(rows)) >= LARGE)
+    return UpdateMemory(device, working + waiting)
 
 
-def _on_host(stage: Stage, rows: int) -> int:
-    if stage.is_summary:
-        return _peak(stage, rows)
-    return _HOST_COPIES * sum(bytes_of(it) for it in stage.inputs if it.name in stage.slots)
+def _stages(program: Program, is_slot: Sequence[bool]) -> Iterator[tuple[Node, list[Value]]]:
+    """Yields every stage with its slots, of both sides of each branch."""
+    slots = set(compress(program.inputs, is_slot))
+    for node in program.nodes:
+        if node.op == STAGE:
+            yield node, [value for value in node.inputs if value in slots]
+        else:
+            for body in node.bodies:
+                yield from _stages(body, [value in slots for value in node.inputs[1:]])
 
 
-def _peak(stage: Stage, rows: int) -> int:
-    """Counts a copy of everything that the stage is given, and its temporaries in their order.
+def _peak(body: Program, rows: int) -> int:
+    """Counts a copy of everything that a stage is given, and its temporaries in their order.
 
     The copy of a weight stands for its new value, which may be computed beside the old.
     """
-    last_use = {tensor.name: op for op in stage.operations for tensor in inputs_of(op)}
-    returned = {tensor.name for tensor in stage.outputs}
-    temporaries: dict[str, int] = {}
+    temporaries: dict[Value, int] = {}
     peak = 0
-    for op in stage.operations:
-        if op.type not in ("ReadVariableOp", "Reshape"):
-            temporaries.update({tensor.name: bytes_of(tensor, rows) for tensor in op.outputs})
-        peak = max(peak, sum(temporaries.values()) + _hidden(op, rows))
-        for tensor in (*inputs_of(op), *op.outputs):
-            if last_use.get(tensor.name, op) is op and tensor.name not in returned:
-                temporaries.pop(tensor.name, None)
-    return peak + sum(bytes_of(tensor, rows) for tensor in stage.inputs)
-
-
-def _hidden(op: tf.Operation, rows: int) -> int:
-    if not op.type.endswith(("PartitionedCall", "While", "Case")):
-        return 0
-    return _HIDDEN_TEMPORARIES * max((bytes_of(t, rows) for t in inputs_of(op)), default=0)
+    for node in body.nodes:
+        if node.op not in ("ReadVariableOp", "Reshape"):
+            temporaries.update({value: value.bytes(rows) for value in node.outputs})
+        largest = max((value.bytes(rows) for value in node.inputs), default=0)
+        peak = max(
+            peak, sum(temporaries.values()) + _HIDDEN_TEMPORARIES * largest * bool(node.bodies)
+        )
+        for value in (*node.inputs, *node.outputs):
+            if value.consumers[-1:] in ((), (node,)) and value not in body.outputs:
+                temporaries.pop(value, None)
+    return peak + sum(value.bytes(rows) for value in body.inputs)

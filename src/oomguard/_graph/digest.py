@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._graph.walk import each_after_its_needs
+from oomguard._ir.walk import each_after_its_needs
 from oomguard._types import Array, ConcreteFunction
 
 # The attributes that hold a name which TensorFlow or Keras makes up.

@@ -2,9 +2,6 @@
 
 import re
 
-COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
-"""Prefixes of the operations that wait for other workers."""
-
 RANDOM = re.compile(
     r"Random(?!Dataset|Index|\w+Grad$)\w+|Multinomial|(Parameterized)?TruncatedNormal"
     r"|\w+CandidateSampler|Fractional\w+Pool|SampleDistortedBoundingBox(V2)?"

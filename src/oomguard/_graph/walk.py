@@ -1,14 +1,12 @@
-"""Following the edges of a graph."""
+"""Following the edges of a TensorFlow graph."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable
 
 import tensorflow as tf
 
+from oomguard._ir.walk import reach
 from oomguard._types import Variable
-
-_Vertex = TypeVar("_Vertex")
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 APPLIES = re.compile(r"(Resource)?(Sparse)?Apply\w+")  # An optimizer's fused updates.
@@ -32,35 +30,6 @@ def ancestors(
         return [*(tensor.op for tensor in op.inputs), *(op.control_inputs if control else ())]
 
     return reach((getattr(end, "op", end) for end in ends), earlier)
-
-
-def reach(
-    starts: Iterable[_Vertex], neighbours: Callable[[_Vertex], Iterable[_Vertex]]
-) -> set[_Vertex]:
-    """Returns `starts` and everything that is reached by following `neighbours` from them."""
-    found: set[_Vertex] = set()
-    pending = list(starts)
-    while pending:
-        if (vertex := pending.pop()) not in found:
-            found.add(vertex)
-            pending += neighbours(vertex)
-    return found
-
-
-def each_after_its_needs(
-    ends: Iterable[_Vertex], needs: Callable[[_Vertex], Sequence[_Vertex]]
-) -> list[_Vertex]:
-    """Sorts topologically: `ends` keep their order, and each dependency comes as late as it can."""
-    pending = [(end, False) for end in ends][::-1]
-    ordered, seen = [], set()
-    while pending:
-        vertex, is_ready = pending.pop()
-        if is_ready:
-            ordered.append(vertex)
-        elif vertex not in seen:
-            seen.add(vertex)
-            pending += [(vertex, True), *((need, False) for need in reversed(needs(vertex)))]
-    return ordered
 
 
 def consumers(op: tf.Operation) -> list[tf.Operation]:

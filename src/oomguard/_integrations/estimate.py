@@ -15,7 +15,6 @@ from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.files import load_without_weights
 from oomguard._footprint.graph import estimate_graph
 from oomguard._footprint.model import estimate_model
-from oomguard._footprint.program import Program
 from oomguard._footprint.result import LARGEST_BATCH, Footprint
 from oomguard._footprint.saved_model import (
     estimate_signature,
@@ -24,6 +23,7 @@ from oomguard._footprint.saved_model import (
     weights_of,
 )
 from oomguard._footprint.variables import build_hollow
+from oomguard._ir.program import Program
 from oomguard._types import Builder, Model, Nest, Shape
 
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import UnknownError
-from oomguard._footprint.program import Program, Tensor
+from oomguard._ir.program import Program, Value
 from oomguard._locality.course import Course
 from oomguard._locality.crops import with_crops
 from oomguard._locality.tracks import NotLocalError, Track
@@ -53,7 +53,7 @@ class Locality:
         course.axis = replace(course.axis, overlap=overlap)
         return course
 
-    def _arguments(self, index: int, length: int) -> dict[Tensor, Track]:
+    def _arguments(self, index: int, length: int) -> dict[Value, Track]:
         """Guesses which inputs share the axis, perhaps at a lower resolution, as a mask might.
 
         A wrong guess is safe: the axis is found not to be local where the two inputs are combined.

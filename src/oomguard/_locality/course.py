@@ -8,8 +8,8 @@ from fractions import Fraction
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import Call
-from oomguard._footprint.effects import is_repeatable
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.effects import is_repeatable
+from oomguard._ir.program import Node, Value
 from oomguard._locality import rules
 from oomguard._locality.tracks import Edit, NotLocalError, Track
 from oomguard._planning.tiles import NO_CROP, Axis, Crop
@@ -26,13 +26,13 @@ class Course:
     """
 
     axis: Axis
-    tracks: dict[Tensor, Track] = field(default_factory=dict)
+    tracks: dict[Value, Track] = field(default_factory=dict)
     edits: dict[Node, Sequence[Edit]] = field(default_factory=dict)
     crops: dict[Node, Crop] = field(default_factory=dict)
     obstacle: Node | None = None
 
     @staticmethod
-    def starting_at(tracks: dict[Tensor, Track], length: int) -> "Course":
+    def starting_at(tracks: dict[Value, Track], length: int) -> "Course":
         course = Course(Axis(length, most_cut=length - 1))
         course._note(tracks)
         return course
@@ -73,11 +73,11 @@ class Course:
 
         for filled in (node.inputs[slot] for slot in rules.filled_operands(call)):
             source = filled.producer
-            if not source or source.op != "Fill" or filled.consumers != [node]:
+            if not source or source.op != "Fill" or filled.consumers != (node,):
                 raise NotLocalError
             tracks[filled], self.edits[source] = replace(track, axis=0), [Edit(0, 0)]
 
-    def _note(self, tracks: dict[Tensor, Track]) -> None:
+    def _note(self, tracks: dict[Value, Track]) -> None:
         """Keeps tiles aligned to each track, and long enough for one correct element of it."""
         self.tracks.update(tracks)
         for track in tracks.values():

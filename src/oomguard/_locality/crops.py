@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._ir.program import Node, Program, Value
 from oomguard._locality.course import Course
 from oomguard._planning.tiles import NO_CROP, Crop
 
@@ -64,7 +64,7 @@ def _repeating_split(join: Node, course: Course) -> Node | None:
     )
 
 
-def _entries(remainder: Sequence[Node], course: Course) -> set[Tensor]:
+def _entries(remainder: Sequence[Node], course: Course) -> set[Value]:
     """Returns the tensors with the axis that `remainder` reads from the rest of the model."""
     inside = set(remainder)
     read = (it for node in remainder if node.op not in SHAPE_READERS for it in node.inputs)
@@ -72,7 +72,7 @@ def _entries(remainder: Sequence[Node], course: Course) -> set[Tensor]:
 
 
 def _can_be_cropped(
-    tensor: Tensor, course: Course, courses: Sequence[Course], shapes: Shapes
+    tensor: Value, course: Course, courses: Sequence[Course], shapes: Shapes
 ) -> bool:
     """Whether `tensor` has the axis as one of its own, and not merged with another."""
     track, shape = course.tracks[tensor], shapes.of(tensor)
@@ -81,7 +81,7 @@ def _can_be_cropped(
 
 
 def _crop_ahead_of(
-    remainder: Sequence[Node], entries: set[Tensor], stride: int, course: Course, shapes: Shapes
+    remainder: Sequence[Node], entries: set[Value], stride: int, course: Course, shapes: Shapes
 ) -> Crop:
     """Returns the largest crop that leaves every output's correct part as it is."""
     fresh = {tensor: replace(course.tracks[tensor], wrong=(0, 0)) for tensor in entries}

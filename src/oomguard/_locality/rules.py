@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from oomguard._coupling.rules import RULES as WAYS
 from oomguard._coupling.ways import Call
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._locality.tracks import Edit, NotLocalError, Track
 
 Outcome: TypeAlias = tuple[Track, Sequence[Edit]]
@@ -52,7 +52,7 @@ def _spatial_index(call: Call, track: Track) -> int | None:
 
 def _has_channels_first(call: Call) -> bool:
     is_named = "data_format" in call.node.attributes
-    return is_named and call.node.attribute("data_format").startswith(b"NC")
+    return is_named and call.node.attributes["data_format"].startswith(b"NC")
 
 
 def is_grouped(convolution: Call) -> bool:
@@ -70,13 +70,13 @@ def _new_length(call: Call, track: Track) -> int:
 def _window(call: Call, axis: int, index: int, long: int, short: int) -> tuple[int, int, int]:
     """Returns the size, stride and leading padding of a window that makes `short` from `long`."""
     node = call.node
-    size = node.attribute("ksize")[axis] if "ksize" in node.attributes else call.shape(1)[index]
+    size = node.attributes["ksize"][axis] if "ksize" in node.attributes else call.shape(1)[index]
     if "dilations" in node.attributes:
-        size = (size - 1) * node.attribute("dilations")[axis] + 1
-    stride = node.attribute("strides")[axis]
-    if node.attribute("padding") == b"EXPLICIT":
-        return size, stride, node.attribute("explicit_paddings")[2 * axis]
-    is_same = node.attribute("padding") == b"SAME"
+        size = (size - 1) * node.attributes["dilations"][axis] + 1
+    stride = node.attributes["strides"][axis]
+    if node.attributes["padding"] == b"EXPLICIT":
+        return size, stride, node.attributes["explicit_paddings"][2 * axis]
+    is_same = node.attributes["padding"] == b"SAME"
     return size, stride, max((short - 1) * stride + size - long, 0) // 2 if is_same else 0
 
 
@@ -117,7 +117,7 @@ def _slice(call: Call, track: Track) -> Outcome:
 
 def _strided_slice(call: Call, track: Track) -> Outcome:
     def has(kind: str, entry: int) -> bool:
-        return bool(call.node.attribute(f"{kind}_mask") >> entry & 1)
+        return bool(call.node.attributes[f"{kind}_mask"] >> entry & 1)
 
     old, strides = call.shape(0), call.constant(3)
     entries = range(len(strides))
@@ -182,9 +182,9 @@ def resizes_regularly(call: Call) -> bool:
     """
     node, sizes = call.node, zip(call.shape(0)[1:3], call.shape(call.result)[1:3], strict=True)
     # Without half-pixel centres, the nearest neighbour hangs on how a ratio such as 1/3 rounds.
-    is_on_edge = node.op == "ResizeNearestNeighbor" and not node.attribute("half_pixel_centers")
+    is_on_edge = node.op == "ResizeNearestNeighbor" and not node.attributes["half_pixel_centers"]
     is_whole = all(max(pair) % min(pair) == 0 for pair in sizes)
-    return is_whole and not (is_on_edge or node.attribute("align_corners"))
+    return is_whole and not (is_on_edge or node.attributes["align_corners"])
 
 
 def _resize(call: Call, track: Track) -> Outcome | None:
@@ -203,7 +203,7 @@ def _resize(call: Call, track: Track) -> Outcome | None:
 def _batch_norm(call: Call, track: Track) -> Outcome:
     """Frozen BatchNorm is local along all axes but the channels; in training, only along those."""
     channels = 1 if _has_channels_first(call) else len(call.shape(0)) - 1
-    is_training = call.node.attribute("is_training")
+    is_training = call.node.attributes["is_training"]
     if (track.axis == channels) != is_training or any(it.consumers for it in call.node.outputs[1:]):
         raise NotLocalError
     return track, ()
@@ -215,7 +215,7 @@ def filled_operands(call: Call) -> range:
     Keras 2 runs LayerNorm as a fused BatchNorm with one channel for each position, and fills its
     scale and offset with constants.
     """
-    is_training = RULES.get(call.node.op) is _batch_norm and call.node.attribute("is_training")
+    is_training = RULES.get(call.node.op) is _batch_norm and call.node.attributes["is_training"]
     return range(1, 3) if is_training else range(0)
 
 
@@ -229,7 +229,7 @@ def repetition(split: Call) -> tuple[Node, int, int] | None:
     if split.node.op != "Split" or len(users) != 1 or (join := users.pop()).op != "ConcatV2":
         return None
     (axis,), times = split.named_axes(0, of=1), len(join.inputs[:-1]) // len(parts)
-    is_repeated = join.inputs[:-1] == [part for part in parts for _ in range(times)]
+    is_repeated = join.inputs[:-1] == tuple(part for part in parts for _ in range(times))
     is_same_axis = Call(join, split.shapes).named_axes(-2) == [axis]
     is_single = split.shape(1)[axis] == len(parts)
     return (join, axis, times) if is_repeated and is_same_axis and is_single else None

@@ -61,6 +61,19 @@ def with_gradients_offloaded(now: Situation) -> Plan | None:
     return staged(bases[size]) if size else None
 
 
+def fetching_ahead(plan: Plan, now: Situation) -> Plan:
+    """Returns `plan` with its update's copies one stage ahead, if there is plenty of memory for it.
+
+    An update cannot be undone, so the second stage's operands may take only half of what is spare,
+    and nothing after an OOM.
+    """
+    stage = now.memory.update_stage(plan) if plan.offload and now.policy.plan_ahead else None
+    if now.has_failed or not stage or not (step := now.memory.step(plan)):
+        return plan
+    spare = min(step.live, now.budget - now.memory.estimate(plan, with_step=False))
+    return replace(plan, offload=replace(plan.offload, fetch_ahead=stage <= spare / 2))
+
+
 def leanest_offloads(now: Situation) -> Iterator[Plan]:
     """Yields the plans with offload that need the least of the device, and that the host holds."""
     if freed := _with_most_offloaded(now):

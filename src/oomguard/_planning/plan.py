@@ -16,13 +16,13 @@ class Offload:
     Attributes:
         slot_bytes: How much of the optimizer's slots, the largest first.
         gradients: Whether each gradient goes there as it is produced.
-        lanes: How many stages of the update run side by side. It is no part of a plan's
-            identity: a plan that failed is not tried again with another count.
+        fetch_ahead: Whether each stage of the update fetches the next one's operands. It is no
+            part of a plan's identity: a plan that failed is not tried again the other way.
     """
 
     slot_bytes: int = 0
     gradients: bool = False
-    lanes: int = field(default=1, compare=False)
+    fetch_ahead: bool = field(default=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.gradients or self.slot_bytes > 0

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oomguard._planning.lanes import with_lanes
-from oomguard._planning.offload import leanest_offloads, why_offload_was_no_help
+from oomguard._planning.offload import fetching_ahead, leanest_offloads, why_offload_was_no_help
 from oomguard._planning.plan import Plan, Stop
 from oomguard._planning.remedies import REMEDIES, cpu_fallback, inexact_micro_batches
 from oomguard._planning.situation import Situation
@@ -34,7 +33,7 @@ def next_plan(now: Situation) -> Plan | Stop:
     """
     plans = (remedy(now) for remedy in REMEDIES)
     plan = next((plan for plan in plans if plan and plan not in now.failed), None)
-    return with_lanes(_approximated_if_slow(plan, now), now) if plan else stop_for(now)
+    return fetching_ahead(_approximated_if_slow(plan, now), now) if plan else stop_for(now)
 
 
 def _approximated_if_slow(plan: Plan, now: Situation) -> Plan:

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import oomguard
 from oomguard._compat.keras import optimizers
-from oomguard._execution.offload.lanes import Lanes
 from oomguard._execution.offload.slots import is_on_host, slots_of
 from oomguard._patching import intercepted
+from oomguard._runtime import run as runner
 from tests.execution.offload.test_training import WEIGHTS_MIB, WIDTH, assert_offloads, deep, rows
 from tests.support.jobs import Job, compiled, flat, keras, layers
 
@@ -67,9 +67,14 @@ def test_ctrl_c_waits_for_the_end_of_the_update(pool):
     expected = flat([*reference.weights, *optimizers.state_of(reference.optimizer)])
     del reference
 
+    first = flat(model.weights[:1])
+
+    def has_moved():
+        return not np.array_equal(flat(model.weights[:1]), first)
+
     def interrupt(run, *arguments):
-        calls.append(None)
-        if len(calls) == 2:
+        if not calls and has_moved():  # Only the first weight has, so far.
+            calls.append(None)
             os.kill(os.getpid(), signal.SIGINT)
         return run(*arguments)
 
@@ -77,7 +82,7 @@ def test_ctrl_c_waits_for_the_end_of_the_update(pool):
     try:
         with (
             pool.leaving(WEIGHTS_MIB / 2),
-            intercepted(Lanes, "__call__", interrupt),
+            intercepted(runner, "call_flat", interrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             oomguard.fit(model, **JOB.arguments())
@@ -86,5 +91,5 @@ def test_ctrl_c_waits_for_the_end_of_the_update(pool):
         signal.signal(signal.SIGINT, handler)
 
     found = flat([*model.weights, *optimizers.state_of(model.optimizer)])
-    assert len(calls) > 2
+    assert calls
     np.testing.assert_allclose(found, expected, atol=1e-6)

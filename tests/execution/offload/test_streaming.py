@@ -9,6 +9,7 @@ from oomguard._compat.tensorflow.host import to_host_memory
 from oomguard._execution.offload.slots import is_on_host, place, send_to_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.rollback import size_of
+from oomguard._ir.program import Space
 from tests.support.jobs import KERAS3, flat, keras
 
 O = keras.optimizers  # noqa: E741
@@ -71,12 +72,12 @@ def traced(make, sparse=False):
     return function, optimizer, lambda: flat([*weights, *tools.state_of(optimizer)])
 
 
-def stream(make, steps, *, sparse=False, xla=False, lanes=1):
+def stream(make, steps, *, sparse=False, xla=False, ahead=False):
     """Runs both updates, checks that they agree, and returns the streamed one and its slots."""
     plain, _, expected = traced(make, sparse)
     update, optimizer, state = traced(make, sparse)
     slots = slots_of([optimizer])
-    streamed = StreamedUpdate(update, slots, DEVICE, xla, lanes)
+    streamed = StreamedUpdate(update, slots, DEVICE, xla, ahead)
     for slot in slots:
         send_to_host(slot)
     for gradients in steps:
@@ -92,37 +93,43 @@ def test_every_optimizer_makes_its_own_update(name):
     streamed, slots = stream(OPTIMIZERS[name], [gradients_of(step, False) for step in range(4)])
 
     if name not in TWO_PASSES:
-        assert streamed.bytes_to_device == streamed.bytes_to_host == size_of(slots)
+        assert (
+            streamed.runner.moved[Space.DEVICE]
+            == streamed.runner.moved[Space.HOST]
+            == size_of(slots)
+        )
 
 
 @pytest.mark.parametrize("name", sorted({"global-clip", "loss-scale", *TWO_PASSES} & {*OPTIMIZERS}))
-def test_stages_side_by_side_keep_the_order_of_each_variables_writes(name):
-    stream(OPTIMIZERS[name], [gradients_of(step, False) for step in range(4)], lanes=8)
+def test_fetching_ahead_keeps_the_order_of_each_variables_writes(name):
+    stream(OPTIMIZERS[name], [gradients_of(step, False) for step in range(4)], ahead=True)
 
 
 @pytest.mark.parametrize(
-    ("sparse", "xla", "lanes"), [(True, False, 4), (False, True, 4), (True, True, 1)]
+    ("sparse", "xla", "ahead"), [(True, False, True), (False, True, True), (True, True, False)]
 )
-def test_sparse_gradients_and_xla(sparse, xla, lanes):
+def test_sparse_gradients_and_xla(sparse, xla, ahead):
     steps = [gradients_of(step, sparse) for step in range(2)]
-    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla, lanes=lanes)
+    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla, ahead=ahead)
 
 
 def test_an_overflow_skips_the_update_and_moves_no_slot():
     overflowed = [gradient * np.inf for gradient in gradients_of(1, False)]
     streamed, _ = stream(loss_scaled, [gradients_of(0, False), overflowed])
 
-    assert streamed.bytes_to_device == 0
+    assert streamed.runner.moved[Space.DEVICE] == 0
 
 
 @pytest.mark.parametrize("name", ["global-clip", "loss-scale"])
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_gradients_are_summarised_on_the_host_and_not_fetched_for_that(name, lanes):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_gradients_are_summarised_on_the_host_and_not_fetched_for_that(name, ahead):
     steps = [list(map(to_host_memory, gradients_of(step, False))) for step in range(2)]
-    streamed, slots = stream(OPTIMIZERS[name], steps, lanes=lanes)
+    streamed, slots = stream(OPTIMIZERS[name], steps, ahead=ahead)
 
-    assert streamed.bytes_to_host == size_of(slots)
-    assert streamed.bytes_to_device - size_of(slots) == pytest.approx(size_of(steps[0]), rel=0.01)
+    assert streamed.runner.moved[Space.HOST] == size_of(slots)
+    assert streamed.runner.moved[Space.DEVICE] - size_of(slots) == pytest.approx(
+        size_of(steps[0]), rel=0.01
+    )
 
 
 def test_a_norm_with_noise_draws_it_as_xla_does():
@@ -151,7 +158,7 @@ def test_a_slot_is_updated_wherever_it_has_been_moved_since():
     plain, _, expected = traced(O.Adam)
     update, optimizer, state = traced(O.Adam)
     slots = slots_of([optimizer])
-    streamed = StreamedUpdate(update, slots, DEVICE, jit_compile=False, lanes=2)
+    streamed = StreamedUpdate(update, slots, DEVICE, jit_compile=False, fetch_ahead=True)
     for step, share in enumerate([1, 0.5, 0, 1]):
         place(slots, int(share * size_of(slots)), DEVICE)
         places = [is_on_host(slot, DEVICE) for slot in slots]

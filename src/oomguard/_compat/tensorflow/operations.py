@@ -40,10 +40,12 @@ def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     handle_data_util.copy_handle_data(source, target)
 
 
-def held_spec(handle: tf.Tensor) -> tf.TensorSpec:
-    """Returns the shape and type of the variable behind a symbolic handle."""
-    [held] = handle_data_util.get_resource_handle_data(handle).shape_and_type
-    return tf.TensorSpec(tf.TensorShape(held.shape), tf.as_dtype(held.dtype))
+def held_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """Returns the shape and type of the variable behind a symbolic handle, if it has one."""
+    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    if len(held) != 1:
+        return None
+    return tf.TensorSpec(tf.TensorShape(held[0].shape), tf.as_dtype(held[0].dtype))
 
 
 def _functions_named(attributes: dict[str, tf.compat.v1.AttrValue]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from oomguard._coupling.layout import Rows, Share
 from oomguard._execution.step import Step
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._types import Function
 
 _GROUP = 4
@@ -44,7 +44,7 @@ def stream_of(node: Node, rows: Rows, step: Step) -> Stream | None:
     algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
     if not algorithm or algorithm.op != "Const":
         return None
-    number, (drawn,) = int(tf.make_ndarray(algorithm.attribute("value"))), node.outputs
+    number, (drawn,) = int(algorithm.attributes["value"]), node.outputs
     stream = _measured(node.op, drawn.dtype, number, step.device, step.jit_compile)
     has_even_axis = any(size and size % 2 == 0 for size in (drawn.traced_shape or ())[1:])
     can_pair = rows == Rows(0) and has_even_axis

@@ -16,7 +16,7 @@ from oomguard._execution.microbatch.rewrite import Rewriter, spec_of
 from oomguard._execution.microbatch.running_sum import HostSum, RunningSum
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.trace import TracedStep
-from oomguard._footprint.program import Program, Tensor
+from oomguard._ir.program import Program, Value
 from oomguard._types import ConcreteFunction, Function, Nest, Shape
 
 _Pair = tuple[int, int]
@@ -82,11 +82,11 @@ class PhaseFunctions:
             for need in phase.results + phase.arguments
             if need.tensor not in kept
         }
-        self.unused_after: list[list[Tensor]] = [[] for _ in phases]
+        self.unused_after: list[list[Value]] = [[] for _ in phases]
         for tensor, index in self._last_use.items():
             self.unused_after[index].append(tensor)
 
-    def run_stage(self, index: int, values: Mapping[Tensor, tf.Tensor]) -> dict[Tensor, tf.Tensor]:
+    def run_stage(self, index: int, values: Mapping[Value, tf.Tensor]) -> dict[Value, tf.Tensor]:
         phase, needs, taken = self.phases[index], self.arguments[index], self._taken(index)
         step = self._trace.step
         if not (phase.nodes or taken):
@@ -206,7 +206,9 @@ class PhaseFunctions:
         """Whether the pass at `index` runs by a schedule that offloads its gradients."""
         return getattr(self.substitutes.get(index), "exports", False)
 
-    def _stream(self, index: int, stage: Function, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _stream(
+        self, index: int, stage: Function, arguments: list[tf.Tensor]
+    ) -> Sequence[tf.Tensor]:
         """Runs a stage whose sums are on the host, bringing a few at a time to the device."""
         sums = [total.take() for total in self._host_sums[index - 1].values()]
         if index not in self._streamed:
@@ -221,11 +223,11 @@ class PhaseFunctions:
         sums = self._sums[index - 1] if index else {}
         return {Need(need.tensor): total for need, total in sums.items()}
 
-    def _sum(self, tensor: Tensor, shape: Shape) -> RunningSum:
+    def _sum(self, tensor: Value, shape: Shape) -> RunningSum:
         dtype = tf.float32 if tensor.dtype.size < 4 else tensor.dtype
         return RunningSum(shape, dtype, self._trace.step.device)
 
 
-def _masks(phase: Phase) -> list[Tensor]:
+def _masks(phase: Phase) -> list[Value]:
     selections = (split.selection for split in phase.nodes.values() if split)
     return list(dict.fromkeys(filter(None, selections)))

@@ -20,7 +20,7 @@ from oomguard._execution.microbatch.parts import COMBINE, cut, join
 from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
-from oomguard._footprint.program import Node, Program, Tensor
+from oomguard._ir.program import Node, Program, Value
 from oomguard._planning.sizes import even_bounds
 from oomguard._types import Array
 
@@ -37,7 +37,7 @@ class _Prepared:
 
     partition: Partition
     functions: PhaseFunctions
-    sizes: dict[Tensor, tf.Tensor] = field(default_factory=dict)
+    sizes: dict[Value, tf.Tensor] = field(default_factory=dict)
     sized: dict[int, SizedPass] = field(default_factory=dict)
 
 
@@ -94,14 +94,14 @@ class Passes:
         return self.trace.program
 
     @cached_property
-    def _on_host(self) -> set[Tensor]:
+    def _on_host(self) -> set[Value]:
         return set(self._program.outputs if self.trace.step.phase == "predict" else ())
 
     @cached_property
     def _seeds(self) -> np.random.Generator:
         """Follows the seeds of the step's random operations, which are 0 unless one was set."""
         draws = [node for node in self._program.nodes if node.op in STATEFUL_DRAWS]
-        seeds = [abs(node.attribute(name)) for node in draws for name in ("seed", "seed2")]
+        seeds = [abs(node.attributes[name]) for node in draws for name in ("seed", "seed2")]
         return np.random.default_rng(seeds if any(seeds) else None)
 
     def _prepare(self, batch: Batch) -> _Prepared:
@@ -162,7 +162,7 @@ class Passes:
         if not phase.results:
             return
         # For the samples, and for what each mask selects: where each micro-batch starts and ends.
-        edges: dict[Tensor | None, Array] = {None: np.array([0, *(stop for _, stop in bounds)])}
+        edges: dict[Value | None, Array] = {None: np.array([0, *(stop for _, stop in bounds)])}
         for mask in masks:
             selected = np.count_nonzero(np.reshape(values[mask], (samples, -1)), axis=1)
             edges[mask] = np.concatenate([[0], np.cumsum(selected)])[edges[None]]
@@ -194,13 +194,13 @@ class Passes:
                 earlier[:] = [part]
 
 
-class _Values(dict[Tensor, tf.Tensor]):
+class _Values(dict[Value, tf.Tensor]):
     """The whole batch's tensors that later phases still need. Sizes are made on demand."""
 
     def __init__(self, prepared: _Prepared, samples: int) -> None:
         self.partition, self._sizes, self._samples = prepared.partition, prepared.sizes, samples
 
-    def __missing__(self, tensor: Tensor) -> tf.Tensor:
+    def __missing__(self, tensor: Value) -> tf.Tensor:
         if tensor in self._sizes:
             return self._sizes[tensor]
         value, rows = self.partition.sizes[tensor]
@@ -211,7 +211,7 @@ class _Values(dict[Tensor, tf.Tensor]):
         value[entry] = value[entry] // mask.size * np.count_nonzero(mask)
         return self.setdefault(tensor, tf.constant(value, tensor.dtype))
 
-    def forget(self, tensors: Sequence[Tensor]) -> None:
+    def forget(self, tensors: Sequence[Value]) -> None:
         """Keeps the masks, from which later phases may need a count."""
         masks = {rows.selection for _, rows in self.partition.sizes.values() if rows}
         for tensor in set(tensors) - masks:
@@ -225,7 +225,7 @@ class _Values(dict[Tensor, tf.Tensor]):
                     raise _WrongGuessError(tensor.producer)
 
     def parts(
-        self, need: Need, phase: Phase, edges: Mapping[Tensor | None, Array]
+        self, need: Need, phase: Phase, edges: Mapping[Value | None, Array]
     ) -> Iterator[tf.Tensor]:
         """Yields what each micro-batch has of a tensor."""
         tensor, rows = self[need.tensor], need.layout

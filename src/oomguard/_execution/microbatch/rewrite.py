@@ -7,17 +7,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._coupling.layout import Body, Layout, Rows, Share, Size, Split, Total
 from oomguard._coupling.operations import DRAWS
 from oomguard._execution.microbatch.draws import draw_part, stream_of
 from oomguard._execution.step import Step
-from oomguard._footprint import kernels
-from oomguard._footprint.effects import has_outside_effect, running_alone
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.effects import has_outside_effect, running_alone
+from oomguard._ir.program import CALLS, LOOPS, Node, Value
+from oomguard._runtime.emit import emit_node
 from oomguard._types import ConcreteFunction
 
-_Value: TypeAlias = tf.compat.v1.AttrValue
+_Attribute: TypeAlias = tf.compat.v1.AttrValue
 _STATELESS = {
     "RandomStandardNormal": tf.random.stateless_normal,
     "RandomUniform": tf.random.stateless_uniform,
@@ -35,32 +34,32 @@ class Rewriter:
     """
 
     step: Step
-    shares: Mapping[Tensor | None, Share] = field(default_factory=dict)
+    shares: Mapping[Value | None, Share] = field(default_factory=dict)
     seed: tf.Tensor = None
     _made: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def run(
         self,
         nodes: Mapping[Node, Split | None],
-        given: Mapping[tuple[Tensor, Layout], tf.Tensor],
-        wanted: Sequence[tuple[Tensor, Layout]],
+        given: Mapping[tuple[Value, Layout], tf.Tensor],
+        wanted: Sequence[tuple[Value, Layout]],
     ) -> list[tf.Tensor]:
         values, effects = dict(given), set(filter(has_outside_effect, nodes))
         order = running_alone(list(nodes), effects) if effects else {}
-        copies: dict[Node, tf.Operation] = {}
+        finished: dict[Node, Sequence[tf.Operation]] = {}
         for node, split in nodes.items():
             operands = split.operands if split else [None] * len(node.inputs)
             inputs = [values[need] for need in zip(node.inputs, operands, strict=True)]
             if node.operation is None:  # It only ordered others, which tracing does anew.
                 continue
             if split:
-                outputs = self._split(node, split, inputs)
+                outputs: Sequence[tf.Tensor] = self._split(node, split, inputs)
             else:
-                copies[node] = _copy(node, inputs, [copies[it] for it in order.get(node, ())])
-                outputs = copies[node].outputs
+                after = [operation for it in order.get(node, ()) for operation in finished[it]]
+                outputs, finished[node] = emit_node(node, inputs, after)
             results = split.results if split else [None] * len(outputs)
             for tensor, layout, output in zip(node.outputs, results, outputs, strict=True):
-                if tensor.dtype != tf.resource:
+                if not tensor.is_resource:
                     output.set_shape(spec_of(tensor, layout).shape)
                 values.setdefault((tensor, layout), output)
         return [values[need] for need in wanted]
@@ -77,7 +76,7 @@ class Rewriter:
         if node.op == "EnsureShape":
             return [tf.identity(inputs[0])]
 
-        outputs = list(_copy(node, inputs, (), self._attributes(node, split)).outputs)
+        outputs = list(emit_node(node, inputs, (), self._attributes(node, split)).results)
         for size in split.sizes:
             if (index := size.slot - len(inputs)) >= 0:
                 outputs[index] = self._scaled(outputs[index], size, to_batch=True)
@@ -97,7 +96,7 @@ class Rewriter:
             seed = tf.stack([self.seed + node.position, start])
             return _STATELESS[node.op](shape, seed, dtype=node.outputs[0].dtype)
         key = tf.bitwise.bitwise_xor(inputs[1], tf.cast(start, inputs[1].dtype))
-        return _copy(node, [shape, key, *inputs[2:]], (), {}).outputs[0]
+        return emit_node(node, [shape, key, *inputs[2:]]).results[0]
 
     def _scaled(self, shape: tf.Tensor, size: Size, *, to_batch: bool) -> tf.Tensor:
         """Returns `shape` for the micro-batch's rows in place of the batch's, or the reverse.
@@ -128,18 +127,22 @@ class Rewriter:
             self._made[key] = tf.raw_ops.Cast(x=quotient, DstT=shape.dtype)
         return self._made[key]
 
-    def _attributes(self, node: Node, split: Split) -> dict[str, _Value]:
+    def _attributes(self, node: Node, split: Split) -> dict[str, _Attribute]:
         """Those that hold the whole batch's shapes, or name functions traced with them."""
         changed = {}
         if "output_shapes" in node.attributes:
             specs = map(spec_of, node.outputs, split.results)
-            changed["output_shapes"] = _Value(list={"shape": [it.shape.as_proto() for it in specs]})
+            changed["output_shapes"] = _Attribute(
+                list={"shape": [it.shape.as_proto() for it in specs]}
+            )
         names = [{"name": self._function(body).name} for body in split.bodies]
         if "branches" in node.attributes:
-            return changed | {"branches": _Value(list={"func": names})}
-        keys = ("cond", "body") if node.op in kernels.LOOPS else ("else_branch", "then_branch")
-        keys_ = ("f",) if node.op in kernels.CALLS else keys
-        return changed | {key: _Value(func=name) for key, name in zip(keys_, names, strict=False)}
+            return changed | {"branches": _Attribute(list={"func": names})}
+        keys = ("cond", "body") if node.op in LOOPS else ("else_branch", "then_branch")
+        keys_ = ("f",) if node.op in CALLS else keys
+        return changed | {
+            key: _Attribute(func=name) for key, name in zip(keys_, names, strict=False)
+        }
 
     def _function(self, body: Body) -> ConcreteFunction:
         program, inner = body.program, replace(self, shares={None: self.shares[None]})
@@ -159,22 +162,8 @@ class Rewriter:
         return function
 
 
-def spec_of(tensor: Tensor, layout: Layout) -> tf.TensorSpec:
+def spec_of(tensor: Value, layout: Layout) -> tf.TensorSpec:
     shape = None if tensor.traced_shape is None else list(tensor.traced_shape)
     if shape and isinstance(layout, Rows) and not tensor.is_container:
         shape[layout.axis] = None
     return tf.TensorSpec(shape, tensor.dtype)
-
-
-def _copy(
-    node: Node,
-    inputs: list[tf.Tensor],
-    after: Sequence[tf.Operation],
-    attributes: Mapping[str, _Value] | None = None,
-) -> tf.Operation:
-    """Copies `node`. One that is split has `attributes`, and its lists hold other shapes."""
-    copy = copy_operation(node.operation, inputs, after, attributes)
-    for original, output in zip(node.operation.outputs, copy.outputs, strict=True):
-        if attributes is None or original.dtype == tf.resource:
-            copy_handle_data(original, output)
-    return copy

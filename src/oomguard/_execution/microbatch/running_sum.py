@@ -14,7 +14,7 @@ class RunningSum:
     """Holds no memory between `take` and the next `begin`."""
 
     def __init__(self, shape: Sequence[int], dtype: tf.DType, device: str) -> None:
-        self._shape, self.dtype = tf.TensorShape(shape), dtype
+        self._shape, self.dtype = tf.TensorShape(shape), tf.as_dtype(dtype)
         with tf.init_scope(), tf.device(device):
             self._empty = tf.zeros([0], dtype)
             self._total = local_variable(self._empty)
@@ -41,7 +41,7 @@ class HostSum:
     """The same in host memory, for parts that are added eagerly. `dtype` is that of the result."""
 
     def __init__(self, dtype: tf.DType) -> None:
-        self._dtype = np.dtype(dtype.as_numpy_dtype)
+        self._dtype = np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
         self._total: Array | None = None
 
     def add(self, value: tf.Tensor) -> None:

@@ -14,7 +14,7 @@ from oomguard._execution.rewriting import rewriting
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult
 from oomguard._execution.traces import Traces
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._messages import Caveat, caveat, logger
 from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.sizes import even_bounds, micro_batch_count

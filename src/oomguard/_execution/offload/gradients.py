@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from oomguard._execution.rollback import size_of
 from oomguard._execution.trace import TracedStep
-from oomguard._graph.update_stages import LARGE
+from oomguard._passes.update import LARGE
 
 
 def large_gradients(trace: TracedStep) -> dict[int, int]:

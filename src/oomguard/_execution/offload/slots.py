@@ -21,9 +21,9 @@ from oomguard._compat.tensorflow.variables import (
 )
 from oomguard._devices.host import host_memory
 from oomguard._devices.memory import measure
-from oomguard._execution.offload.buffers import HOST_BUFFERS
 from oomguard._execution.rollback import size_of
-from oomguard._graph.update_stages import LARGE
+from oomguard._passes.update import LARGE
+from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._types import Function, Optimizer
 
 _HOST = "CPU:0"

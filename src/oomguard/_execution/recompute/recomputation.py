@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from oomguard._execution.recompute.staged import StagedFunction
-from oomguard._footprint.effects import has_seeded_kernel
 from oomguard._footprint.peak import StepMemory
 from oomguard._footprint.step_graph import StepGraph
+from oomguard._ir.effects import has_seeded_kernel
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._types import ConcreteFunction, Shape
@@ -61,7 +61,7 @@ class Recomputation:
         return self.staged(schedule)
 
     def _trace(self, schedule: Schedule) -> StagedFunction:
-        return StagedFunction(self._function, self.graph, schedule)
+        return StagedFunction(self._function, self._memory.program, schedule)
 
 
 def _covers(larger: Shape, shape: Shape) -> bool:

@@ -11,10 +11,11 @@ from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._execution.tiling.trace import trace_tile
 from oomguard._footprint.peak import StepMemory
-from oomguard._footprint.program import Tensor, read_function
 from oomguard._graph.names import layer_namer
+from oomguard._ir.program import Value
 from oomguard._locality.analysis import Locality
 from oomguard._planning.tiles import Tileable
+from oomguard._runtime.read import read_function
 from oomguard._types import Array, ConcreteFunction, Nest, Shape
 
 _Box = tuple[slice, ...]
@@ -77,7 +78,7 @@ class Tiler:
             for tensor, argument in zip(self._arguments, arguments, strict=True)
             if self._is_cut(tensor)
         }
-        joined: dict[Tensor, Array] = {}
+        joined: dict[Value, Array] = {}
         along = (it.axis.starts(length) for it, length in zip(courses, tile, strict=True))
         for starts in itertools.product(*along):
             parts = [
@@ -106,13 +107,13 @@ class Tiler:
             expand_composites=True,
         )
 
-    def _is_cut(self, tensor: Tensor) -> bool:
+    def _is_cut(self, tensor: Value) -> bool:
         return any(tensor in course.tracks for course in self._locality.courses)
 
-    def _whole(self, tensor: Tensor) -> Shape:
+    def _whole(self, tensor: Value) -> Shape:
         return self._locality.shapes.of(tensor) or ()
 
-    def _box(self, tensor: Tensor, tile: Shape, starts: Sequence[int]) -> _Box:
+    def _box(self, tensor: Value, tile: Shape, starts: Sequence[int]) -> _Box:
         """Returns the part of the whole input's `tensor` that a tile has."""
         box = [slice(0, length) for length in self._whole(tensor)]
         for course, length, start in zip(self._locality.courses, tile, starts, strict=True):
@@ -121,7 +122,7 @@ class Tiler:
                 box[track.axis] = track.part(window.start, course.axis.length - window.stop)
         return tuple(box)
 
-    def _correct(self, tensor: Tensor, tile: Shape, starts: Sequence[int]) -> _Box:
+    def _correct(self, tensor: Value, tile: Shape, starts: Sequence[int]) -> _Box:
         """Returns the part of the whole input's `tensor` that a tile gets right."""
         box = [slice(0, length) for length in self._whole(tensor)]
         for course, length, start in zip(self._locality.courses, tile, starts, strict=True):

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.ways import Call
 from oomguard._execution.tiling.windows import Windows
-from oomguard._footprint.program import Node
+from oomguard._ir.program import Node
 from oomguard._locality.analysis import Locality
 from oomguard._locality.rules import is_grouped, repetition, resizes_regularly
+from oomguard._runtime.emit import Emitted, emit, emit_node
 from oomguard._types import ConcreteFunction
 
 
@@ -33,12 +33,11 @@ def trace_tile(
 
     def tile(arguments: list[tf.Tensor], starts: tf.Tensor) -> list[tf.Tensor]:
         copier = _Copier(locality, arguments[locality.largest], starts)
-        values = dict(zip(program.inputs, [*arguments, *captured], strict=True))
-        for node in program.nodes:
-            if node.operation is not None:
-                results = copier.copy(node, [values[tensor] for tensor in node.inputs])
-                values.update(zip(node.outputs, results, strict=True))
-        return [values[tensor] for tensor in program.outputs]
+
+        def lower(node: Node, inputs: list[tf.Tensor], _after: object) -> Emitted:
+            return Emitted(copier.copy(node, inputs))  # Nothing in it has an effect to order.
+
+        return emit(program, [*arguments, *captured], lower)
 
     function = tf.function(tile, autograph=False, jit_compile=jit_compile)
     return function.get_concrete_function(specs, tf.TensorSpec([len(locality.courses)], tf.int64))
@@ -95,8 +94,8 @@ class _Copier:
             resized = getattr(tf.raw_ops, node.op)(
                 images=ramp,
                 size=[call.shape(call.result)[axis], 1],
-                align_corners=node.attribute("align_corners"),
-                half_pixel_centers=node.attribute("half_pixel_centers"),
+                align_corners=node.attributes["align_corners"],
+                half_pixel_centers=node.attributes["half_pixel_centers"],
             )
             wanted = [start(result)[axis]], [shape(result)[axis]]
             positions = tf.slice(tf.reshape(resized, [-1]), *wanted)
@@ -112,7 +111,4 @@ class _Copier:
 
 
 def _copy(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    copy = copy_operation(node.operation, inputs, ())
-    for original, result in zip(node.operation.outputs, copy.outputs, strict=True):
-        copy_handle_data(original, result)
-    return list(copy.outputs)
+    return list(emit_node(node, inputs).results)

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import tensorflow as tf
 
-from oomguard._footprint.program import Node, Tensor
+from oomguard._ir.program import Node, Value
 from oomguard._locality.analysis import Locality
 from oomguard._locality.tracks import Track
 from oomguard._planning.tiles import NO_CROP, Crop
@@ -43,21 +43,21 @@ class Windows:
             for course, start, cut in zip(self._courses, tf.unstack(starts), cuts, strict=True)
         ]
         self._constant = cache(partial(tf.constant, dtype=tf.int64))
-        self._cropped: dict[tuple[Tensor, tuple[Crop, ...]], tf.Tensor] = {}
+        self._cropped: dict[tuple[Value, tuple[Crop, ...]], tf.Tensor] = {}
 
-    def shape(self, node: Node | None, tensor: Tensor) -> list[tf.Tensor]:
+    def shape(self, node: Node | None, tensor: Value) -> list[tf.Tensor]:
         shape: list[int | tf.Tensor] = list(self._shapes.of(tensor) or ())
         for track, window in self._along_tracks(node, tensor):
             shape[track.axis] = window.scaled(shape[track.axis], track)
         return [it if tf.is_tensor(it) else self._constant(it) for it in shape]
 
-    def start(self, node: Node | None, tensor: Tensor) -> list[tf.Tensor]:
+    def start(self, node: Node | None, tensor: Value) -> list[tf.Tensor]:
         start = [self._constant(0) for _ in self._shapes.of(tensor) or ()]
         for track, window in self._along_tracks(node, tensor):
             start[track.axis] = window.start(track.rate)
         return start
 
-    def cropped(self, node: Node, tensor: Tensor, value: tf.Tensor) -> tf.Tensor:
+    def cropped(self, node: Node, tensor: Value, value: tf.Tensor) -> tf.Tensor:
         """Returns what `node` reads of `value`, which is the tile's copy of `tensor`."""
         crops = self._crops(node, tensor)
         if crops == self._crops(tensor.producer, tensor):
@@ -67,10 +67,10 @@ class Windows:
             self._cropped[tensor, crops] = tf.slice(value, begin, self.shape(node, tensor))
         return self._cropped[tensor, crops]
 
-    def _crops(self, node: Node | None, tensor: Tensor) -> tuple[Crop, ...]:
+    def _crops(self, node: Node | None, tensor: Value) -> tuple[Crop, ...]:
         return tuple(course.crop_at(node) for course in self._courses if tensor in course.tracks)
 
-    def _along_tracks(self, node: Node | None, tensor: Tensor) -> list[tuple[Track, _Window]]:
+    def _along_tracks(self, node: Node | None, tensor: Value) -> list[tuple[Track, _Window]]:
         return [
             (course.tracks[tensor], windows[course.crop_at(node)])
             for course, windows in zip(self._courses, self._windows, strict=True)

@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import estimator as private
 from oomguard._graph.operations import RANDOM
-from oomguard._graph.walk import ancestors, consumers, names_of, reach, written_by
+from oomguard._graph.walk import ancestors, consumers, names_of, written_by
 from oomguard._integrations.tf1.reductions import OpaqueLossError, Reduction, find_reductions
+from oomguard._ir.walk import reach
 from oomguard._messages import Caveat, caveat
 from oomguard._types import Gradient, Nest, Variable
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.estimator import runs_unconditionally
-from oomguard._graph.walk import VARIABLES, ancestors, consumers, reach
+from oomguard._graph.walk import VARIABLES, ancestors, consumers
+from oomguard._ir.walk import reach
 
 _SUMS = ("Sum", "Mean", "L2Loss")
 _SHAPE_ONLY = ("Shape", "ShapeN", "Size", "OnesLike", "ZerosLike")

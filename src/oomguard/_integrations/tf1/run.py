@@ -15,7 +15,6 @@ from oomguard._execution.announcer import Announcer, how_it_runs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._footprint.dry_run import remember_random_state
-from oomguard._graph.operations import COLLECTIVES
 from oomguard._images.scaling import TRAINED_SCALES, Scaling
 from oomguard._integrations.tf1.attempt import Attempt, Onlooker
 from oomguard._integrations.tf1.checks import device_of, folds_constants, report_misplacement
@@ -32,6 +31,7 @@ from oomguard._integrations.tf1.progress import (
 )
 from oomguard._integrations.tf1.resizing import Resizing
 from oomguard._integrations.tf1.trial import Trial
+from oomguard._ir.effects import COLLECTIVES
 from oomguard._planning.memory import MemoryModel
 from oomguard._planning.plan import Plan, Split, StepTraits, Stop
 from oomguard._planning.planner import allow_inexact, next_plan, why_it_does_not_fit

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomguard._compat.tensorflow.host import to_host_memory
-from oomguard._execution.offload.buffers import HostBuffers
+from oomguard._runtime.host_buffers import HostBuffers
 
 KIB = 2**10
 

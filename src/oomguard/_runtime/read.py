@@ -1,77 +1,26 @@
-"""A graph as TensorFlow runs it: calls inlined, and duplicate or unused operations removed."""
+"""Reading a traced graph as TensorFlow runs it: calls inlined, duplicate and unused nodes gone."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import cache
 from graphlib import TopologicalSorter
 from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.graphs import called_graph, definition_of
-from oomguard._footprint import kernels
-from oomguard._graph.walk import ancestors, each_after_its_needs, reach
-
-Shape = tuple[int | None, ...] | None
-"""None stands for an unknown dimension, or for an unknown rank."""
+from oomguard._compat.tensorflow.operations import held_spec
+from oomguard._graph.walk import ancestors
+from oomguard._ir.effects import is_known
+from oomguard._ir.program import BRANCHES, CALLS, LOOPS, DType, Node, Program, Shape, Value
+from oomguard._ir.walk import each_after_its_needs, reach
 
 _UNDECLARED_STATE = frozenset(
     ["FractionalAvgPool", "FractionalMaxPool", "InplaceAdd", "InplaceSub", "InplaceUpdate"]
 )
-
-
-@dataclass(eq=False, slots=True)
-class Tensor:
-    dtype: tf.DType
-    traced_shape: Shape
-    producer: "Node | None" = None
-    consumers: list["Node"] = field(default_factory=list)
-    # Comparing types is slow, and sizing asks these of every tensor.
-    is_container: bool = field(init=False)
-    element_bytes: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.is_container = self.dtype == tf.variant
-        is_reference = self.dtype == tf.resource or self.dtype != self.dtype.base_dtype
-        self.element_bytes = 0 if self.is_container or is_reference else self.dtype.size
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """One operation. `bodies` are a loop's condition and body, or a conditional's branches."""
-
-    name: str
-    op: str
-    inputs: list[Tensor]
-    after: list["Node"]
-    attributes: Mapping[str, tf.compat.v1.AttrValue] = field(default_factory=dict)
-    signature: tuple[Any, ...] = ()
-    outputs: list[Tensor] = field(default_factory=list)
-    bodies: list["Program"] = field(default_factory=list)
-    pure: bool = False
-    operation: tf.Operation = None
-    traced_position: int = 0
-    position: int = 0
-    finish: int = 0
-
-    def __repr__(self) -> str:
-        # The generated one would follow every path through the graph.
-        return f"Node({self.name!r}, {self.op})"
-
-    def attribute(self, name: str) -> Any:
-        setting = self.attributes[name]
-        kind = setting.WhichOneof("value")
-        return list(setting.list.i) if kind == "list" else getattr(setting, kind)
-
-    def predecessors(self) -> list["Node"]:
-        return [tensor.producer for tensor in self.inputs if tensor.producer] + self.after
-
-
-@dataclass(eq=False)
-class Program:
-    nodes: list[Node]
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    compiled: bool
+# Two of these are never one, since each will hold something else.
+_NEW_LISTS = ("EmptyTensorList", "TensorListReserve")
+_LARGEST_KNOWN_CONSTANT = 1024
 
 
 def read_function(graph: tf.Graph, *, compiled: bool, scope: str = "") -> Program:
@@ -89,35 +38,28 @@ def read_graph(
 ) -> Program:
     """Returns the part of `graph` that computes `outputs` and runs `targets`, given `inputs`."""
     reader = _Reader(compiled)
-    arguments = [Tensor(tensor.dtype, shape_of(tensor)) for tensor in inputs]
+    arguments = list(map(_value, inputs))
     results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
     ends = [*finished, *(tensor.producer for tensor in results if tensor.producer)]
     needed = reach(ends, Node.predecessors)
-    for position, node in enumerate(reader.nodes):
-        node.traced_position = position
     # Breadth first, since TensorFlow's executor starts each operation once its inputs are ready.
     order = TopologicalSorter(
         {node: node.predecessors() for node in reader.nodes if node in needed}
     )
-    nodes = list(order.static_order())
-    for position, node in enumerate(nodes):
-        node.position = node.finish = position
-        for tensor in node.inputs:
-            tensor.consumers.append(node)
-    return Program(nodes, arguments, results, compiled)
+    return Program(tuple(order.static_order()), tuple(arguments), tuple(results), compiled)
 
 
 def shape_of(tensor: tf.Tensor | tf.TensorSpec) -> Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
-def successors_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    """Maps each node to the nodes that wait for it, listed once for each edge."""
-    successors: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for predecessor in node.predecessors():
-            successors[predecessor].append(node)
-    return successors
+@cache
+def may_have_outside_effect(operation_type: str) -> bool:
+    """As `has_outside_effect`, for a graph that has not been read. Bodies count by themselves."""
+    if (definition := definition_of(operation_type)) is None:
+        return True
+    draws = any(attribute.name == "seed2" for attribute in definition.attr)
+    return definition.is_stateful and not (draws or is_known(operation_type))
 
 
 class _Reader:
@@ -125,17 +67,18 @@ class _Reader:
         self.nodes: list[Node] = []
         self._compiled = compiled
         self._computed: dict[tuple[object, ...], Node] = {}
+        self._attributes: dict[tuple[object, ...], dict[str, Any]] = {}
 
     def read(
         self,
         graph: tf.Graph,
         parameters: Sequence[tf.Tensor],
-        arguments: Sequence[Tensor],
+        arguments: Sequence[Value],
         outputs: Sequence[tf.Tensor],
         targets: Collection[tf.Operation],
         gate: list[Node],
         scope: str,
-    ) -> tuple[list[Tensor], list[Node]]:
+    ) -> tuple[list[Value], list[Node]]:
         """Adds `graph`'s operations, none to start before `gate`. Returns outputs and targets."""
         tensors = {tensor.name: given for tensor, given in zip(parameters, arguments, strict=True)}
         finished: dict[str, list[Node]] = {tensor.op.name: [] for tensor in parameters}
@@ -152,8 +95,8 @@ class _Reader:
         )
 
     def _add(
-        self, operation: tf.Operation, inputs: list[Tensor], after: list[Node], scope: str
-    ) -> tuple[list[Tensor], list[Node]]:
+        self, operation: tf.Operation, inputs: list[Value], after: list[Node], scope: str
+    ) -> tuple[list[Value], list[Node]]:
         """Returns the operation's results, and the nodes that must finish for it to be done."""
         op, name = operation.type, scope + operation.name
         if op == "IdentityN" or (op == "Identity" and not after):
@@ -163,7 +106,7 @@ class _Reader:
             "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
         )
         is_defun = definition_of(op) is None  # Such a call has the function's name as its type.
-        if is_defun or (op in kernels.CALLS and compiled == self._compiled):
+        if is_defun or (op in CALLS and compiled == self._compiled):
             body = called_graph(operation, op if is_defun else attributes["f"].func.name)
             gate = [self._barrier(name, after)] if after else []
             results, finished = self.read(
@@ -175,32 +118,62 @@ class _Reader:
         settings = sorted(key for key in attributes if not key.startswith("_"))
         signature = (op, *((key, attributes[key].SerializeToString()) for key in settings))
         key = (signature, tuple(inputs), tuple(after))
-        node = self._computed.get(key)
-        if node is None:
-            node = Node(name, op, inputs, after, attributes, signature, operation=operation)
-            node.outputs = [Tensor(out.dtype, shape_of(out), node) for out in operation.outputs]
-            node.bodies = [
-                read_function(called_graph(operation, body), compiled=compiled, scope=f"{name}/")
-                for body in _functions_called(op, attributes)
-            ]
+        if (node := self._computed.get(key)) is None:
+            if signature not in self._attributes:
+                self._attributes[signature] = {it: _plain(attributes[it]) for it in settings}
+            bodies = (called_graph(operation, body) for body in _functions_called(op, attributes))
+            node = Node(
+                name,
+                op,
+                tuple(inputs),
+                tuple(map(_value, operation.outputs)),
+                tuple(after),
+                self._attributes[signature],
+                tuple(read_function(it, compiled=compiled, scope=f"{name}/") for it in bodies),
+                pure=not _has_state(operation) and op != "Placeholder",
+                signature=signature,
+                operation=operation,
+                traced_position=len(self.nodes),
+            )
             self.nodes.append(node)
-            node.pure = not _has_state(operation) and op != "Placeholder"
-            if node.pure and op not in kernels.NEW_LISTS:  # Each will hold something else.
+            if node.pure and op not in _NEW_LISTS:
                 self._computed[key] = node
-        return node.outputs, [node]
+        return list(node.outputs), [node]
 
     def _barrier(self, name: str, after: list[Node]) -> Node:
-        self.nodes.append(Node(name, "NoOp", [], after))
+        self.nodes.append(Node(name, "NoOp", after=tuple(after), traced_position=len(self.nodes)))
         return self.nodes[-1]
+
+
+def _value(tensor: tf.Tensor) -> Value:
+    dtype = _dtype(tensor.dtype.name)
+    spec = held_spec(tensor) if dtype == "resource" else None
+    held = None if spec is None else Value(_dtype(spec.dtype.name), shape_of(spec))
+    return Value(dtype, shape_of(tensor), held=held, source=tensor)
+
+
+_dtype = cache(DType)
+
+
+def _plain(attribute: tf.compat.v1.AttrValue) -> Any:
+    """Returns a number, a text, a list of integers or a small array. Anything else is None."""
+    kind = attribute.WhichOneof("value")
+    if kind == "tensor":
+        tensor, dtype = attribute.tensor, _dtype(tf.as_dtype(attribute.tensor.dtype).name)
+        is_small = math.prod(it.size for it in tensor.tensor_shape.dim) <= _LARGEST_KNOWN_CONSTANT
+        return tf.make_ndarray(tensor) if is_small and dtype.size else None
+    if kind == "list":
+        return list(attribute.list.i)
+    return getattr(attribute, kind) if kind in ("b", "f", "i", "s") else None
 
 
 def _functions_called(op: str, attributes: Mapping[str, tf.compat.v1.AttrValue]) -> list[str]:
     """Branches come in the order in which their selector numbers them."""
-    if op in kernels.LOOPS:
+    if op in LOOPS:
         return [attributes["cond"].func.name, attributes["body"].func.name]
-    if op in kernels.CALLS:
+    if op in CALLS:
         return [attributes["f"].func.name]
-    if op not in kernels.BRANCHES:
+    if op not in BRANCHES:
         return []
     if "branches" in attributes:
         return [function.name for function in attributes["branches"].list.func]
@@ -238,7 +211,7 @@ def _in_dependency_order(
 
 
 def _has_state(operation: tf.Operation) -> bool:
-    if operation.type in kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS:
+    if operation.type.startswith("CudnnRNN"):
         return bool(operation.get_attr("dropout"))  # Their only state is its generator.
     # These are not declared stateful, yet they draw numbers or overwrite their operand.
     return bool(operation.op_def.is_stateful or operation.type in _UNDECLARED_STATE)

@@ -8,12 +8,10 @@ import functools
 import re
 from collections.abc import Container, Iterator, Sequence
 
-import tensorflow as tf
+from oomguard._ir.program import BRANCHES, CALLS, LOOPS, Node, Program, Value
 
-from oomguard._compat.tensorflow.graphs import definition_of
-from oomguard._footprint import kernels
-from oomguard._footprint.program import Node, Program, Tensor
-from oomguard._graph.operations import COLLECTIVES
+COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
+"""Prefixes of the operations that wait for other workers."""
 
 _READS = re.compile(
     r"LookupTable(Export|Find|Size)V2|ReadVariableOp|ResourceGather(Nd)?"
@@ -24,7 +22,7 @@ _HAVE_NO_STATE = frozenset(["Assert", "Empty", "NoOp"])
 # A rollback undoes these, or they leave nothing that outlasts the step.
 _UNDONE_BY_ROLLBACK = re.compile(
     r"Assign\w*VariableOp|Resource\w+|Rng\w*Skip|Stateful(Random|Standard|Truncated|Uniform)\w+"
-    r"|CheckNumerics\w*|DisableCopyOnRead|(?!Reduce)\w+Dataset(V\d)?"
+    r"|CheckNumerics\w*|DisableCopyOnRead|Inplace\w+|(?!Reduce)\w+Dataset(V\d)?"
     r"|Stack\w+|TensorArray\w+"
 )
 _LOGS = re.compile(r"Print(V2)?|FlushSummaryWriter|Write\w*Summary")
@@ -37,28 +35,20 @@ def is_repeatable(node: Node) -> bool:
 
 def has_outside_effect(node: Node) -> bool:
     """Whether it changes what no rollback restores: an iterator, a table, a queue or Python."""
-    handles = [it for it in node.inputs + node.outputs if it.dtype == tf.resource]
+    handles = [it for it in node.inputs + node.outputs if it.is_resource]
     is_local = handles and not node.bodies and all(handle_behind(it).producer for it in handles)
-    return not is_local and any(reaches_outside(it.op) for it in _leaves(node))
+    return not is_local and any(map(_reaches_outside, _leaves(node)))
 
 
-@functools.cache
-def reaches_outside(op: str) -> bool:
-    """Whether this kind of operation may have an outside effect, other than through its bodies."""
-    if (definition := definition_of(op)) is None:
-        return True
-    is_known = (
-        op in _HAVE_NO_STATE | kernels.LOOPS | kernels.BRANCHES | kernels.CALLS
-        or op.startswith(COLLECTIVES)
-        or any(it.fullmatch(op) for it in (_READS, _UNDONE_BY_ROLLBACK))
-        or any(attribute.name == "seed2" for attribute in definition.attr)
-    )
-    return definition.is_stateful and not is_known
+def is_known(op: str) -> bool:
+    """Whether this kind of stateful operation leaves nothing that a rollback cannot restore."""
+    is_listed = op in _HAVE_NO_STATE | LOOPS | BRANCHES | CALLS or op.startswith(COLLECTIVES)
+    return is_listed or bool(_READS.fullmatch(op) or _UNDONE_BY_ROLLBACK.fullmatch(op))
 
 
 def only_logs(node: Node) -> bool:
     """Whether its outside effects are all prints and summaries, which no result depends on."""
-    return all(_LOGS.fullmatch(it.op) for it in _leaves(node) if reaches_outside(it.op))
+    return all(_LOGS.fullmatch(it.op) for it in _leaves(node) if _reaches_outside(it))
 
 
 def draws_in_kernel(node: Node) -> bool:
@@ -72,7 +62,7 @@ def has_seeded_kernel(program: Program) -> bool:
     Each function has kernels of its own, which start at the beginning.
     """
     draws = (it for node in program.nodes for it in _leaves(node) if _has_generator(it))
-    return any(node.attribute("seed") or node.attribute("seed2") for node in draws)
+    return any(node.attributes["seed"] or node.attributes["seed2"] for node in draws)
 
 
 def order_of_effects(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -87,8 +77,8 @@ def order_of_effects(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     changed = dict.fromkeys(it for node in nodes if node in writes for it in uses[node])
 
     order: dict[Node, list[Node]] = {}
-    last_write: dict[Tensor | None, list[Node]] = {}
-    reads: dict[Tensor | None, list[Node]] = {}
+    last_write: dict[Value | None, list[Node]] = {}
+    reads: dict[Value | None, list[Node]] = {}
     for node in nodes:
         for resource in [None, *changed] if node in outside else uses[node]:
             if resource is None or resource in changed:
@@ -120,15 +110,15 @@ def running_alone(nodes: Sequence[Node], effects: Container[Node]) -> dict[Node,
     return waits
 
 
-def resources_of(node: Node) -> list[Tensor]:
+def resources_of(node: Node) -> list[Value]:
     """Returns the variables, tables, iterators and the like that `node` uses."""
-    handles = (it for it in node.inputs if it.dtype == tf.resource and node.op != "Identity")
+    handles = (it for it in node.inputs if it.is_resource and node.op != "Identity")
     return list(dict.fromkeys(map(handle_behind, handles)))
 
 
-def handle_behind(tensor: Tensor) -> Tensor:
+def handle_behind(tensor: Value) -> Value:
     """Returns the first name of a resource, which identities and loops pass on under others."""
-    while (node := tensor.producer) and (node.op == "Identity" or node.op in kernels.LOOPS):
+    while (node := tensor.producer) and (node.op == "Identity" or node.op in LOOPS):
         tensor = node.inputs[node.outputs.index(tensor)]
     return tensor
 
@@ -141,18 +131,18 @@ class Effects:
 
     def can_recompute(self, node: Node) -> bool:
         """Whether running `node` again, later in the step, gives the same and changes nothing."""
-        handles = [tensor for tensor in node.inputs if tensor.dtype == tf.resource]
+        handles = [tensor for tensor in node.inputs if tensor.is_resource]
         is_constant = (it.producer is None and self._is_only_read(it) for it in handles)
         return node.op != "Assert" and is_repeatable(node) and all(is_constant)
 
-    def _is_only_read_afresh(self, handle: Tensor) -> bool:
+    def _is_only_read_afresh(self, handle: Value) -> bool:
         return all(self._only_reads(node, handle) for node in handle.consumers)
 
-    def _only_reads(self, node: Node, handle: Tensor) -> bool:
+    def _only_reads(self, node: Node, handle: Value) -> bool:
         if not (node.bodies or node.op == "Identity"):
             return bool(_READS.fullmatch(node.op))
         # The handle goes on under other names: as a parameter of each body, and as a result.
-        aliases = [tensor for tensor in node.outputs if tensor.dtype == tf.resource]
+        aliases = [tensor for tensor in node.outputs if tensor.is_resource]
         for body in node.bodies:
             arguments = node.inputs[len(node.inputs) - len(body.inputs) :]
             pairs = zip(body.inputs, arguments, strict=True)
@@ -175,3 +165,7 @@ def _only_computes(node: Node) -> bool:
 
 def _has_generator(node: Node) -> bool:
     return not node.pure and "seed2" in node.attributes
+
+
+def _reaches_outside(node: Node) -> bool:
+    return not (node.pure or _has_generator(node) or is_known(node.op))

@@ -1,0 +1,1 @@
+"""The intermediate representation that every pass reads and writes. No TensorFlow."""

@@ -1,0 +1,167 @@
+"""A step as immutable data: a `Program` is a list of `Node`s, which read and make `Value`s.
+
+Most nodes are TensorFlow's operations. Passes add three kinds of their own:
+
+- `Stage` runs its body as one function. Its operands are held until it returns, so memory is given
+  back only between stages.
+- `Move` copies a tensor, or a variable, between the device and the host.
+- `MoveBack` writes the device's copy of a variable over the host's.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int | None, ...] | None
+"""None stands for an unknown dimension, or for an unknown rank."""
+
+STAGE, MOVE, MOVE_BACK = "Stage", "Move", "MoveBack"
+LOOPS = frozenset(["StatelessWhile", "While"])
+BRANCHES = frozenset(["Case", "If", "StatelessCase", "StatelessIf"])
+CALLS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
+
+_set = object.__setattr__  # For the links that point back, which are known only afterwards.
+
+
+class DType(str):
+    """The name of an element type, which TensorFlow accepts in place of its own object.
+
+    Attributes:
+        size: The bytes of an element; 0 for a string, a list, a handle or a TF1 reference.
+    """
+
+    def __init__(self, name: str) -> None:
+        bits = re.fullmatch(r"[a-z]+(\d+)(_e\w+)?", name)
+        self.size = max(int(bits[1]) // 8, 1) if bits else int(name == "bool")
+        self.is_floating = bool(re.match("b?float", name))
+        self.is_integer = bool(re.match("u?int", name))
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(str(self))
+
+
+class Space(Enum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor, a list of tensors, or the handle of a resource.
+
+    Attributes:
+        space: Where it lies or, for a handle, where its variable does.
+        held: For a variable's handle, what the variable holds.
+        source: The traced tensor that it stands for. Only `_runtime` looks into that.
+    """
+
+    dtype: DType
+    traced_shape: Shape
+    space: Space = Space.DEVICE
+    held: "Value | None" = None
+    source: Any = field(default=None, repr=False)
+    producer: "Node | None" = field(default=None, init=False, repr=False)
+    consumers: tuple["Node", ...] = field(default=(), init=False, repr=False)
+
+    @property
+    def is_container(self) -> bool:
+        return self.dtype == "variant"
+
+    @property
+    def is_resource(self) -> bool:
+        return self.dtype == "resource"
+
+    def bytes(self, unknown: int) -> int:
+        """Returns its size, or its variable's, with `unknown` for each length that is not known."""
+        value = self.held or self
+        shape = (None,) if value.traced_shape is None else value.traced_shape
+        return value.dtype.size * math.prod(unknown if size is None else size for size in shape)
+
+    def fresh(self, space: Space | None = None) -> "Value":
+        """Returns one of the same type, which no node makes or reads yet."""
+        return Value(self.dtype, self.traced_shape, space or self.space, self.held, self.source)
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One operation. Its `outputs` must be fresh, and become its own.
+
+    Attributes:
+        after: The nodes that must have finished before it starts, besides its operands' producers.
+        bodies: A loop's condition and body, a conditional's branches, or what a call or stage runs.
+        pure: Whether its results follow from its operands alone, and it has no effect.
+        signature: Equal for two nodes that compute the same function of their operands.
+        operation: The traced operation that it copies; None if it only orders others, or if a pass
+            has made it. Only `_runtime` looks into that.
+        traced_position: Its place in the order in which the user's code made the operations.
+        position: Its place in its program.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    after: tuple["Node", ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    bodies: tuple["Program", ...] = ()
+    pure: bool = False
+    signature: tuple[Any, ...] = ()
+    operation: Any = None
+    traced_position: int = 0
+    position: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            _set(value, "producer", self)
+
+    def __repr__(self) -> str:
+        # The generated one would follow every path through the graph.
+        return f"Node({self.name!r}, {self.op})"
+
+    def predecessors(self) -> list["Node"]:
+        return [*(value.producer for value in self.inputs if value.producer), *self.after]
+
+    def on(self, inputs: Sequence[Value], after: Sequence["Node"] = (), **changes: Any) -> "Node":
+        """Returns a copy that reads `inputs`, for another program."""
+        changes.setdefault("outputs", tuple(value.fresh() for value in self.outputs))
+        return replace(self, inputs=tuple(inputs), after=tuple(after), **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Nodes in an order that works. They and the `inputs` belong to no other program.
+
+    Attributes:
+        compiled: Whether XLA runs it.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    compiled: bool = False
+
+    def __post_init__(self) -> None:
+        consumers: dict[Value, list[Node]] = {}
+        for position, node in enumerate(self.nodes):
+            _set(node, "position", position)
+            for value in node.inputs:
+                consumers.setdefault(value, []).append(node)
+        for value, nodes in consumers.items():
+            _set(value, "consumers", tuple(nodes))
+
+    @cached_property
+    def traced(self) -> list[Node]:
+        """The nodes in the order in which the user's code made them."""
+        return sorted(self.nodes, key=lambda node: node.traced_position)
+
+
+def move(value: Value, space: Space) -> Node:
+    """Returns the node that copies `value` into `space`."""
+    return Node(f"to_{space.value}", MOVE, (value,), (value.fresh(space),), pure=True)

@@ -1,0 +1,1 @@
+"""Functions from `Program` to `Program`. No TensorFlow."""

@@ -1,0 +1,128 @@
+"""Keeping a staged program's large values on the host, and moving each to where it is used."""
+
+import re
+from collections.abc import Sequence
+
+from oomguard._ir.effects import is_repeatable
+from oomguard._ir.program import MOVE_BACK, STAGE, Node, Program, Space, Value, move
+from oomguard._passes.stage import stage_node
+from oomguard._passes.update import is_large
+
+# Random draws depend on the device and on XLA, and a call or a loop may hide some.
+_NOT_PORTABLE = re.compile(r"^(Stateless|Xla)|(Call|While|Case)$")
+
+
+def place(program: Program, spaces: Sequence[Space], *, fetch_ahead: bool = False) -> Program:
+    """Returns `program` for inputs that lie in `spaces`. Large results wait on the host.
+
+    Each stage becomes one that also makes its copies, so that they can overlap with arithmetic. A
+    variable on the host is updated through a copy on the device, so XLA and fused kernels work.
+
+    Args:
+        fetch_ahead: Whether each stage fetches the next one's operands, while it computes.
+    """
+    values = {it: it.fresh(space) for it, space in zip(program.inputs, spaces, strict=True)}
+    inputs = tuple(values.values())
+    fetched: dict[Value, Value] = {}  # What the last stage has brought to the device for this one.
+    nodes: list[Node] = []
+    for node, following in zip(program.nodes, (*program.nodes[1:], None), strict=False):
+        if node.op == STAGE:
+            ahead = _to_fetch(following, values) if fetch_ahead else []
+            # A variable's copy would miss this stage's writes.
+            ahead = [it for it in ahead if not (it.is_resource and it in node.inputs)]
+            nodes.append(_with_moves(node, values, fetched, ahead))
+            results, copies = (
+                nodes[-1].outputs[: len(node.outputs)],
+                nodes[-1].outputs[len(node.outputs) :],
+            )
+            fetched = dict(zip(ahead, copies, strict=True))
+        else:
+            nodes.append(_placed_branch(node, [values[it] for it in node.inputs], fetch_ahead))
+            results = nodes[-1].outputs
+        for value, result in zip(node.outputs, results, strict=True):
+            values[value] = result
+            if is_large(result) and not result.is_resource and result.space is Space.DEVICE:
+                nodes.append(move(result, Space.HOST))
+                (values[value],) = nodes[-1].outputs
+    return Program(tuple(nodes), inputs, tuple(values[value] for value in program.outputs))
+
+
+def is_summary(stage: Node) -> bool:
+    """Whether all it does is reduce gradients, as for their norm, which any device can do."""
+    large = list(filter(is_large, stage.inputs))
+    # A long sum of 16-bit floats comes out differently on each kind of device.
+    is_precise = all(value.dtype in ("float32", "float64") for value in large)
+    is_plain = all(
+        is_repeatable(node) and not _NOT_PORTABLE.search(node.op) for node in stage.bodies[0].nodes
+    )
+    return bool(large) and is_precise and is_plain and not any(map(is_large, stage.outputs))
+
+
+def _runs_on_host(stage: Node, values: dict[Value, Value]) -> bool:
+    """A summary of gradients that lie on the host is made there, which saves them a crossing."""
+    large = (values.get(value, value) for value in stage.inputs if is_large(value))
+    return is_summary(stage) and all(value.space is Space.HOST for value in large)
+
+
+def _to_fetch(stage: Node | None, values: dict[Value, Value]) -> list[Value]:
+    """Returns those of a stage's operands that are on the host by now, and that it needs moved."""
+    if stage is None or stage.op != STAGE or _runs_on_host(stage, values):
+        return []
+    return [it for it in stage.inputs if it in values and values[it].space is Space.HOST]
+
+
+def _with_moves(
+    stage: Node, values: dict[Value, Value], fetched: dict[Value, Value], ahead: list[Value]
+) -> Node:
+    """Returns a stage that runs `stage` on the device's copies, and then returns those `ahead`."""
+    parameters: dict[Value, Value] = {}
+    nodes: list[Node] = []
+
+    def parameter(value: Value) -> Value:
+        return parameters.setdefault(value, value.fresh())
+
+    def fetch(value: Value) -> Value:
+        nodes.append(move(parameter(values[value]), Space.DEVICE))
+        return nodes[-1].outputs[0]
+
+    copies = {it: parameter(fetched[it]) for it in fetched}
+    copies |= {it: fetch(it) for it in _to_fetch(stage, values) if it not in fetched}
+    operands = [copies.get(it) or parameter(values[it]) for it in stage.inputs]
+    on_host = _runs_on_host(stage, values)
+    body = _body_for(stage.bodies[0], operands, set(copies.values()), on_host)
+    space = {"space": Space.HOST} if on_host else {}
+    nodes.append(inner := stage.on(operands, bodies=(body,), attributes=space))
+    for slot in (it for it in copies if it.is_resource):
+        nodes.append(Node("write_back", MOVE_BACK, (copies[slot], parameter(values[slot]))))
+    outputs = (*inner.outputs, *map(fetch, ahead))
+    return stage_node(Program(tuple(nodes), tuple(parameters.values()), outputs), list(parameters))
+
+
+def _body_for(body: Program, operands: list[Value], copies: set[Value], on_host: bool) -> Program:
+    """Returns a stage's body for `operands`, with each variable that is no copy written in place.
+
+    Assigning, as weight decay does, would move every weight and scatter the free memory.
+    """
+    values = {it: operand.fresh() for it, operand in zip(body.inputs, operands, strict=True)}
+    weights = {
+        it for it, operand in zip(body.inputs, operands, strict=True) if operand not in copies
+    }
+    compiled, parameters = body.compiled and not on_host, tuple(values.values())
+    nodes: dict[Node, Node] = {}
+    for node in body.nodes:
+        attributes = node.attributes
+        if node.op == "AssignVariableOp" and node.inputs[0] in weights and not compiled:
+            value = node.inputs[1]
+            attributes = {"in_place": is_large(value) and value.dtype in ("float32", "float64")}
+        inputs, after = [values[it] for it in node.inputs], [nodes[it] for it in node.after]
+        nodes[node] = node.on(inputs, after, attributes=attributes)
+        values.update(zip(node.outputs, nodes[node].outputs, strict=True))
+    outputs = tuple(values[value] for value in body.outputs)
+    return Program(tuple(nodes.values()), parameters, outputs, compiled)
+
+
+def _placed_branch(branch: Node, operands: list[Value], fetch_ahead: bool) -> Node:
+    spaces = [value.space for value in operands[1:]]
+    bodies = tuple(place(body, spaces, fetch_ahead=fetch_ahead) for body in branch.bodies)
+    outputs = tuple(value.fresh() for value in bodies[0].outputs)
+    return branch.on(operands, bodies=bodies, outputs=outputs)

@@ -1,0 +1,170 @@
+"""Cutting an optimizer's update into stages that each need only a few variables.
+
+The update's writes keep their order, and everything else runs just before the first write that
+needs it. So global clipping becomes one pass over the gradients for the norm, and each gradient is
+scaled only when its variable is updated. Large values, such as a clipped gradient, are computed
+again by each stage that needs them. Small ones, such as the norm, are computed once and passed on.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence, Set
+from itertools import accumulate, compress
+
+from oomguard._ir.effects import is_repeatable, order_of_effects
+from oomguard._ir.program import Node, Program, Value
+from oomguard._ir.walk import each_after_its_needs
+from oomguard._passes.stage import Group, stage
+from oomguard._sizes import KIB
+
+LARGE = 4 * KIB
+"""A value of fewer bytes is not worth moving."""
+
+
+def is_large(value: Value) -> bool:
+    return value.bytes(unknown=LARGE) >= LARGE
+
+
+def stage_update(program: Program, is_slot: Sequence[bool], stage_bytes: int) -> Program:
+    """Returns the update in stages, each ending soon after it has touched `stage_bytes`.
+
+    A `tf.cond` holds the whole update under loss scaling. It stays between the stages, and each of
+    its branches is cut in the same way.
+
+    Args:
+        is_slot: For each input, whether it is the optimizer's own state.
+    """
+    slots, order = set(compress(program.inputs, is_slot)), _Order(program)
+    shared = {value: value.fresh() for value in program.inputs}
+    inputs = tuple(shared.values())
+    nodes: list[Node] = []
+    groups = []
+    for group in _groups(order, slots, stage_bytes):
+        if _is_branch(branch := group[0]):
+            inner = [value in slots for value in _operands(branch)[1:]]
+            bodies = tuple(stage_update(body, inner, stage_bytes) for body in branch.bodies)
+            operands = [shared[value] for value in _operands(branch)]
+            nodes.append(branch.on(operands, bodies=bodies, operation=None))
+            shared.update(zip(branch.outputs, nodes[-1].outputs, strict=True))
+            continue
+        own: dict[Value, Value] = {}
+        first, previous = len(nodes), list[Node]()
+        for node in dict.fromkeys(it for once in group for it in (*order.repeated[once], once)):
+            operands = [own.get(value) or shared[value] for value in _operands(node)]
+            # In order, or TensorFlow would hold the temporaries of all the variables at once.
+            nodes.append(node.on(operands, previous if operands else ()))
+            previous = nodes[-1:] if operands else previous
+            made = shared if node in order.once else own
+            made.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+        groups.append(Group(nodes[first:], program.compiled))
+    outputs = tuple(shared[_origin(value)] for value in program.outputs)
+    return stage(Program(tuple(nodes), inputs, outputs), groups)
+
+
+class _Order:
+    """The nodes that run exactly once, in the order of the stages.
+
+    Attributes:
+        repeated: For each of them, the nodes with large results that its stage must run for it.
+    """
+
+    def __init__(self, program: Program) -> None:
+        nodes, results = program.traced, list(map(_origin, program.outputs))
+        passed_on = [
+            *results,
+            *(it for node in nodes if _is_branch(node) for it in _operands(node)),
+        ]
+        self.once = {*filter(_runs_once, nodes), *_producers(passed_on)}
+        effects = order_of_effects(nodes)
+
+        def earlier(node: Node) -> list[Node]:
+            return [*_producers(_operands(node)), *effects.get(node, ())]
+
+        def sources(node: Node) -> list[Node]:
+            return [it for it in _producers(_operands(node)) if it not in self.once]
+
+        ends = [*filter(_must_run, nodes), *_producers(results)]
+        self.nodes = [node for node in each_after_its_needs(ends, earlier) if node in self.once]
+        self.repeated = {it: each_after_its_needs(sources(it), sources) for it in self.nodes}
+
+    def needs(self, node: Node) -> list[Value]:
+        """Returns the program's inputs, and the results that are made once, that `node` reads."""
+        read = (value for it in (*self.repeated[node], node) for value in _operands(it))
+        return [value for value in read if not value.producer or value.producer in self.once]
+
+
+def _groups(order: _Order, slots: Set[Value], stage_bytes: int) -> Iterator[list[Node]]:
+    """Yields the nodes of each stage that run once. A branch is alone in its group."""
+    touched = [list(filter(is_large, order.needs(node))) for node in order.nodes]
+    unfinished = _amid_a_variable(order.nodes, touched, slots)
+    group: list[Node] = []
+    load: dict[Value, int] = {}
+    for place, node in enumerate(order.nodes):
+        is_full = sum(load.values()) >= stage_bytes and bool(touched[place])
+        must_end = any(map(_is_branch, [node, *group[:1]]))
+        if group and (must_end or (is_full and place not in unfinished)):
+            yield group
+            group, load = [], {}
+        group.append(node)
+        load.update({it: it.bytes(LARGE) for it in touched[place] if not _is_read(it)})
+    if group:
+        yield group
+
+
+def _amid_a_variable(
+    nodes: Sequence[Node], touched: Sequence[list[Value]], slots: Set[Value]
+) -> set[int]:
+    """Returns the places before which a cut would make a value cross to the device twice.
+
+    Those lie between two uses of the value, with at most one weight and one gradient in between.
+    """
+    subjects = [
+        {it for it in values if not it.producer and not it.dtype.is_integer} - slots
+        for values in touched
+    ]
+
+    def is_one_variable(first: int, last: int) -> bool:
+        seen = accumulate((subjects[place] for place in range(first, last + 1)), operator.or_)
+        return all(len(values) <= 2 for values in seen)
+
+    places: set[int] = set()
+    last_use: dict[Value, int] = {}
+    for place, node in enumerate(nodes):
+        for value in touched[place]:
+            if value in last_use and is_one_variable(last_use[value], place):
+                places.update(range(last_use[value] + 1, place + 1))
+        last_use.update(dict.fromkeys((*touched[place], *node.outputs), place))
+    return places
+
+
+def _origin(value: Value) -> Value:
+    """Skips identities, so that a gradient is known under one name."""
+    while value.producer and value.producer.op == "Identity":
+        (value,) = value.producer.inputs
+    return value
+
+
+def _operands(node: Node) -> list[Value]:
+    return list(map(_origin, node.inputs))
+
+
+def _producers(values: Sequence[Value]) -> list[Node]:
+    return [value.producer for value in values if value.producer]
+
+
+def _is_branch(node: Node) -> bool:
+    return node.op in ("If", "StatelessIf")
+
+
+def _is_read(value: Value) -> bool:
+    return bool(value.producer and value.producer.op == "ReadVariableOp")
+
+
+def _must_run(node: Node) -> bool:
+    """Whether it has an effect, or checks an assertion."""
+    return not is_repeatable(node) or node.op == "Assert" or (_is_branch(node) and not node.pure)
+
+
+def _runs_once(node: Node) -> bool:
+    if not node.pure or _is_branch(node):
+        return True
+    return node.op != "Const" and not any(it.is_resource or is_large(it) for it in node.outputs)

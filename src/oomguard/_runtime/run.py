@@ -1,0 +1,93 @@
+"""Running a staged program: one call for each stage, with moves and branches in between."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import tensorflow as tf
+
+from oomguard._compat.tensorflow.functions import call_flat
+from oomguard._compat.tensorflow.host import blank_tensor, to_device, to_host_memory
+from oomguard._ir.program import MOVE, STAGE, Node, Program, Space, Value
+from oomguard._runtime.emit import blanks_for, function_of
+from oomguard._runtime.host_buffers import HOST_BUFFERS
+from oomguard._types import Shape
+
+_Call = Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]
+
+
+class Runner:
+    """Traces every stage of `program` at once, so that no tracing can fail between two of them.
+
+    A failed call may have written some variables. The caller restores them.
+
+    Attributes:
+        moved: The bytes that its latest call brought into each space.
+    """
+
+    def __init__(self, program: Program, device: str | None = None) -> None:
+        self._device = device
+        self.moved: Counter[Space] = Counter()
+        self._run = self._prepare(program)
+
+    def __call__(self, arguments: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        self.moved.clear()
+        return self._run(list(arguments))
+
+    def _prepare(self, program: Program) -> _Call:
+        last_use = {
+            value: node for node in program.nodes for value in (*node.outputs, *node.inputs)
+        }
+        unused_after: dict[Node, list[Value]] = {node: [] for node in program.nodes}
+        for value in last_use.keys() - program.outputs:
+            unused_after[last_use[value]].append(value)
+        steps = [(node, self._call_for(node), unused_after[node]) for node in program.nodes]
+
+        def run(arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+            held = dict(zip(program.inputs, arguments, strict=True))
+            try:
+                for node, call, unused in steps:
+                    held.update(
+                        zip(node.outputs, call([held[it] for it in node.inputs]), strict=True)
+                    )
+                    for value in unused:
+                        del held[value]
+                return [held[value] for value in program.outputs]
+            finally:
+                held.clear()  # A traceback would keep the tensors alive during the next attempt.
+
+        return run
+
+    def _call_for(self, node: Node) -> _Call:
+        if node.op == STAGE:
+            return self._stage(node.bodies[0])
+        if node.op == MOVE:
+            return lambda operands: [self._move(operands[0], node.outputs[0].space)]
+        if_false, if_true = map(self._prepare, node.bodies)
+        return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
+
+    def _stage(self, body: Program) -> _Call:
+        function = function_of(body, self._device)
+        blanks = [(cast(Shape, it.traced_shape), tf.as_dtype(it.dtype)) for it in blanks_for(body)]
+        fetched = [body.inputs.index(node.inputs[0]) for node in body.nodes if node.op == MOVE]
+
+        def call(operands: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+            # A variable gets new memory, since the user may hold a tensor that shares its own.
+            memory = [blank_tensor(shape, dtype, HOST_BUFFERS.lend) for shape, dtype in blanks]
+            self.moved[Space.HOST] += sum(map(_bytes, memory))
+            for place in fetched:
+                held = body.inputs[place].held
+                self.moved[Space.DEVICE] += held.bytes(0) if held else _bytes(operands[place])
+            return call_flat(function, [*operands, *memory]) or ()
+
+        return call
+
+    def _move(self, tensor: tf.Tensor, space: Space) -> tf.Tensor:
+        self.moved[space] += _bytes(tensor)
+        return (
+            to_host_memory(tensor, HOST_BUFFERS.lend) if space is Space.HOST else to_device(tensor)
+        )
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * tensor.dtype.size
