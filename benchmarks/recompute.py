@@ -26,6 +26,7 @@ from benchmarks.models import keras
 from benchmarks.timing import row, table
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.recompute.recomputation import Recomputation
+from oomguard._execution.recompute.staged import StagedFunction
 from oomguard._footprint.peak import StepMemory
 
 # The share of the activations' memory, and whether checkpoints may go to the host.
@@ -145,9 +146,10 @@ def _planning_steps(job):
 
     step = tf.function(lambda x, y: gradients_of(network, directly, x, y), autograph=False)
     function = timed(step.get_concrete_function(*specs))
-    memory = StepMemory(function, jit_compile=False)
-    peak, recomputation = timed(memory.peak(shapes)), Recomputation(function, memory)
-    timed(recomputation.staged(timed(recomputation.scheduler(shapes).cheapest(peak // 2))))
+    memory = StepMemory.of(function, jit_compile=False)
+    peak, recomputation = timed(memory.peak(shapes)), Recomputation(memory)
+    schedule = timed(recomputation.scheduler(shapes).cheapest(peak // 2))
+    timed(StagedFunction(function, memory.program, schedule))
     return len(memory.program.nodes), *(f"{seconds:.1f}" for seconds in np.diff(times))
 
 

@@ -7,12 +7,12 @@ import pytest
 import tensorflow as tf
 
 from oomguard._execution.batch import Batch
-from oomguard._execution.microbatch.functions import PhaseFunctions
 from oomguard._execution.microbatch.passes import Passes
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors
 from oomguard._execution.traces import traces_for
 from oomguard._patching import intercepted
+from oomguard._runtime import run
 from tests.support import losses
 from tests.support.jobs import keras, layers, only_keras2, only_keras3
 from tests.support.partitioned import SAMPLES, checked_partition, growing, model_of
@@ -239,24 +239,21 @@ def test_an_error_that_is_kept_holds_none_of_a_failed_passes_tensors():
 
     def gradient(x):
         with tf.GradientTape() as tape:
-            norm = tf.norm(tf.tanh(weight * x))
+            rows = tf.tanh(weight * x)
+            norm = tf.norm(tf.matmul(rows, rows, transpose_b=True))
         return tape.gradient(norm, weight)
 
-    def note(run_stage, *arguments):
-        results = run_stage(*arguments)
-        joined.extend(map(weakref.ref, results.values()))
-        return results
-
-    def fail_the_second(run_pass, functions, index, *arguments):
-        if index > 1:
+    def fail_the_second(run_loop, *arguments):
+        if joined:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-        return run_pass(functions, index, *arguments)
+        results = run_loop(*arguments)
+        joined.extend(map(weakref.ref, results))
+        return results
 
     batch = Batch(tf.constant(growing(64)))
     step = Step(function=gradient, name="step", phase="train", device="/CPU:0")
     with (
-        intercepted(PhaseFunctions, "run_stage", note),
-        intercepted(PhaseFunctions, "run_pass", fail_the_second),
+        intercepted(run, "run_loop", fail_the_second),
         pytest.raises(tf.errors.ResourceExhaustedError) as caught,
     ):
         Passes(traces_for(step, batch, []).whole)(batch, 3)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._execution.microbatch.rewrite import Rewriter
+from oomguard._passes.chunk import Chunker
 from oomguard._patching import intercepted
 from tests.support.jobs import REACTIVE, TIGHT_MIB, Job, classifier, codes, keras
 from tests.support.steps import OwnStep
@@ -180,7 +180,7 @@ def broken(_original, *_arguments):
 
 def test_a_fault_in_a_rewrite_leads_to_another_plan(pool):
     job = Job(options={"epochs": 1})
-    with intercepted(Rewriter, "run", broken), pool.leaving(40):
+    with intercepted(Chunker, "program", broken), pool.leaving(40):
         run = job.guarded(oomguard.Policy(headroom=0.8))
 
     job.assert_same(run, job.plain())

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import oomguard
-from oomguard._execution.microbatch.functions import PhaseFunctions
+from oomguard._runtime import run as runtime
 from tests.support import isolation, memory
 from tests.support.jobs import (
     BATCH,
@@ -135,17 +135,20 @@ def test_recovers_under_xla(pool):
 @pytest.mark.any_version
 def test_recovers_under_xla_when_a_later_micro_batch_fails(pool, monkeypatch):
     """By then the first micro-batch has added to the sums."""
-    ballast, run_pass = [], PhaseFunctions.run_pass
+    ballast, run_loop = [], runtime.run_loop
 
-    def squeezed_after_the_first(functions, index, *arguments):
-        results = run_pass(functions, index, *arguments)
-        if functions.phases[index].sums and not ballast:
-            ballast.append(pool.ballast(leaving=3))
-        return results
+    def squeezed_after_the_first(loop, body, operands):
+        def chunk(arguments):
+            results = body(arguments)
+            if any(value.is_resource for value in loop.inputs[-1:]) and not ballast:
+                ballast.append(pool.ballast(leaving=3))
+            return results
+
+        return run_loop(loop, chunk, operands)
 
     job = xla_job()
     reference = job.plain()
-    monkeypatch.setattr(PhaseFunctions, "run_pass", squeezed_after_the_first)
+    monkeypatch.setattr(runtime, "run_loop", squeezed_after_the_first)
     with pool.leaving(20):
         run = job.guarded()
         ballast.clear()

@@ -7,8 +7,8 @@ import tensorflow as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 
 import oomguard
-from oomguard._execution.microbatch.functions import PhaseFunctions
 from oomguard._patching import intercepted
+from oomguard._runtime import run as runtime
 from tests.support.jobs import BATCH, KERAS3, TIGHT_MIB, Job, Run, arrays, classifier, hidden, keras
 
 
@@ -73,22 +73,15 @@ def test_texts_are_traced_for_any_length_at_once_only_where_plain_keras_does_so(
 def test_micro_batches_of_every_size_share_one_trace_of_their_pass(pool):
     job, traced, sizes = Job(), [], set()
 
-    def trace(original, functions, index, *arguments):
-        traced.append(index)
-        return original(functions, index, *arguments)
+    def run(original, loop, body, operands):
+        traced.append(body)
+        sizes.update(np.diff(operands[0]))
+        return original(loop, body, operands)
 
-    def run(original, functions, index, micro_batch):
-        sizes.add(micro_batch.shares[0][1:])
-        return original(functions, index, micro_batch)
-
-    with (
-        pool.leaving(TIGHT_MIB),
-        intercepted(PhaseFunctions, "compute_pass", trace),
-        intercepted(PhaseFunctions, "run_pass", run),
-    ):
+    with pool.leaving(TIGHT_MIB), intercepted(runtime, "run_loop", run):
         guarded = job.guarded()
 
-    assert len(sizes) > len(traced) == 1
+    assert len(sizes) > len(set(traced)) == 1
     job.assert_same(guarded, job.plain())
 
 

@@ -16,7 +16,7 @@ ONE_MIB = (1024, 256)
 
 def memory_of(function, *specs, jit_compile=False):
     traced = tf.function(function).get_concrete_function(*specs or [ROWS])
-    return StepMemory(traced, jit_compile=jit_compile)
+    return StepMemory.of(traced, jit_compile=jit_compile)
 
 
 def copies(function, **options):
@@ -76,7 +76,7 @@ def test_a_convolutions_input_gradient_unfolds_small_images_together(pool, side,
     def function(gradient):
         return tf.nn.conv2d_transpose(gradient, kernel, gradient.shape, 1)
 
-    memory = StepMemory(function.get_concrete_function(gradient), jit_compile=False)
+    memory = StepMemory.of(function.get_concrete_function(gradient), jit_compile=False)
     measured = measured_peak(pool, lambda: function(gradient)) + gradient.numpy().nbytes
 
     assert memory.peak([gradient.shape]) == pytest.approx(measured, rel=0.15)
@@ -137,7 +137,7 @@ def test_a_loop_under_xla_keeps_a_weight_from_each_turn_and_nothing_for_its_shap
     shape = (50, samples, 256)
     measured = measured_peak(pool, lambda: traced(tf.zeros(shape)))
 
-    assert measured <= StepMemory(traced, jit_compile=True).peak([shape]) <= 1.3 * measured
+    assert measured <= StepMemory.of(traced, jit_compile=True).peak([shape]) <= 1.3 * measured
 
 
 def test_a_tensor_that_grows_in_a_loop_counts_at_its_last_size():
@@ -193,7 +193,7 @@ def test_work_grows_in_step_with_the_graph():
 
         traced = tf.function(function, autograph=False).get_concrete_function(ROWS)
         with cProfile.Profile() as profile:
-            StepMemory(traced, jit_compile=False).peak([ONE_MIB])
+            StepMemory.of(traced, jit_compile=False).peak([ONE_MIB])
         return pstats.Stats(profile).total_calls
 
     assert calls(40) < 11 * calls(4)
@@ -211,7 +211,7 @@ def reshaping():
         return tf.broadcast_to(rows, tf.concat([tf.shape(rows)[:-1], [256 + height + width]], 0))
 
     traced = tf.function(function).get_concrete_function(tf.TensorSpec([None, None, None, 3]))
-    return traced, StepMemory(traced, jit_compile=False)
+    return traced, StepMemory.of(traced, jit_compile=False)
 
 
 @given(count=st.integers(1, 4), height=st.integers(2, 24), width=st.integers(2, 24))

@@ -4,9 +4,10 @@ import dataclasses
 
 import pytest
 
+from oomguard._ir import program as ir
 from oomguard._ir.effects import has_outside_effect, order_of_effects, running_alone
 from oomguard._ir.printing import as_text
-from oomguard._ir.program import DType, Node, Program, Space, move
+from oomguard._ir.program import DType, Node, Program, Space
 from oomguard._ir.verify import MalformedProgramError, verify
 from oomguard._passes.stage import Group, stage
 from tests.support.programs import READ, WRITE, Builder, tensor, variable
@@ -59,9 +60,9 @@ def without_the_write(program):
 
 
 def reading_from_the_host(program):
-    away = move(program.outputs[0], Space.HOST)
-    use = Node("use", "Neg", away.outputs, pure=True)
-    return Program((*program.nodes, away, use), program.inputs, program.outputs)
+    new, inputs = ir.Builder(), [value.fresh() for value in program.inputs]
+    new.add("Neg", [new.move(*new.inline(program, inputs), Space.HOST)], pure=True)
+    return new.program(inputs, ())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import random
 
 from oomguard._ir.program import MOVE, MOVE_BACK, STAGE, DType, Node, Program, Value
+from oomguard._passes.place import OVERWRITE
 
 FLOAT, HANDLE = DType("float32"), DType("resource")
 WRITE, READ = "AssignVariableOp", "ReadVariableOp"
@@ -66,9 +67,9 @@ def _run(program, arguments):
             results = [list(operands[0]) if node.inputs[0].is_resource else operands[0]]
         elif node.op == MOVE_BACK:
             operands[1][:] = operands[0]
-        elif node.op == WRITE:
+        elif node.op in (WRITE, OVERWRITE):
             operands[0][:] = operands[1:]
-        else:
+        elif node.outputs:
             results = [operands[0][0] if node.op == READ else hash((node.name, *operands))]
         values.update(zip(node.outputs, results, strict=True))
     return [values[value] for value in program.outputs]

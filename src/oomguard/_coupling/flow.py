@@ -7,13 +7,13 @@ is combined with any tensor that came from the samples.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from oomguard._coupling.layout import Body, Layout, Rows, Size, Split, Total
 from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS
 from oomguard._coupling.rules import RULES
 from oomguard._coupling.shapes import Shapes
 from oomguard._coupling.ways import Call, UnknownError
 from oomguard._footprint import kernels
 from oomguard._ir.effects import is_repeatable
+from oomguard._ir.layout import Body, Layout, Rows, Size, Split, Total
 from oomguard._ir.program import BRANCHES, LOOPS, Node, Value
 
 _IDLE = frozenset({"Const", "Identity", "NoOp"})

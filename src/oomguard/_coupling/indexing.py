@@ -6,9 +6,9 @@ within their own sample, as in `tf.boolean_mask`. That is assumed, and checked o
 
 from collections.abc import Iterable, Iterator
 
-from oomguard._coupling.layout import Total
 from oomguard._coupling.shapes import mask_of
 from oomguard._coupling.ways import Call, Labels, Way
+from oomguard._ir.layout import Total
 from oomguard._ir.program import Node, Value
 from oomguard._ir.walk import reach
 

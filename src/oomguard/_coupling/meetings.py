@@ -1,8 +1,8 @@
 """Finding the operations that a message about coupled samples should name."""
 
-from oomguard._coupling.layout import Rows
 from oomguard._coupling.operations import ELEMENTWISE, SHAPE_READERS
 from oomguard._coupling.placement import Placement
+from oomguard._ir.layout import Rows
 from oomguard._ir.program import Node, Value
 
 

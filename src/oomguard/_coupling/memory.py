@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from oomguard._coupling.phases import Phase
 from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
+from oomguard._ir.layout import Phase
 from oomguard._ir.program import Value
 
 

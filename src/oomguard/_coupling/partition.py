@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import cast
 
 from oomguard._coupling import meetings
-from oomguard._coupling.layout import Rows
 from oomguard._coupling.memory import WholeBatchMemory
 from oomguard._coupling.operations import DRAWS
-from oomguard._coupling.phases import Phase, phases_of
+from oomguard._coupling.phases import phases_of
 from oomguard._coupling.placement import Placement
 from oomguard._coupling.shapes import Shapes
+from oomguard._ir.layout import Phase, Rows
 from oomguard._ir.program import Node, Program, Value
 from oomguard._types import Array, Shape
 
@@ -25,6 +25,7 @@ class Partition:
             also has their `Rows`, and its value assumes that the mask selects everything.
         shapes: The shapes of what passes between phases, of what was guessed, and of the tables
             that samples index.
+        tables: Those tables, each with the axis that is indexed.
         model_passes: How often the most repeated part of the model runs on each micro-batch.
         held_bytes: The most that is kept for the whole batch while a pass runs, gradients aside.
         stage_bytes: The most that a stage holds at once, which no smaller micro-batch lowers.
@@ -37,6 +38,7 @@ class Partition:
     phases: list[Phase]
     sizes: Mapping[Value, tuple[Array, Rows | None]]
     shapes: Mapping[Value, tuple[int | None, ...]]
+    tables: Sequence[tuple[Value, int]]
     model_passes: int
     held_bytes: int
     stage_bytes: int
@@ -48,7 +50,9 @@ class Partition:
     @cached_property
     def longest_pass(self) -> int:
         """The index of the phase that has the gradients, if the step has any."""
-        passes = (index for index, phase in enumerate(self.phases) if phase.is_pass)
+        passes = (
+            index for index, phase in enumerate(self.phases) if phase.is_pass and phase.results
+        )
         return max(passes, key=lambda index: len(self.phases[index].nodes))
 
 
@@ -74,7 +78,9 @@ def partition(
     passes = [phase.nodes for phase in phases if phase.is_pass]
     model = placement.learned.intersection(placement.splits)
     operands = (layout for split in placement.splits.values() for layout in split.operands)
-    tables = [it.indexes[0] for it in operands if isinstance(it, Rows) and it.indexes]
+    tables = list(
+        dict.fromkeys(it.indexes for it in operands if isinstance(it, Rows) and it.indexes)
+    )
     guessed = [it for node in shapes.guessed for it in node.outputs]
     used = {need.tensor for phase in phases for need in phase.arguments}.union(program.outputs)
     return Partition(
@@ -84,7 +90,8 @@ def partition(
             for tensor, rows in placement.sizes.items()
             if tensor in used
         },
-        shapes={it: shapes.at_most(it).shape or () for it in (*tables, *guessed, *used)},
+        shapes={it: shapes.at_most(it).shape or () for it in (*dict(tables), *guessed, *used)},
+        tables=tables,
         model_passes=max(
             (sum(node in nodes for nodes in passes) for node in model), default=min(len(passes), 1)
         ),

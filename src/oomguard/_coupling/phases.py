@@ -6,32 +6,13 @@ the case of one pass. A loss that joins samples takes two, with a stage between 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from oomguard._coupling.flow import is_check, layout_of
-from oomguard._coupling.layout import Split, Total
-from oomguard._coupling.placement import Need, Placement
+from oomguard._coupling.placement import Placement
 from oomguard._ir.effects import is_repeatable
+from oomguard._ir.layout import Need, Phase, Total
 from oomguard._ir.program import Node, Value
 from oomguard._types import Shape
-
-
-@dataclass
-class Phase:
-    """A stage or a pass.
-
-    Attributes:
-        nodes: What it runs, in order, each with its split if it has one.
-        arguments: What it takes from the batch and from earlier phases.
-        results: What it leaves for later ones, in the layouts in which it makes them.
-        sums: The shapes of the results that are added up in place, as gradients are.
-    """
-
-    is_pass: bool
-    nodes: dict[Node, Split | None]
-    arguments: list[Need]
-    results: list[Need]
-    sums: dict[Need, Shape]
 
 
 def phases_of(placement: Placement) -> list[Phase]:

@@ -1,14 +1,13 @@
 """Decides which splittable nodes really run on micro-batches, and what each node waits for."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from oomguard._coupling.flow import Flow, layout_of, reading_shapes, whole
-from oomguard._coupling.layout import Layout, Rows, Total
 from oomguard._coupling.operations import DRAWS, SHAPE_READERS, STATEFUL_DRAWS
 from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
 from oomguard._ir.effects import has_outside_effect, is_repeatable, order_of_effects
+from oomguard._ir.layout import Need, Rows, Total
 from oomguard._ir.program import Node, Value
 
 # A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
@@ -16,13 +15,6 @@ from oomguard._ir.program import Node, Value
 _SMALL_SHARE = 1 / 128
 # A node with a tensor over this share of the largest one is worth a pass of its own.
 _WIDE_SHARE = 1 / 8
-
-
-class Need(NamedTuple):
-    """A tensor, in the layout in which it is used."""
-
-    tensor: Value
-    layout: Layout = None
 
 
 class Placement:

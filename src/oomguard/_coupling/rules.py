@@ -8,10 +8,10 @@ from itertools import accumulate, product
 from typing import TypeAlias
 
 from oomguard._coupling import indexing, operations
-from oomguard._coupling.layout import Total
 from oomguard._coupling.operations import names
 from oomguard._coupling.ways import Call, Counts, Labels, Way
 from oomguard._footprint import kernels
+from oomguard._ir.layout import Total
 
 Rule: TypeAlias = Callable[[Call], Iterable[Way]]
 

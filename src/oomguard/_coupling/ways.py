@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import TypeAlias
 
-from oomguard._coupling.layout import Layout, Rows, Size, Split, Total
 from oomguard._coupling.shapes import Shapes
+from oomguard._ir.layout import Layout, Rows, Size, Split, Total
 from oomguard._ir.program import Node, Value
 from oomguard._types import Shape
 

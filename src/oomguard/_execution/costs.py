@@ -1,12 +1,13 @@
 """What each part of a traced step costs, for the planner's memory model."""
 
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 from oomguard._devices.memory import forget_peak
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.microbatch.approximation import FACTORS
-from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
@@ -87,8 +88,12 @@ class StepCosts(Costs):
         if "CPU" in executor.step.device:  # The batch is in use on the device already.
             held -= batch.bytes * size // max(batch.size, 1)
         # Micro-batches run so often that some will meet a bad overlap of the CPU's threads.
-        memory = executor.sizer.memory_of(function, cautious=is_split)
-        peak = self._peak(plan, function, memory, shapes, held)
+        if plan.partitioned and not executor.traces.signature.has_any_size:
+            recomputation, inputs = executor.recomputation(plan, batch)
+            peak = self._peak(plan, None, recomputation.memory, inputs, held)
+        else:
+            memory = executor.sizer.memory_of(function, cautious=is_split)
+            peak = self._peak(plan, function, memory, shapes, held)
         if plan.scale == self._scale:
             return peak
         # All but the gradients goes with the images' area.
@@ -100,7 +105,7 @@ class StepCosts(Costs):
         plan: Plan,
         function: ConcreteFunction,
         memory: StepMemory,
-        shapes: list[Shape],
+        shapes: Sequence[Any],
         held: int = 0,
     ) -> StepPeak:
         """One call of `function`, while `held` bytes stay on the device beside it."""
@@ -119,7 +124,7 @@ class StepCosts(Costs):
         free = self._budget - (self.variables(plan) or 0)
         is_split = plan.micro_batch_size < self._batch.size or bool(plan.tile)
         is_close = calibration.is_too_close_to_call(live, free, is_split=is_split)
-        asks = is_close and self._policy.plan_ahead
+        asks = is_close and function is not None and self._policy.plan_ahead
         exact = calibration.compiled((function, *shapes), live, ask_xla) if asks else None
         live = exact or round(live * (calibration.correction or 1))
         copies = [size_of([variable]) for variable in self._executor.traces.whole.written]
@@ -128,11 +133,10 @@ class StepCosts(Costs):
     def _micro_batch(self, plan: Plan) -> tuple[ConcreteFunction, list[Shape]]:
         """A function that needs what a micro-batch does, and the shapes of its arguments."""
         executor, trace, batch = self._executor, self._trace, self._batch
-        if plan.partitioned and not executor.traces.signature.has_any_size:
-            return executor.trace_for(plan, batch).function, executor.argument_shapes(plan, batch)
         shapes = batch.shapes_at(plan.micro_batch_size)
         # XLA hands over all its gradients at once; otherwise each is added as it appears.
-        if executor.step.jit_compile or not trace.calls:
+        is_static = plan.partitioned and not executor.traces.signature.has_any_size
+        if executor.step.jit_compile or not trace.calls or is_static:
             return trace.function, shapes
         return executor.splitter.approximation.adder(trace), [*shapes, tuple(FACTORS.shape)]
 
@@ -147,19 +151,20 @@ class StepCosts(Costs):
 
     def scheduler(self, plan: Plan) -> Scheduler | None:
         executor, batch = self._executor, self._batch
-        # A schedule belongs to one trace, and passes and static sizes have one for each size.
+        # A schedule belongs to one trace, and a step that needs static sizes has one for each.
         is_uneven = batch.size % plan.micro_batch_size or not plan.accumulate
-        if is_uneven and (plan.partitioned or not executor.traces.signature.has_any_size):
+        if is_uneven and not (plan.partitioned or executor.traces.signature.has_any_size):
             return None
-        trace = executor.trace_for(plan, batch)
-        recomputation = executor.recomputation(trace)
+        recomputation, inputs = executor.recomputation(plan, batch)
         if not recomputation.graph.can_be_cut:
             return None
-        shapes = executor.argument_shapes(plan, batch)
         if not plan.offload.gradients:
-            return recomputation.scheduler(shapes)
-        outputs = trace.sums if isinstance(trace, SizedPass) else large_gradients(trace)
-        return recomputation.exporting(shapes, outputs, may_repeat=self._policy.recompute)
+            return recomputation.scheduler(inputs)
+        if plan.partitioned:
+            exported: Collection[int] = executor.splitter.passes.chunked(batch).sums
+        else:
+            exported = large_gradients(executor.trace_for(plan, batch))
+        return recomputation.scheduler(inputs, exported, may_repeat=self._policy.recompute)
 
     def beside_schedule(self, plan: Plan) -> int:
         batch, size = self._batch, plan.micro_batch_size

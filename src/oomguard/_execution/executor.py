@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 
 import tensorflow as tf
@@ -13,10 +13,10 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
-from oomguard._execution.microbatch.sized_pass import SizedPass
 from oomguard._execution.microbatch.splitter import Splitter
 from oomguard._execution.predictions import find_batch_axes
-from oomguard._execution.recompute.recomputation import Recomputation
+from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
+from oomguard._execution.recompute.staged import StagedFunction
 from oomguard._execution.rewriting import RewriteError, rewriting
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
@@ -26,7 +26,7 @@ from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
 from oomguard._execution.update import cut_short_on_oom
 from oomguard._execution.updater import Updater
-from oomguard._footprint.peak import FunctionSizer
+from oomguard._footprint.peak import FunctionSizer, Input
 from oomguard._planning.calibration import Calibration
 from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.recompute.schedule import Schedule
@@ -47,7 +47,8 @@ class Executor:
         self.sizer, self.calibration = FunctionSizer(self.step.jit_compile), Calibration()
         self.updater = Updater(traces)
         self._has_fixed_shapes = self._is_deferral_checked = False
-        self._recomputations: dict[TracedStep | SizedPass, Recomputation] = {}
+        self._recomputations: dict[TracedStep, Recomputation] = {}
+        self._staged = lru_cache(MOST_SCHEDULES)(self._stage)
         self._schedules_run: set[Schedule | None] = set()
         self._tilers: dict[Hashable, Tiler] = {}
         self._batch_axes: list[int] | None = None
@@ -88,15 +89,19 @@ class Executor:
         if not plan.recompute:
             return nullcontext()
         with TRACING, collector_paused(), rewriting(Rewrite.RECOMPUTATION):
-            trace, shapes = self.trace_for(plan, batch), self.argument_shapes(plan, batch)
-            return trace.run_by(self.recomputation(trace).function_for(plan.recompute, shapes))
+            recomputation, inputs = self.recomputation(plan, batch)
+            recomputation.note_run(plan.recompute, inputs)
+            if plan.partitioned:  # Its loop takes the schedule from the plan.
+                return nullcontext()
+            trace = self.trace_for(plan, batch)
+            return trace.run_by(self._staged(trace, plan.recompute))
 
     def keeping_draws(self, plan: Plan, batch: Batch) -> Plan:
         """Gives a whole batch the schedule of the larger ones, if another would draw afresh."""
         is_whole = plan.guarded and plan.micro_batch_size == batch.size
         if is_whole and len(self._schedules_run) == 1 and self._has_seeded_kernel:
-            recomputation = self.recomputation(self.traces.whole)
-            if ready := recomputation.ready(self.argument_shapes(plan, batch)):
+            recomputation, inputs = self.recomputation(plan, batch)
+            if ready := recomputation.ready(inputs):
                 return replace(plan, recompute=ready[0])
         return plan
 
@@ -109,26 +114,26 @@ class Executor:
     def _has_seeded_kernel(self) -> bool:
         return any(it.has_seeded_kernel for it in self._recomputations.values())
 
-    def trace_for(self, plan: Plan, batch: Batch) -> TracedStep | SizedPass:
-        """Returns the trace that runs the plan's first micro-batch."""
-        if plan.partitioned:
-            return self.splitter.passes.sized(batch, plan.micro_batch_size)
+    def trace_for(self, plan: Plan, batch: Batch) -> TracedStep:
+        """Returns the trace that runs the first micro-batch of a plan that is not partitioned."""
         if plan.micro_batch_size >= batch.size or not plan.accumulate:
             return self.traces.whole
         if self.traces.signature.has_any_size:
             return self.traces.deferred
         return self.traces.for_micro_batch(batch.slice(0, plan.micro_batch_size))
 
-    def argument_shapes(self, plan: Plan, batch: Batch) -> list[Shape]:
+    def recomputation(self, plan: Plan, batch: Batch) -> tuple[Recomputation, Sequence[Input]]:
+        """Returns that of the program which runs each micro-batch, and that program's inputs."""
+        size, passes = plan.micro_batch_size, self.splitter.passes
         if plan.partitioned:
-            return self.splitter.passes.sized(batch, plan.micro_batch_size).shapes
-        return batch.shapes_at(plan.micro_batch_size)
+            chunked = passes.chunked(batch)
+            return chunked.recomputation, chunked.inputs(passes.partition(batch), size, batch.size)
+        if (trace := self.trace_for(plan, batch)) not in self._recomputations:
+            self._recomputations[trace] = Recomputation(self.sizer.memory_of(trace.function))
+        return self._recomputations[trace], batch.shapes_at(size)
 
-    def recomputation(self, trace: TracedStep | SizedPass) -> Recomputation:
-        if trace not in self._recomputations:
-            memory = self.sizer.memory_of(trace.function)
-            self._recomputations[trace] = Recomputation(trace.function, memory)
-        return self._recomputations[trace]
+    def _stage(self, trace: TracedStep, schedule: Schedule) -> StagedFunction:
+        return StagedFunction(trace.function, self._recomputations[trace].memory.program, schedule)
 
     def tiler(self, batch: Batch) -> Tiler:
         if batch.shapes not in self._tilers:

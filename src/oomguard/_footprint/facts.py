@@ -8,6 +8,7 @@ import numpy as np
 
 from oomguard._footprint import kernels
 from oomguard._ir.program import Node, Shape
+from oomguard._passes import chunk
 from oomguard._types import Array
 
 
@@ -128,6 +129,29 @@ def _element_shape(node: Node, container: Fact) -> list[Fact]:
     return _shapes(node, _element(container))
 
 
+def _factors(node: Node, sizes: Fact, like: Fact | None = None) -> list[Fact]:
+    if sizes.value is None or (like and not like.known):
+        return [UNKNOWN] * 2
+    size, total = sizes.value[node.attributes["row"]].tolist()
+    new, old = (total, size) if node.attributes["to_batch"] else (size, total)
+    is_scaled = chunk.scaled_entries(node, like and like.shape)
+    return [of_value(np.where(is_scaled, factor, 1)) for factor in (new, max(old, 1))]
+
+
+def _scale(node: Node, shape: Fact, times: Fact, over: Fact) -> list[Fact]:
+    if shape.value is None or times.value is None or over.value is None:
+        return [Fact(shape.shape)]
+    scaled = shape.value * times.value // over.value
+    scaled = np.maximum(scaled, -1) if node.attributes["to_batch"] else scaled
+    return [of_value(scaled.astype(shape.value.dtype))]
+
+
+def _squeezed(node: Node, tensor: Fact) -> list[Fact]:
+    axes, shape = node.attributes["axes"], tensor.shape or ()
+    kept = (size for axis, size in enumerate(shape) if not {axis, axis - len(shape)} & set(axes))
+    return [Fact(tuple(kept)) if shape else UNKNOWN]
+
+
 def _most_known(facts: Sequence[Fact]) -> Fact:
     return max(facts, key=lambda fact: (fact.known, fact.elements, _element(fact).known))
 
@@ -143,6 +167,11 @@ def either(facts: Sequence[Fact]) -> Fact:
 RULES: dict[str, Any] = {
     **dict.fromkeys(kernels.IDENTITIES, _identity),
     **dict.fromkeys(kernels.CUDNN_RNNS, _cudnn_rnn),
+    chunk.FACTORS: _factors,
+    chunk.RANDOM_PART: lambda _node, shape, *_others: [_described(shape)],
+    chunk.SCALE: _scale,
+    chunk.SHARE: lambda _node, mean, _sizes: [Fact(mean.shape)],
+    chunk.SQUEEZE_AXES: _squeezed,
     "Exit": lambda _node, last_turn: [last_turn._replace(value=None)],
     "Merge": lambda _node, *inputs: [either(inputs), Fact(())],
     "Shape": _shapes,

@@ -33,7 +33,7 @@ IDENTITIES = _names("""
     PreventGradient RefEnter RefExit RefIdentity RefSwitch Snapshot StopGradient Switch
 """)
 # The result shares the first input's buffer.
-VIEWS = IDENTITIES | _names("Bitcast ExpandDims Reshape Squeeze")
+VIEWS = IDENTITIES | _names("Bitcast ExpandDims Reshape Squeeze SqueezeAxes")
 # The result is one of the tensors that the inputs are, or hold.
 SELECTIONS = _names("Merge OptionalGetValue TensorListGetItem TensorListPopBack")
 

@@ -9,7 +9,7 @@ from oomguard._footprint.facts import Fact
 from oomguard._footprint.liveness import Order, Timeline
 from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
 from oomguard._footprint.shapes import ShapeInference, Sized
-from oomguard._ir.program import Value
+from oomguard._ir.program import Program, Value
 from oomguard._messages import logger
 from oomguard._runtime.read import read_function
 from oomguard._types import ConcreteFunction, Shape
@@ -17,38 +17,41 @@ from oomguard._types import ConcreteFunction, Shape
 # No built-in optimizer's update takes more copies of the gradients than this.
 _MOST_COPIES_IN_AN_UPDATE = 12
 
+Input = Sequence[int] | Fact
+"""A full shape or, for an input that holds sizes, its value too."""
+
 
 class StepMemory:
-    """Sizes a function that was traced once, with unknown dimensions, without running it.
+    """Sizes a program that has unknown dimensions, without running it.
 
     Args:
+        fed: How many of its first inputs are given a shape, or a `Fact`, and take memory.
         cautious: Whether to expect bad luck with the CPU's threads.
         fragments: Whether to simulate the gaps between tensors. They matter in a forward pass,
             where a few tensors of unequal sizes take up all the memory.
     """
 
     def __init__(
-        self,
-        function: ConcreteFunction,
-        *,
-        jit_compile: bool,
-        cautious: bool = False,
-        fragments: bool = False,
+        self, program: Program, fed: int, *, cautious: bool = False, fragments: bool = False
     ) -> None:
-        self._cautious, self._fragments = cautious, fragments and not jit_compile
-        self.program = read_function(function.graph, compiled=jit_compile)
-        self._fed = len(function.graph.inputs) - len(function.graph.internal_captures)
-        self._fed -= len(function.graph.deferred_internal_captures)
+        self.program, self._fed = program, fed
+        self._cautious, self._fragments = cautious, fragments and not program.compiled
         self._inference = ShapeInference()
         self._scheduled = False
         self._order: Order | None = None
+
+    @staticmethod
+    def of(function: ConcreteFunction, *, jit_compile: bool, **options: bool) -> "StepMemory":
+        """Sizes a traced function, whose captures take no memory."""
+        fed = len(function.graph.inputs) - len(function.captured_inputs)
+        return StepMemory(read_function(function.graph, compiled=jit_compile), fed, **options)
 
     @property
     def unsized(self) -> list[str]:
         """What could not be sized so far. An unknown dimension counts as 1."""
         return list(self._inference.unsized)
 
-    def peak(self, input_shapes: Sequence[Sequence[int]]) -> int:
+    def peak(self, input_shapes: Sequence[Input]) -> int:
         """Returns the most bytes live at once: inputs and outputs included, variables not.
 
         Args:
@@ -56,15 +59,13 @@ class StepMemory:
         """
         return allocator_peak(self._buffers(input_shapes), self.program)
 
-    def peak_and_pool(self, input_shapes: Sequence[Shape], samples: int) -> tuple[int, int]:
+    def peak_and_pool(self, input_shapes: Sequence[Input], samples: int) -> tuple[int, int]:
         """Also returns the free bytes that the largest tensors need, up to twice their size."""
         buffers = self._buffers(input_shapes, samples)
         pool = fragmented_pool(buffers) if self._fragments else least_pool(buffers, self.program)
         return allocator_peak(buffers, self.program), pool
 
-    def _buffers(
-        self, input_shapes: Sequence[Sequence[int]], samples: int | None = None
-    ) -> list[Buffer]:
+    def _buffers(self, input_shapes: Sequence[Input], samples: int | None = None) -> list[Buffer]:
         if len(input_shapes) != self._fed:
             raise ValueError(f"Expected {self._fed} input shapes. Received: {input_shapes}")
         if not self._scheduled:
@@ -76,15 +77,15 @@ class StepMemory:
             self._inference.unsized.clear()
         return Timeline(self.sized(input_shapes, samples), self._fed, order=self._order).buffers
 
-    def sized(self, shapes: Iterable[Sequence[int]], samples: int | None = None) -> Sized:
+    def sized(self, shapes: Iterable[Input], samples: int | None = None) -> Sized:
         """Returns the program with the shape of each of its tensors, given those of its inputs."""
-        inputs = [Fact(tuple(map(int, shape))) for shape in shapes]
+        inputs = [it if isinstance(it, Fact) else Fact(tuple(map(int, it))) for it in shapes]
         return self._inference.size(self.program, inputs, samples)
 
     @staticmethod
-    def _at_typical_batch(tensor: Value, shape: Sequence[int]) -> Sequence[int]:
+    def _at_typical_batch(tensor: Value, shape: Input) -> Input:
         has_batch = tensor.traced_shape and tensor.traced_shape[0] is None
-        return (TYPICAL_BATCH, *shape[1:]) if has_batch else shape
+        return (TYPICAL_BATCH, *shape[1:]) if has_batch and not isinstance(shape, Fact) else shape
 
 
 def compiled_peak(function: ConcreteFunction, shapes: Sequence[Shape], device: str) -> int | None:
@@ -111,7 +112,7 @@ class FunctionSizer:
 
     def memory_of(self, function: ConcreteFunction, *, cautious: bool = False) -> StepMemory:
         if (function, cautious) not in self._read:
-            memory = StepMemory(function, jit_compile=self._jit_compile, cautious=cautious)
+            memory = StepMemory.of(function, jit_compile=self._jit_compile, cautious=cautious)
             self._read[function, cautious] = memory
         return self._read[function, cautious]
 

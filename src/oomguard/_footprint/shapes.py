@@ -191,7 +191,7 @@ class _Questions:
                 operation = self._graph.create_op(
                     node.op,
                     [self._input(*description) for description in inputs],
-                    attrs={key: attributes[key] for key in node.attributes},
+                    attrs={key: attributes[key] for key, _ in node.signature[1:]},
                 )
             except (ValueError, TypeError, tf.errors.OpError):
                 return [UNKNOWN] * len(node.outputs)

@@ -1,16 +1,17 @@
 """A step as immutable data: a `Program` is a list of `Node`s, which read and make `Value`s.
 
-Most nodes are TensorFlow's operations. Passes add three kinds of their own:
+Most nodes are TensorFlow's operations. Passes add these, and the few of `_passes/chunk.py`:
 
 - `Stage` runs its body as one function. Its operands are held until it returns, so memory is given
   back only between stages.
+- `Loop` runs its body on one chunk of its operands at a time, and joins the results.
 - `Move` copies a tensor, or a variable, between the device and the host.
 - `MoveBack` writes the device's copy of a variable over the host's.
 """
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -21,7 +22,7 @@ import numpy as np
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
 
-STAGE, MOVE, MOVE_BACK = "Stage", "Move", "MoveBack"
+STAGE, LOOP, MOVE, MOVE_BACK = "Stage", "Loop", "Move", "MoveBack"
 LOOPS = frozenset(["StatelessWhile", "While"])
 BRANCHES = frozenset(["Case", "If", "StatelessCase", "StatelessIf"])
 CALLS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
@@ -128,11 +129,6 @@ class Node:
     def predecessors(self) -> list["Node"]:
         return [*(value.producer for value in self.inputs if value.producer), *self.after]
 
-    def on(self, inputs: Sequence[Value], after: Sequence["Node"] = (), **changes: Any) -> "Node":
-        """Returns a copy that reads `inputs`, for another program."""
-        changes.setdefault("outputs", tuple(value.fresh() for value in self.outputs))
-        return replace(self, inputs=tuple(inputs), after=tuple(after), **changes)
-
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -162,6 +158,43 @@ class Program:
         return sorted(self.nodes, key=lambda node: node.traced_position)
 
 
-def move(value: Value, space: Space) -> Node:
-    """Returns the node that copies `value` into `space`."""
-    return Node(f"to_{space.value}", MOVE, (value,), (value.fresh(space),), pure=True)
+class Builder:
+    """Collects the nodes of a new program."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def add(self, op: str, inputs: Sequence[Value], *outputs: Value, **fields: Any) -> Node:
+        """Adds a node of a pass's own, whose results are like `outputs`."""
+        results, place = tuple(value.fresh() for value in outputs), len(self.nodes)
+        self.nodes.append(Node(op, op, tuple(inputs), results, traced_position=place, **fields))
+        return self.nodes[-1]
+
+    def copy(
+        self, node: Node, inputs: Sequence[Value], after: Sequence[Node] = (), **changes: Any
+    ) -> Node:
+        """Adds a copy of another program's `node`, which reads `inputs`."""
+        changes.setdefault("outputs", tuple(value.fresh() for value in node.outputs))
+        changes |= {"inputs": tuple(inputs), "after": tuple(after)}
+        self.nodes.append(replace(node, traced_position=len(self.nodes), **changes))
+        return self.nodes[-1]
+
+    def inline(self, program: Program, operands: Sequence[Value]) -> list[Value]:
+        """Adds a copy of each of `program`'s nodes, and returns its results."""
+        values, copies = dict(zip(program.inputs, operands, strict=True)), dict[Node, Node]()
+        for node in program.nodes:
+            after = [copies[earlier] for earlier in node.after]
+            copies[node] = self.copy(node, [values[value] for value in node.inputs], after)
+            values.update(zip(node.outputs, copies[node].outputs, strict=True))
+        return [values[value] for value in program.outputs]
+
+    def stage(self, body: Program, operands: Sequence[Value], **fields: Any) -> Sequence[Value]:
+        return self.add(STAGE, operands, *body.outputs, bodies=(body,), **fields).outputs
+
+    def move(self, value: Value, space: Space) -> Value:
+        return self.add(MOVE, [value], value.fresh(space), pure=True).outputs[0]
+
+    def program(
+        self, inputs: Iterable[Value], outputs: Iterable[Value], compiled: bool = False
+    ) -> Program:
+        return Program(tuple(self.nodes), tuple(inputs), tuple(outputs), compiled)

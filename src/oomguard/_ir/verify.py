@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from oomguard._ir.effects import is_repeatable
-from oomguard._ir.program import BRANCHES, MOVE, MOVE_BACK, STAGE, Node, Program, Space
+from oomguard._ir.program import BRANCHES, LOOP, MOVE, MOVE_BACK, STAGE, Node, Program, Space
 
 
 class MalformedProgramError(Exception):
@@ -26,6 +26,11 @@ def _verify(program: Program, space: Space) -> None:
         _require(defined.isdisjoint(node.outputs), node, "defines a value for a second time")
         if _is_staged(node):
             _verify_bodies(node, space)
+        elif node.op == LOOP:
+            (body,), chunks = node.bodies, node.attributes["chunks"]
+            counts = len(chunks.operands) + 2, len(node.outputs)  # With the sizes and the starts.
+            _require(counts == (len(body.inputs), len(body.outputs)), node, "differs from its body")
+            _verify(body, space)
         elif node.op == MOVE:
             _require(node.inputs[0].space is not node.outputs[0].space, node, "moves nothing")
         elif node.op != MOVE_BACK and space is Space.DEVICE:

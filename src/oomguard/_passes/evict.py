@@ -1,10 +1,15 @@
 """Rewriting a step by a schedule, which drops activations or keeps them on the host for a while."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from oomguard._ir.program import Node, Program, Space, Value, move
+from oomguard._ir.program import Builder, DType, Node, Program, Space, Value
 from oomguard._passes.stage import Group, stage
 from oomguard._planning.recompute.schedule import Schedule
+
+LEAVE_GAPS, KEEP = "LeaveGaps", "Keep"
+"""The first sets a schedule's `Gaps` aside. The second holds their spacers until the end."""
+
+_SPACERS = Value(DType("variant"), ())
 
 
 def evict(program: Program, schedule: Schedule) -> Program:
@@ -15,30 +20,32 @@ def evict(program: Program, schedule: Schedule) -> Program:
     numbered = [value for node in program.traced for value in node.outputs]
     arguments = {value: value.fresh() for value in program.inputs}
     latest: dict[Value, Value] = {}  # Each value's present copy, on the device or on the host.
-    nodes: list[Node] = []
-    groups = []
+    new, groups = Builder(), []
 
-    def send(numbers: tuple[int, ...], space: Space) -> None:
-        for value in (numbered[number] for number in numbers):
-            nodes.append(move(latest[value], space))
-            (latest[value],) = nodes[-1].outputs
+    def copy(node: Node, after: Sequence[Node] = ()) -> Node:
+        made = new.copy(node, [values[value] for value in node.inputs], after)
+        values.update(zip(node.outputs, made.outputs, strict=True))
+        return made
 
+    def send(numbers: Sequence[int], space: Space) -> None:
+        latest.update((numbered[it], new.move(latest[numbered[it]], space)) for it in numbers)
+
+    spacers = new.add(LEAVE_GAPS, (), _SPACERS, attributes={"gaps": schedule.gaps}, pure=True)
     for planned in schedule.stages:
         send(planned.fetched, Space.DEVICE)
         values = arguments | {numbered[it]: latest[numbered[it]] for it in planned.inputs}
-        first, previous = len(nodes), list[Node]()
+        first, previous = len(new.nodes), list[Node]()
         for node in (program.traced[number] for number in planned.operations):
             for free in _free_nodes_for(node, values):
-                nodes.append(_copy(free, values, []))
+                copy(free)
             # In order, or TensorFlow would start all that it can, and need more than was planned.
-            previous = [_copy(node, values, previous)]
-            nodes += previous
-        groups.append(Group(nodes[first:], planned.compiled))
+            previous = [copy(node, previous)]
+        groups.append(Group(new.nodes[first:], planned.compiled))
         latest.update((numbered[it], values[numbered[it]]) for it in planned.outputs)
         send(planned.offloaded, Space.HOST)
+    new.add(KEEP, spacers.outputs, pure=True)
     latest |= arguments
-    outputs = tuple(latest[value] for value in program.outputs)
-    return stage(Program(tuple(nodes), tuple(arguments.values()), outputs), groups)
+    return stage(new.program(arguments.values(), map(latest.__getitem__, program.outputs)), groups)
 
 
 def _free_nodes_for(node: Node, known: Mapping[Value, Value]) -> Iterator[Node]:
@@ -53,9 +60,3 @@ def _free_nodes_for(node: Node, known: Mapping[Value, Value]) -> Iterator[Node]:
             pending.append(missing.producer)
         elif (ready := pending.pop()) is not node:
             yield ready
-
-
-def _copy(node: Node, values: dict[Value, Value], after: list[Node]) -> Node:
-    copy = node.on([values[value] for value in node.inputs], after)
-    values.update(zip(node.outputs, copy.outputs, strict=True))
-    return copy

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 
 from oomguard._ir.effects import is_repeatable
-from oomguard._ir.program import MOVE_BACK, STAGE, Node, Program, Space, Value, move
-from oomguard._passes.stage import stage_node
+from oomguard._ir.program import MOVE_BACK, STAGE, Builder, Node, Program, Space, Value
 from oomguard._passes.update import is_large
+
+OVERWRITE = "Overwrite"
+"""Assigns to a variable within the memory that it has."""
 
 # Random draws depend on the device and on XLA, and a call or a loop may hide some.
 _NOT_PORTABLE = re.compile(r"^(Stateless|Xla)|(Call|While|Case)$")
@@ -22,36 +24,33 @@ def place(program: Program, spaces: Sequence[Space], *, fetch_ahead: bool = Fals
         fetch_ahead: Whether each stage fetches the next one's operands, while it computes.
     """
     values = {it: it.fresh(space) for it, space in zip(program.inputs, spaces, strict=True)}
-    inputs = tuple(values.values())
+    inputs, new = list(values.values()), Builder()
     fetched: dict[Value, Value] = {}  # What the last stage has brought to the device for this one.
-    nodes: list[Node] = []
     for node, following in zip(program.nodes, (*program.nodes[1:], None), strict=False):
         if node.op == STAGE:
             ahead = _to_fetch(following, values) if fetch_ahead else []
             # A variable's copy would miss this stage's writes.
             ahead = [it for it in ahead if not (it.is_resource and it in node.inputs)]
-            nodes.append(_with_moves(node, values, fetched, ahead))
-            results, copies = (
-                nodes[-1].outputs[: len(node.outputs)],
-                nodes[-1].outputs[len(node.outputs) :],
-            )
-            fetched = dict(zip(ahead, copies, strict=True))
+            made = new.stage(*_with_moves(node, values, fetched, ahead))
+            results = made[: len(node.outputs)]
+            fetched = dict(zip(ahead, made[len(results) :], strict=True))
         else:
-            nodes.append(_placed_branch(node, [values[it] for it in node.inputs], fetch_ahead))
-            results = nodes[-1].outputs
+            operands = [values[value] for value in node.inputs]
+            inner = [value.space for value in operands[1:]]
+            bodies = tuple(place(body, inner, fetch_ahead=fetch_ahead) for body in node.bodies)
+            results = tuple(value.fresh() for value in bodies[0].outputs)
+            new.copy(node, operands, bodies=bodies, outputs=results)
         for value, result in zip(node.outputs, results, strict=True):
-            values[value] = result
-            if is_large(result) and not result.is_resource and result.space is Space.DEVICE:
-                nodes.append(move(result, Space.HOST))
-                (values[value],) = nodes[-1].outputs
-    return Program(tuple(nodes), inputs, tuple(values[value] for value in program.outputs))
+            leaves = is_large(result) and not result.is_resource and result.space is Space.DEVICE
+            values[value] = new.move(result, Space.HOST) if leaves else result
+    return new.program(inputs, (values[value] for value in program.outputs))
 
 
 def is_summary(stage: Node) -> bool:
     """Whether all it does is reduce gradients, as for their norm, which any device can do."""
     large = list(filter(is_large, stage.inputs))
     # A long sum of 16-bit floats comes out differently on each kind of device.
-    is_precise = all(value.dtype in ("float32", "float64") for value in large)
+    is_precise = all(map(_is_precise, large))
     is_plain = all(
         is_repeatable(node) and not _NOT_PORTABLE.search(node.op) for node in stage.bodies[0].nodes
     )
@@ -73,29 +72,27 @@ def _to_fetch(stage: Node | None, values: dict[Value, Value]) -> list[Value]:
 
 def _with_moves(
     stage: Node, values: dict[Value, Value], fetched: dict[Value, Value], ahead: list[Value]
-) -> Node:
-    """Returns a stage that runs `stage` on the device's copies, and then returns those `ahead`."""
+) -> tuple[Program, list[Value]]:
+    """Returns a body, and its operands, that runs `stage` on copies and fetches `ahead`."""
     parameters: dict[Value, Value] = {}
-    nodes: list[Node] = []
+    new = Builder()
 
     def parameter(value: Value) -> Value:
         return parameters.setdefault(value, value.fresh())
 
     def fetch(value: Value) -> Value:
-        nodes.append(move(parameter(values[value]), Space.DEVICE))
-        return nodes[-1].outputs[0]
+        return new.move(parameter(values[value]), Space.DEVICE)
 
     copies = {it: parameter(fetched[it]) for it in fetched}
     copies |= {it: fetch(it) for it in _to_fetch(stage, values) if it not in fetched}
     operands = [copies.get(it) or parameter(values[it]) for it in stage.inputs]
     on_host = _runs_on_host(stage, values)
     body = _body_for(stage.bodies[0], operands, set(copies.values()), on_host)
-    space = {"space": Space.HOST} if on_host else {}
-    nodes.append(inner := stage.on(operands, bodies=(body,), attributes=space))
+    results = new.stage(body, operands, attributes={"space": Space.HOST} if on_host else {})
     for slot in (it for it in copies if it.is_resource):
-        nodes.append(Node("write_back", MOVE_BACK, (copies[slot], parameter(values[slot]))))
-    outputs = (*inner.outputs, *map(fetch, ahead))
-    return stage_node(Program(tuple(nodes), tuple(parameters.values()), outputs), list(parameters))
+        new.add(MOVE_BACK, [copies[slot], parameter(values[slot])])
+    outputs = [*results, *map(fetch, ahead)]
+    return new.program(parameters.values(), outputs), list(parameters)
 
 
 def _body_for(body: Program, operands: list[Value], copies: set[Value], on_host: bool) -> Program:
@@ -107,22 +104,21 @@ def _body_for(body: Program, operands: list[Value], copies: set[Value], on_host:
     weights = {
         it for it, operand in zip(body.inputs, operands, strict=True) if operand not in copies
     }
-    compiled, parameters = body.compiled and not on_host, tuple(values.values())
-    nodes: dict[Node, Node] = {}
+    compiled, parameters = body.compiled and not on_host, list(values.values())
+    new, made = Builder(), dict[Node, Node]()
     for node in body.nodes:
-        attributes = node.attributes
-        if node.op == "AssignVariableOp" and node.inputs[0] in weights and not compiled:
-            value = node.inputs[1]
-            attributes = {"in_place": is_large(value) and value.dtype in ("float32", "float64")}
-        inputs, after = [values[it] for it in node.inputs], [nodes[it] for it in node.after]
-        nodes[node] = node.on(inputs, after, attributes=attributes)
-        values.update(zip(node.outputs, nodes[node].outputs, strict=True))
-    outputs = tuple(values[value] for value in body.outputs)
-    return Program(tuple(nodes.values()), parameters, outputs, compiled)
+        is_assignment = node.op == "AssignVariableOp" and node.inputs[0] in weights
+        in_place = (
+            is_assignment
+            and not compiled
+            and _is_precise(node.inputs[1])
+            and is_large(node.inputs[1])
+        )
+        inputs, after = [values[it] for it in node.inputs], [made[it] for it in node.after]
+        made[node] = new.copy(node, inputs, after, op=OVERWRITE if in_place else node.op)
+        values.update(zip(node.outputs, made[node].outputs, strict=True))
+    return new.program(parameters, (values[value] for value in body.outputs), compiled)
 
 
-def _placed_branch(branch: Node, operands: list[Value], fetch_ahead: bool) -> Node:
-    spaces = [value.space for value in operands[1:]]
-    bodies = tuple(place(body, spaces, fetch_ahead=fetch_ahead) for body in branch.bodies)
-    outputs = tuple(value.fresh() for value in bodies[0].outputs)
-    return branch.on(operands, bodies=bodies, outputs=outputs)
+def _is_precise(value: Value) -> bool:
+    return value.dtype in ("float32", "float64")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from oomguard._ir.program import STAGE, Node, Program, Value
+from oomguard._ir.program import Builder, Node, Program, Value
 
 
 class Group(NamedTuple):
@@ -17,25 +17,16 @@ def stage(program: Program, groups: Sequence[Group]) -> Program:
     """Returns `program` with a `Stage` in place of each group. Other nodes stay between them."""
     group_of = {node: group for group in groups for node in group.nodes}
     values = {value: value.fresh() for value in program.inputs}
-    returned, nodes = set(program.outputs), []
+    inputs, returned, new = list(values.values()), set(program.outputs), Builder()
     for node in program.nodes:
         if (group := group_of.get(node)) is None:
-            nodes.append(node.on([values[value] for value in node.inputs]))
-            values.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+            copy = new.copy(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, copy.outputs, strict=True))
         elif node is group.nodes[0]:
             operands, results = _boundary(group.nodes, returned)
-            body = _outlined(group, operands, results)
-            nodes.append(stage_node(body, [values[value] for value in operands]))
-            values.update(zip(results, nodes[-1].outputs, strict=True))
-    inputs, outputs = (
-        tuple(map(values.__getitem__, it)) for it in (program.inputs, program.outputs)
-    )
-    return Program(tuple(nodes), inputs, outputs)
-
-
-def stage_node(body: Program, operands: Sequence[Value]) -> Node:
-    results = tuple(value.fresh() for value in body.outputs)
-    return Node("stage", STAGE, tuple(operands), results, bodies=(body,))
+            made = new.stage(_outlined(group, operands, results), [values[it] for it in operands])
+            values.update(zip(results, made, strict=True))
+    return new.program(inputs, (values[value] for value in program.outputs))
 
 
 def _boundary(
@@ -51,10 +42,9 @@ def _boundary(
 
 def _outlined(group: Group, operands: Sequence[Value], results: Sequence[Value]) -> Program:
     values = {value: value.fresh() for value in operands}
-    parameters, copies = tuple(values.values()), dict[Node, Node]()
+    parameters, copies, new = list(values.values()), dict[Node, Node](), Builder()
     for node in group.nodes:
         after = [copies[earlier] for earlier in node.after if earlier in copies]
-        copies[node] = node.on([values[value] for value in node.inputs], after)
+        copies[node] = new.copy(node, [values[value] for value in node.inputs], after)
         values.update(zip(node.outputs, copies[node].outputs, strict=True))
-    outputs = tuple(values[value] for value in results)
-    return Program(tuple(copies.values()), parameters, outputs, group.compiled)
+    return new.program(parameters, (values[value] for value in results), group.compiled)

@@ -11,20 +11,25 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import accumulate, compress
 
 from oomguard._ir.effects import is_repeatable, order_of_effects
-from oomguard._ir.program import Node, Program, Value
+from oomguard._ir.program import Builder, Node, Program, Value
 from oomguard._ir.walk import each_after_its_needs
 from oomguard._passes.stage import Group, stage
-from oomguard._sizes import KIB
+from oomguard._sizes import KIB, MIB
 
 LARGE = 4 * KIB
 """A value of fewer bytes is not worth moving."""
+
+# Small stages need little memory, and each costs a call.
+_STAGES, _LARGEST_STAGE = 48, 128 * MIB
 
 
 def is_large(value: Value) -> bool:
     return value.bytes(unknown=LARGE) >= LARGE
 
 
-def stage_update(program: Program, is_slot: Sequence[bool], stage_bytes: int) -> Program:
+def stage_update(
+    program: Program, is_slot: Sequence[bool], stage_bytes: int | None = None
+) -> Program:
     """Returns the update in stages, each ending soon after it has touched `stage_bytes`.
 
     A `tf.cond` holds the whole update under loss scaling. It stays between the stages, and each of
@@ -33,31 +38,30 @@ def stage_update(program: Program, is_slot: Sequence[bool], stage_bytes: int) ->
     Args:
         is_slot: For each input, whether it is the optimizer's own state.
     """
+    if stage_bytes is None:
+        stage_bytes = min(sum(it.bytes(LARGE) for it in program.inputs) // _STAGES, _LARGEST_STAGE)
     slots, order = set(compress(program.inputs, is_slot)), _Order(program)
     shared = {value: value.fresh() for value in program.inputs}
-    inputs = tuple(shared.values())
-    nodes: list[Node] = []
-    groups = []
+    inputs, new, groups = list(shared.values()), Builder(), []
     for group in _groups(order, slots, stage_bytes):
         if _is_branch(branch := group[0]):
             inner = [value in slots for value in _operands(branch)[1:]]
             bodies = tuple(stage_update(body, inner, stage_bytes) for body in branch.bodies)
             operands = [shared[value] for value in _operands(branch)]
-            nodes.append(branch.on(operands, bodies=bodies, operation=None))
-            shared.update(zip(branch.outputs, nodes[-1].outputs, strict=True))
+            copy = new.copy(branch, operands, bodies=bodies, operation=None)
+            shared.update(zip(branch.outputs, copy.outputs, strict=True))
             continue
         own: dict[Value, Value] = {}
-        first, previous = len(nodes), list[Node]()
+        first, previous = len(new.nodes), list[Node]()
         for node in dict.fromkeys(it for once in group for it in (*order.repeated[once], once)):
             operands = [own.get(value) or shared[value] for value in _operands(node)]
             # In order, or TensorFlow would hold the temporaries of all the variables at once.
-            nodes.append(node.on(operands, previous if operands else ()))
-            previous = nodes[-1:] if operands else previous
+            copy = new.copy(node, operands, previous if operands else ())
+            previous = [copy] if operands else previous
             made = shared if node in order.once else own
-            made.update(zip(node.outputs, nodes[-1].outputs, strict=True))
-        groups.append(Group(nodes[first:], program.compiled))
-    outputs = tuple(shared[_origin(value)] for value in program.outputs)
-    return stage(Program(tuple(nodes), inputs, outputs), groups)
+            made.update(zip(node.outputs, copy.outputs, strict=True))
+        groups.append(Group(new.nodes[first:], program.compiled))
+    return stage(new.program(inputs, (shared[_origin(it)] for it in program.outputs)), groups)
 
 
 class _Order:

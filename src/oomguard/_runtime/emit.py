@@ -1,22 +1,25 @@
-"""Tracing a program into TensorFlow's present graph. Nothing else copies operations."""
+"""Tracing a program into TensorFlow's present graph."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import to_device, written_into
-from oomguard._compat.tensorflow.operations import copy_handle_data, copy_operation
 from oomguard._compat.tensorflow.variables import (
-    BareVariable,
     restore_value,
     shared_value,
     temporary_variable,
 )
-from oomguard._ir.program import MOVE, MOVE_BACK, STAGE, Node, Program, Space, Value
+from oomguard._ir.program import CALLS, LOOPS, MOVE, MOVE_BACK, STAGE, Node, Program, Space, Value
+from oomguard._passes.place import OVERWRITE
+from oomguard._runtime.copying import copy_node, describe_contents
+from oomguard._runtime.lowering import LOWERINGS, held_by, variable_behind
 from oomguard._types import ConcreteFunction
+
+_Attribute: TypeAlias = tf.compat.v1.AttrValue
 
 
 class Emitted(NamedTuple):
@@ -30,25 +33,19 @@ Lowering = Callable[[Node, list[tf.Tensor], Sequence[tf.Operation]], Emitted]
 """Traces a node, given its operands and the operations that it waits for."""
 
 
-def emit_node(
-    node: Node,
-    inputs: list[tf.Tensor],
-    after: Sequence[tf.Operation] = (),
-    attributes: Mapping[str, tf.compat.v1.AttrValue] | None = None,
-) -> Emitted:
-    """Copies one of TensorFlow's operations.
-
-    Args:
-        attributes: Those to change. With them, its lists are taken to hold other shapes.
-    """
+def emit_node(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation] = ()) -> Emitted:
+    """Traces any node that can lie within a stage, other than a move."""
+    if node.op in LOWERINGS:
+        return Emitted(LOWERINGS[node.op](node, *inputs))
+    if node.op == OVERWRITE:
+        return _overwrite(*inputs, after=after)
+    if node.op == STAGE:
+        function = function_of(node.bodies[0])
+        with tf.device("CPU") if node.attributes.get("space") is Space.HOST else nullcontext():
+            return Emitted(call_flat(function, inputs) or ())
     if node.operation is None:
         return Emitted((), after)
-    if node.attributes.get("in_place"):
-        return _overwrite(*inputs, after=after)
-    copy = copy_operation(node.operation, inputs, after, attributes)
-    for value, result in zip(node.outputs, copy.outputs, strict=True):
-        if value.is_resource or (value.is_container and attributes is None):
-            copy_handle_data(value.source, result)
+    copy = copy_node(node, inputs, after, _retyped(node) if "retyped" in node.attributes else None)
     return Emitted(copy.outputs, [copy])
 
 
@@ -73,58 +70,75 @@ def emit(
     return [values[value] for value in program.outputs]
 
 
-def function_of(program: Program, device: str | None = None) -> ConcreteFunction:
-    """Traces the body of a stage. After its inputs, it takes the `blanks_for` its variables."""
+def function_of(
+    program: Program, device: str | None = None, *, is_body: bool = False
+) -> ConcreteFunction:
+    """Traces a stage's body. After its inputs, the function takes the `blanks_for` its variables.
+
+    Args:
+        is_body: It is a loop's or a branch's instead, which XLA compiles with its caller.
+    """
 
     def compute(*arguments: tf.Tensor) -> list[tf.Tensor]:
         given, blanks = arguments[: len(program.inputs)], iter(arguments[len(program.inputs) :])
         for value, argument in zip(program.inputs, given, strict=True):
-            if value.is_resource or value.is_container:
-                copy_handle_data(value.source, argument)
-        return emit(program, given, lambda *node: _lower(*node, device=device, blanks=blanks))
+            describe_contents(value, argument)
 
-    specs = [
-        tf.TensorSpec(it.traced_shape, it.dtype) for it in (*program.inputs, *blanks_for(program))
-    ]
-    function = tf.function(compute, autograph=False, jit_compile=program.compiled)
-    return function.get_concrete_function(*specs)
+        def lower(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation]) -> Emitted:
+            if node.op in (MOVE, MOVE_BACK):
+                return _move(node, inputs, device, blanks)
+            emitted = emit_node(node, inputs, after)
+            for value, result in zip(node.outputs, emitted.results, strict=True):
+                result.set_shape(value.traced_shape)
+            return emitted
+
+        return emit(program, given, lower)
+
+    values = *program.inputs, *blanks_for(program)
+    function = tf.function(compute, autograph=False, jit_compile=program.compiled and not is_body)
+    return function.get_concrete_function(
+        *(tf.TensorSpec(it.traced_shape, it.dtype) for it in values)
+    )
 
 
 def blanks_for(program: Program) -> list[Value]:
     """Returns the types of the host memory into which `program` writes variables back."""
-    return [_held(node.inputs[0]) for node in program.nodes if node.op == MOVE_BACK]
+    return [held_by(node.inputs[0]) for node in program.nodes if node.op == MOVE_BACK]
 
 
-def _lower(
-    node: Node,
-    inputs: list[tf.Tensor],
-    after: Sequence[tf.Operation],
-    *,
-    device: str | None,
-    blanks: Iterator[tf.Tensor],
+def _retyped(node: Node) -> dict[str, _Attribute]:
+    """Returns the attributes that hold a node's shapes and, if it has new bodies, those too."""
+    changed = {}
+    if "output_shapes" in node.attributes:
+        shapes = [tf.TensorShape(value.traced_shape).as_proto() for value in node.outputs]
+        changed["output_shapes"] = _Attribute(list={"shape": shapes})
+    if not node.attributes["retyped"]:
+        return changed
+    functions = [function_of(body, is_body=True) for body in node.bodies]
+    for function in functions:
+        function.add_to_graph(tf.compat.v1.get_default_graph())
+    names = [{"name": function.name} for function in functions]
+    types = [tf.as_dtype(value.dtype).as_datatype_enum for value in node.bodies[0].inputs]
+    changed["T" if node.op in LOOPS else "Tin"] = _Attribute(list={"type": types})
+    if "branches" in node.attributes:
+        return changed | {"branches": _Attribute(list={"func": names})}
+    keys = ("cond", "body") if node.op in LOOPS else ("else_branch", "then_branch")
+    pairs = zip(("f",) if node.op in CALLS else keys, names, strict=True)
+    return changed | {key: _Attribute(func=name) for key, name in pairs}
+
+
+def _move(
+    node: Node, inputs: list[tf.Tensor], device: str | None, blanks: Iterator[tf.Tensor]
 ) -> Emitted:
-    if node.op == STAGE:
-        function = function_of(node.bodies[0])
-        with tf.device("CPU") if node.attributes.get("space") is Space.HOST else nullcontext():
-            return Emitted(call_flat(function, inputs) or ())
-    if node.op == MOVE_BACK:
-        copy, variable = (BareVariable(it, _held(node.inputs[0]).dtype) for it in inputs)
-        return Emitted(
-            (), [restore_value(variable, written_into(next(blanks), shared_value(copy)))]
-        )
-    if node.op != MOVE:
-        return emit_node(node, inputs, after)
     if not node.inputs[0].is_resource:
         with tf.device(device):
             return Emitted([to_device(inputs[0])])
-    value = shared_value(BareVariable(inputs[0], _held(node.inputs[0]).dtype))
+    source, *target = map(variable_behind, node.inputs, inputs)
+    value = shared_value(source)
+    if node.op == MOVE_BACK:
+        return Emitted((), [restore_value(target[0], written_into(next(blanks), value))])
     with tf.device(device):
         return Emitted([temporary_variable(value).handle])
-
-
-def _held(handle: Value) -> Value:
-    assert handle.held, "Only a variable is moved by its handle."
-    return handle.held
 
 
 def _overwrite(handle: tf.Tensor, value: tf.Tensor, *, after: Sequence[tf.Operation]) -> Emitted:

@@ -1,16 +1,21 @@
-"""Running a staged program: one call for each stage, with moves and branches in between."""
+"""Running a staged program: one call for each stage, with loops, moves and branches around them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import blank_tensor, to_device, to_host_memory
-from oomguard._ir.program import MOVE, STAGE, Node, Program, Space, Value
+from oomguard._devices.allocation import take_each
+from oomguard._ir.program import LOOP, MOVE, STAGE, Node, Program, Space, Value
+from oomguard._passes.evict import KEEP, LEAVE_GAPS
+from oomguard._passes.split import CHECK, COUNT
 from oomguard._runtime.emit import blanks_for, function_of
 from oomguard._runtime.host_buffers import HOST_BUFFERS
+from oomguard._runtime.loops import check_rows, count_selected, run_loop
 from oomguard._types import Shape
 
 _Call = Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]
@@ -23,14 +28,16 @@ class Runner:
 
     Attributes:
         moved: The bytes that its latest call brought into each space.
+        reached: The node of `program` that its latest call began last.
     """
 
     def __init__(self, program: Program, device: str | None = None) -> None:
-        self._device = device
+        self.program, self._device = program, device
+        self.reached: Node | None = None
         self.moved: Counter[Space] = Counter()
         self._run = self._prepare(program)
 
-    def __call__(self, arguments: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    def __call__(self, arguments: Sequence[Any]) -> Sequence[tf.Tensor]:
         self.moved.clear()
         return self._run(list(arguments))
 
@@ -47,6 +54,7 @@ class Runner:
             held = dict(zip(program.inputs, arguments, strict=True))
             try:
                 for node, call, unused in steps:
+                    self.reached = node if program is self.program else self.reached
                     held.update(
                         zip(node.outputs, call([held[it] for it in node.inputs]), strict=True)
                     )
@@ -63,6 +71,10 @@ class Runner:
             return self._stage(node.bodies[0])
         if node.op == MOVE:
             return lambda operands: [self._move(operands[0], node.outputs[0].space)]
+        if node.op == LOOP:
+            return partial(run_loop, node, self._prepare(node.bodies[0]))
+        if node.op in _ON_THE_HOST:
+            return lambda operands: [_ON_THE_HOST[node.op](node, *operands)][: len(node.outputs)]
         if_false, if_true = map(self._prepare, node.bodies)
         return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
 
@@ -87,6 +99,20 @@ class Runner:
         return (
             to_host_memory(tensor, HOST_BUFFERS.lend) if space is Space.HOST else to_device(tensor)
         )
+
+
+def _leave_gaps(node: Node) -> list[tf.Tensor]:
+    """Allocates each gap with a spacer behind it, and returns the spacers alone."""
+    gaps = node.attributes["gaps"]
+    return take_each([gaps.size, gaps.spacer] * gaps.count)[1::2]
+
+
+_ON_THE_HOST: dict[str, Callable[..., Any]] = {
+    CHECK: check_rows,
+    COUNT: count_selected,
+    KEEP: lambda _node, _value: None,
+    LEAVE_GAPS: _leave_gaps,
+}
 
 
 def _bytes(tensor: tf.Tensor) -> int:

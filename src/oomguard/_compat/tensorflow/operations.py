@@ -12,6 +12,7 @@ _LEFT_BEHIND = ("_class", "_acd_function_control_output")
 def copy_operation(
     operation: tf.Operation,
     inputs: Sequence[tf.Tensor],
+    dtypes: Sequence[tf.DType],
     after: Sequence[tf.Operation],
     changed: Mapping[str, tf.compat.v1.AttrValue] | None = None,
 ) -> tf.Operation:
@@ -24,7 +25,6 @@ def copy_operation(
             owner = owner.outer_graph
         graph._add_function_recursive(function)
     attributes.update(changed or {})
-    dtypes = [tensor.dtype for tensor in operation.outputs]
     copy = graph._create_op_internal(
         operation.type, list(inputs), dtypes, name=operation.name, attrs=attributes
     )

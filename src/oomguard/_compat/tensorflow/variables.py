@@ -95,10 +95,10 @@ def local_variable(value: tf.Tensor) -> tf.Variable:
     return ResourceVariable(value, shape=tf.TensorShape(None), trainable=False)
 
 
-def temporary_variable(value: tf.Tensor) -> BareVariable:
+def temporary_variable(value: tf.Tensor, *, any_shape: bool = False) -> BareVariable:
     """Puts `value` on the current device, until nothing refers to the result's handle."""
-    name = context.anonymous_name()
-    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
+    name, shape = context.anonymous_name(), tf.TensorShape(None) if any_shape else value.shape
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=shape, shared_name=name)
     restore_value(variable := BareVariable(handle, value.dtype), value)
     return variable
 

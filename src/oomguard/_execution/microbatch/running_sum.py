@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.host import host_tensor
 from oomguard._compat.tensorflow.variables import local_variable, restore_value
-from oomguard._types import Array
 
 
 class RunningSum:
@@ -35,25 +32,3 @@ class RunningSum:
 
     def release(self) -> None:
         restore_value(self._total, self._empty)
-
-
-class HostSum:
-    """The same in host memory, for parts that are added eagerly. `dtype` is that of the result."""
-
-    def __init__(self, dtype: tf.DType) -> None:
-        self._dtype = np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
-        self._total: Array | None = None
-
-    def add(self, value: tf.Tensor) -> None:
-        if self._total is None:
-            self._total = np.array(value, np.float32 if self._dtype.itemsize < 4 else self._dtype)
-        else:
-            self._total += np.asarray(value)
-
-    def take(self) -> tf.Tensor:
-        total, self._total = self._total, None
-        assert total is not None, "A batch has at least one micro-batch."
-        return host_tensor([total.astype(self._dtype, copy=False)])
-
-    def release(self) -> None:
-        self._total = None

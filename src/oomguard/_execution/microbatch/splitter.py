@@ -7,7 +7,6 @@ from oomguard._coupling.operations import STATEFUL_DRAWS
 from oomguard._coupling.partition import Partition
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.approximation import Approximation
-from oomguard._execution.microbatch.draws import stream_of
 from oomguard._execution.microbatch.finite import refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.passes import Passes
 from oomguard._execution.rewriting import rewriting
@@ -18,6 +17,7 @@ from oomguard._ir.program import Node
 from oomguard._messages import Caveat, caveat, logger
 from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.sizes import even_bounds, micro_batch_count
+from oomguard._runtime.draws import stream_of
 
 
 class Splitter:
@@ -55,8 +55,8 @@ class Splitter:
         """Does all of a step but its deferred update. On an error, it changes nothing."""
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if plan.partitioned:
-            with rewriting(Rewrite.PASSES):
-                return self.passes(batch, count)
+            with rewriting(Rewrite.RECOMPUTATION if plan.recompute else Rewrite.PASSES):
+                return self.passes(batch, count, plan.recompute)
         before = Snapshot(self._traces.deferred.written)
         with before.restored_on_error(), ExitStack() as stack:
             stack.callback(self._traces.journal.clear)  # It has only the last micro-batch's.
@@ -86,8 +86,9 @@ class Splitter:
 
     def _draws_other_numbers(self, partition: Partition) -> bool:
         """An unseeded kernel does not count: no two plain runs agree either."""
+        step = self._traces.step
         return self.passes.trace.has_seeded_kernel or not all(
-            node.op in STATEFUL_DRAWS or stream_of(node, rows, self._traces.step)
+            node.op in STATEFUL_DRAWS or stream_of(node, rows, step.device, step.jit_compile)
             for node, rows in partition.split_draws.items()
         )
 

@@ -11,15 +11,11 @@ from oomguard._execution.rewriting import rewriting
 from oomguard._execution.trace import TRACING
 from oomguard._ir.program import Program, Space
 from oomguard._passes.place import place
-from oomguard._passes.update import LARGE, stage_update
+from oomguard._passes.update import stage_update
 from oomguard._planning.plan import Rewrite
 from oomguard._runtime.read import read_function
 from oomguard._runtime.run import Runner
-from oomguard._sizes import MIB
 from oomguard._types import ConcreteFunction, Gradient
-
-# Small stages need little memory, and each costs a call.
-_STAGES, _LARGEST_STAGE = 48, 128 * MIB
 
 
 def slots_among_inputs(update: ConcreteFunction, slots: Sequence[tf.Variable]) -> list[bool]:
@@ -30,8 +26,7 @@ def slots_among_inputs(update: ConcreteFunction, slots: Sequence[tf.Variable]) -
 
 def stages_of(update: ConcreteFunction, slots: Sequence[tf.Variable], jit_compile: bool) -> Program:
     program = read_function(update.graph, compiled=jit_compile)
-    stage_bytes = min(sum(it.bytes(LARGE) for it in program.inputs) // _STAGES, _LARGEST_STAGE)
-    return stage_update(program, slots_among_inputs(update, slots), stage_bytes)
+    return stage_update(program, slots_among_inputs(update, slots))
 
 
 class StreamedUpdate:

@@ -1,68 +1,63 @@
-"""The schedules of one traced step, and the functions that run them."""
+"""The schedules of one program."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-from oomguard._execution.recompute.staged import StagedFunction
-from oomguard._footprint.peak import StepMemory
+from oomguard._footprint.facts import Fact
+from oomguard._footprint.peak import Input, StepMemory
 from oomguard._footprint.step_graph import StepGraph
 from oomguard._ir.effects import has_seeded_kernel
+from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.scheduler import Scheduler
-from oomguard._types import ConcreteFunction, Shape
 
-# Batches of varying length need a few schedules. Each holds a copy of the step's graph.
-_MOST_TRACED = 8
+MOST_SCHEDULES = 8
+"""Batches of varying length need a few. Each traced one holds a copy of the step's graph."""
 
 
 class Recomputation:
-    """Finds schedules for `function`, and traces those that are run."""
+    """Finds schedules for the program of `memory`, and remembers those that have run."""
 
-    def __init__(self, function: ConcreteFunction, memory: StepMemory) -> None:
-        self._function, self._memory = function, memory
-        self._sized_for: dict[Schedule, Sequence[Shape]] = {}
-        self.staged = lru_cache(_MOST_TRACED)(self._trace)
+    def __init__(self, memory: StepMemory) -> None:
+        self.memory = memory
+        self._sized_for: dict[Schedule, Sequence[Input]] = {}
 
     @cached_property
     def graph(self) -> StepGraph:
-        return StepGraph(self._memory.program)
+        return StepGraph(self.memory.program)
 
     @cached_property
     def has_seeded_kernel(self) -> bool:
-        program = self._memory.program
+        program = self.memory.program
         return not program.compiled and has_seeded_kernel(program)  # XLA ignores these seeds.
 
-    def scheduler(self, shapes: Sequence[Shape]) -> Scheduler:
-        """Returns the scheduler for arguments of these shapes."""
-        graph, memory = self.graph, self._memory
-        return Scheduler(lambda: graph.dataflow(memory.sized(shapes)), self.ready(shapes))
-
-    def exporting(
-        self, shapes: Sequence[Shape], outputs: Collection[int], *, may_repeat: bool
+    def scheduler(
+        self, inputs: Sequence[Input], exported: Collection[int] = (), *, may_repeat: bool = True
     ) -> Scheduler:
-        """As `scheduler`, for schedules that return the `outputs` at these places on the host."""
-        graph, memory = self.graph, self._memory
-        return Scheduler(
-            lambda: replace(graph.dataflow(memory.sized(shapes), outputs), may_repeat=may_repeat),
-            self.ready(shapes, exporting=True),
-        )
+        """Returns the scheduler for these inputs. The results at `exported` go to the host."""
 
-    def ready(self, shapes: Sequence[Shape], *, exporting: bool = False) -> list[Schedule]:
-        """Returns the schedules that have run on arguments no smaller, the latest first."""
+        def describe() -> Dataflow:
+            flow = self.graph.dataflow(self.memory.sized(inputs), exported)
+            return replace(flow, may_repeat=may_repeat, program=self.graph)
+
+        return Scheduler(describe, self.ready(inputs, exporting=bool(exported)))
+
+    def has_found(self, schedule: Schedule) -> bool:
+        return schedule.program is self.graph
+
+    def ready(self, inputs: Sequence[Input], *, exporting: bool = False) -> list[Schedule]:
+        """Returns the schedules that have run on inputs no smaller, the latest first."""
         earlier = [it for it in reversed(self._sized_for.items()) if it[0].exports == exporting]
-        return [schedule for schedule, larger in earlier if all(map(_covers, larger, shapes))]
+        return [schedule for schedule, larger in earlier if all(map(_covers, larger, inputs))]
 
-    def function_for(self, schedule: Schedule, shapes: Sequence[Shape]) -> StagedFunction:
-        """`shapes` are those of the arguments that it is about to get."""
-        self._sized_for.setdefault(schedule, shapes)
-        if len(self._sized_for) > _MOST_TRACED:
+    def note_run(self, schedule: Schedule, inputs: Sequence[Input]) -> None:
+        if self.has_found(schedule):
+            self._sized_for.setdefault(schedule, inputs)
+        if len(self._sized_for) > MOST_SCHEDULES:
             del self._sized_for[next(iter(self._sized_for))]
-        return self.staged(schedule)
-
-    def _trace(self, schedule: Schedule) -> StagedFunction:
-        return StagedFunction(self._function, self._memory.program, schedule)
 
 
-def _covers(larger: Shape, shape: Shape) -> bool:
-    return all(large >= size for large, size in zip(larger, shape, strict=True))
+def _covers(larger: Input, other: Input) -> bool:
+    shapes = (it.shape or () if isinstance(it, Fact) else it for it in (larger, other))
+    return all((large or 0) >= (size or 0) for large, size in zip(*shapes, strict=True))

@@ -5,12 +5,11 @@ from contextlib import nullcontext
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs, without_constant_folding
-from oomguard._devices.allocation import take_each
 from oomguard._execution.rewriting import rewriting
 from oomguard._ir.program import Program
 from oomguard._passes.evict import evict
 from oomguard._planning.plan import Rewrite
-from oomguard._planning.recompute.schedule import Gaps, Schedule
+from oomguard._planning.recompute.schedule import Schedule
 from oomguard._runtime.run import Runner
 from oomguard._types import ConcreteFunction, Nest
 
@@ -20,21 +19,12 @@ class StagedFunction:
 
     def __init__(self, function: ConcreteFunction, program: Program, schedule: Schedule) -> None:
         self._function, self._run = function, Runner(evict(program, schedule))
-        self.exports, self._gaps = schedule.exports, schedule.gaps
+        self._exports = schedule.exports
 
     def __call__(self, *arguments: Nest) -> Nest:
         flat = [t for t in tf.nest.flatten(arguments, expand_composites=True) if t is not None]
         # A regularizer's gradient would fold into a constant as large as its weight.
-        folding = without_constant_folding() if self.exports else nullcontext()
-        spacers = _leave(self._gaps)
-        try:
-            with folding, rewriting(Rewrite.RECOMPUTATION):
-                results = self._run([*flat, *self._function.captured_inputs])
-        finally:
-            spacers.clear()  # A traceback would keep them alive during the next attempt.
+        folding = without_constant_folding() if self._exports else nullcontext()
+        with folding, rewriting(Rewrite.RECOMPUTATION):
+            results = self._run([*flat, *self._function.captured_inputs])
         return packed_outputs(self._function, list(results))
-
-
-def _leave(gaps: Gaps) -> list[tf.Tensor]:
-    """Allocates each gap with a spacer behind it, and returns the spacers alone."""
-    return take_each([gaps.size, gaps.spacer] * gaps.count)[1::2]

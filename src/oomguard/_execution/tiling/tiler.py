@@ -61,7 +61,7 @@ class Tiler:
     @cached_property
     def memory(self) -> StepMemory:
         # Tiles run so often that some will meet a bad overlap of the CPU's threads.
-        return StepMemory(
+        return StepMemory.of(
             self.function, jit_compile=self._jit_compile, cautious=True, fragments=True
         )
 

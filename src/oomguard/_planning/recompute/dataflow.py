@@ -52,6 +52,7 @@ class Dataflow:
         copy_cost: How long one byte takes to go to the host and back.
         exported: The tensors that it returns on the host, each sent as soon as it can be.
         may_repeat: Whether a tensor may be dropped and computed again.
+        program: Stands for the program that it describes, and that its schedules are for.
     """
 
     operations: Sequence[Operation]
@@ -61,6 +62,7 @@ class Dataflow:
     copy_cost: float = 0.0
     exported: Collection[int] = ()
     may_repeat: bool = True
+    program: object = None
 
     @cached_property
     def by_number(self) -> dict[int, Operation]:

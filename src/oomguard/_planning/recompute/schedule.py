@@ -60,6 +60,7 @@ class Schedule:
         slowdown: The expected time, as a multiple of the plain step's.
         exports: Whether it returns gradients on the host.
         gaps: What is set aside for small tensors before the first stage. `pool` includes it.
+        program: That of its `Dataflow`. Its numbers mean nothing in any other.
     """
 
     peak: int
@@ -69,6 +70,7 @@ class Schedule:
     stages: tuple[Stage, ...] = field(default=(), repr=False, hash=False)
     exports: bool = False
     gaps: Gaps = field(default=Gaps(), repr=False)
+    program: object = field(default=None, repr=False, compare=False)
 
     @property
     def evicts(self) -> bool:

@@ -58,7 +58,9 @@ def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Sched
     cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in turns)
     gaps, exports = gaps_needed(flow, stages), bool(flow.exported)
     pool = max(peak, pool_needed(flow, stages) + gaps.total)
-    return Schedule(peak, pool, host_peak, cost / flow.cost, tuple(stages), exports, gaps)
+    return Schedule(
+        peak, pool, host_peak, cost / flow.cost, tuple(stages), exports, gaps, flow.program
+    )
 
 
 def _stage_length(

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.host import ALIGNMENT, host_tensor
-from oomguard._coupling.layout import Layout, Rows, Total
+from oomguard._ir.layout import Layout, Rows, Total
 from oomguard._sizes import KIB
 from oomguard._types import Array
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from oomguard._ir.program import Node, Program, Value
+from oomguard._types import Shape
 
 
 class Rows(NamedTuple):
@@ -22,14 +23,6 @@ class Rows(NamedTuple):
     blocks: int = 1
     selection: Value | None = None
     indexes: tuple[Value, int] | None = None
-
-
-class Share(NamedTuple):
-    """A micro-batch has `size` of the batch's `total` rows, from `start`. Each may be traced."""
-
-    start: Any
-    size: Any
-    total: Any
 
 
 class Total(Enum):
@@ -85,3 +78,60 @@ class Body(NamedTuple):
     program: Program
     arguments: tuple[Layout, ...]
     splits: dict[Node, Split]
+
+
+class Need(NamedTuple):
+    """A tensor, in the layout in which it is used."""
+
+    tensor: Value
+    layout: Layout = None
+
+
+@dataclass
+class Phase:
+    """A stage or a pass.
+
+    Attributes:
+        nodes: What it runs, in order, each with its split if it has one.
+        arguments: What it takes from the batch and from earlier phases.
+        results: What it leaves for later ones, in the layouts in which it makes them.
+        sums: The shapes of the results that are added up in place, as gradients are.
+    """
+
+    is_pass: bool
+    nodes: dict[Node, Split | None]
+    arguments: list[Need]
+    results: list[Need]
+    sums: dict[Need, Shape]
+
+
+class Stream(NamedTuple):
+    """How a kind of random draw lays its numbers out, on one device, with or without XLA.
+
+    Attributes:
+        stride: How far a group of four elements advances the counter.
+        pairs_by_shape: Whether it makes pairs along the first axis of even length, as XLA's
+            Box-Muller transform does. A part must then have the shape and parity of the whole.
+    """
+
+    stride: int
+    pairs_by_shape: bool
+
+
+class Chunks(NamedTuple):
+    """How a `Loop` cuts its operands and joins its results.
+
+    The loop reads where each chunk's samples start, a seed, its masks, the length of what each
+    of its indices points into, and then its body's operands.
+
+    Attributes:
+        masks: Those that select the rows of some operand, as `Rows.selection` names them.
+        indexing: By their places, the operands that are indices, each with the node that uses it.
+        sums: By their places, the shapes of the results that add up in place, as gradients do.
+    """
+
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    masks: tuple[Value, ...]
+    indexing: dict[int, Node]
+    sums: dict[int, Shape]

@@ -5,19 +5,23 @@ counter. So any range of a draw can be had, bit for bit, by starting from a late
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from oomguard._coupling.layout import Rows, Share
-from oomguard._execution.step import Step
+from oomguard._ir.layout import Rows, Stream
 from oomguard._ir.program import Node
+from oomguard._runtime.copying import copy_node
 from oomguard._types import Function
 
 _GROUP = 4
 # How far a group may advance the counter: for 32 bits, for 64, and with space for rejections.
 _STRIDES = (1, 2, 256)
+_STATELESS = {
+    "RandomStandardNormal": tf.random.stateless_normal,
+    "RandomUniform": tf.random.stateless_uniform,
+    "TruncatedNormal": tf.random.stateless_truncated_normal,
+}
 _TAKE_A_COUNTER = {
     "StatelessRandomNormalV2": (),
     "StatelessRandomUniformIntV2": (0, 2**30),
@@ -26,43 +30,48 @@ _TAKE_A_COUNTER = {
 }
 
 
-class Stream(NamedTuple):
-    """How a kind of draw lays its numbers out, on one device, with or without XLA.
-
-    Attributes:
-        stride: How far a group of elements advances the counter.
-        pairs_by_shape: Whether it makes pairs along the first axis of even length, as XLA's
-            Box-Muller transform does. A part must then have the shape and parity of the whole.
-    """
-
-    stride: int
-    pairs_by_shape: bool
-
-
-def stream_of(node: Node, rows: Rows, step: Step) -> Stream | None:
+def stream_of(node: Node, rows: Rows, device: str, jit_compile: bool) -> Stream | None:
     """Returns how to draw `rows` of `node` in parts, or None. It draws a few to find out."""
     algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
     if not algorithm or algorithm.op != "Const":
         return None
     number, (drawn,) = int(algorithm.attributes["value"]), node.outputs
-    stream = _measured(node.op, drawn.dtype, number, step.device, step.jit_compile)
+    stream = _measured(node.op, drawn.dtype, number, device, jit_compile)
     has_even_axis = any(size and size % 2 == 0 for size in (drawn.traced_shape or ())[1:])
     can_pair = rows == Rows(0) and has_even_axis
     return stream if stream and (can_pair or not stream.pairs_by_shape) else None
 
 
-def draw_part(
-    node: Node, inputs: list[tf.Tensor], rows: Rows, share: Share, stream: Stream, jit_compile: bool
+def random_part(
+    part: Node, shape: tf.Tensor, sizes: tf.Tensor, starts: tf.Tensor, *inputs: tf.Tensor
 ) -> tf.Tensor:
-    """Traces the micro-batch's elements of `node`. `inputs` are those of the whole batch."""
+    """Traces a `RandomPart`: the batch's own numbers or, failing that, others for each chunk."""
+    node, row = part.attributes["draw"], part.attributes["row"]
+    with tf.device("CPU"):
+        seed, *firsts = tf.unstack(starts)
+        size, total = tf.unstack(tf.cast(sizes[row], tf.int64))
+    if part.attributes["stream"]:
+        return tf.reshape(_ranges(part, list(inputs), firsts[row], size, total), shape)
+    if node.op in _STATELESS:  # Each loop must draw the same.
+        seeds = tf.stack([seed + node.position, firsts[0]])
+        return _STATELESS[node.op](shape, seeds, dtype=node.outputs[0].dtype)
+    key = tf.bitwise.bitwise_xor(inputs[1], tf.cast(firsts[0], inputs[1].dtype))
+    return copy_node(node, [shape, key, *inputs[2:]]).outputs[0]
+
+
+def _ranges(
+    part: Node, inputs: list[tf.Tensor], start: tf.Tensor, size: tf.Tensor, total: tf.Tensor
+) -> tf.Tensor:
+    """Draws the elements of `size` out of `total` rows, from `start`. `inputs` are the batch's."""
+    node, rows, stream = (part.attributes[name] for name in ("draw", "rows", "stream"))
     draw, counter = _drawing(node.op, node.outputs[0].dtype, inputs), inputs[2]
     with tf.device("CPU"):
         shape = tf.cast(inputs[0], tf.int64)
         # The tensor is so many runs through the batch, and the micro-batch has a range of each.
         runs = tf.reduce_prod(shape[: rows.axis]) * rows.blocks
         span = tf.reduce_prod(shape[rows.axis :]) // rows.blocks
-        each = span // tf.maximum(tf.cast(share.total, tf.int64), 1)
-        first, length = each * share.start, each * share.size
+        each = span // tf.maximum(total, 1)
+        first, length = each * start, each * size
     if stream.pairs_by_shape:
         width = tf.reduce_prod(shape[1:])
         skipped, count = first // width % _GROUP, length // width
@@ -78,7 +87,7 @@ def draw_part(
         if is_aligned:
             return draw([length], later)
         numbers, skipped = draw([length + _GROUP - 1], later), offset % _GROUP
-        if jit_compile:  # XLA would compile a slice again for each start.
+        if part.attributes["compiled"]:  # XLA would compile a slice again for each start.
             return tf.gather(numbers, tf.range(length) + skipped)
         return tf.slice(numbers, [skipped], [length])
 
@@ -89,8 +98,8 @@ def draw_part(
         numbers = draw_range(run * span + first)
         return run + 1, tf.tensor_scatter_nd_update(drawn, [[run]], numbers[None])
 
-    start = tf.constant(0, tf.int64), tf.zeros([runs, length], node.outputs[0].dtype)
-    return tf.while_loop(lambda run, _: run < runs, add_run, start, parallel_iterations=1)[1]
+    empty = tf.constant(0, tf.int64), tf.zeros([runs, length], node.outputs[0].dtype)
+    return tf.while_loop(lambda run, _: run < runs, add_run, empty, parallel_iterations=1)[1]
 
 
 def _drawing(op: str, dtype: tf.DType, inputs: list[tf.Tensor]) -> Function:

@@ -1,0 +1,173 @@
+"""Rewriting nodes so that they work on one chunk of the batch, of a size known only at run time.
+
+A shape keeps the whole batch's values, so that a mean divides by the right number. It is scaled to
+the chunk only where an operation makes a tensor from it. The nodes that this takes are:
+
+- `Factors` and `Scale`, which multiply some entries of a shape by a ratio of two sizes;
+- `Share`, which weights a chunk's mean by its share of the rows;
+- `RandomPart`, which draws the chunk's part of the batch's random numbers;
+- `SqueezeAxes`, which keeps the batch axis even if the chunk has one row.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oomguard._ir.effects import has_outside_effect, running_alone
+from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, Total
+from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Shape, Value
+from oomguard._types import Array
+
+FACTORS, SCALE, SHARE = "Factors", "Scale", "Share"
+RANDOM_PART, SQUEEZE_AXES = "RandomPart", "SqueezeAxes"
+
+
+def chunk_of(value: Value, layout: Layout) -> Value:
+    """Returns a fresh value for what a chunk has of `value`."""
+    if not isinstance(layout, Rows):
+        return value.fresh()
+    if value.is_container:  # Its elements no longer have the traced shape.
+        return replace(value, source=None)
+    shape = value.traced_shape
+    return replace(
+        value, traced_shape=shape and (*shape[: layout.axis], None, *shape[layout.axis + 1 :])
+    )
+
+
+def scaled_entries(factors: Node, shape: Shape = None) -> Array:
+    """Returns which entries of a shape, itself of the given or the traced `shape`, are scaled."""
+    known: Any = factors.outputs[0].traced_shape if shape is None else shape
+    positions = np.zeros(known, np.bool_)
+    positions.flat[[it for it in factors.attributes["entries"] if it < positions.size]] = True
+    return positions
+
+
+class Chunker:
+    """Builds the body of a loop over chunks, or of a stage if no node is split.
+
+    Attributes:
+        sizes: A parameter with a row for the samples and one for each of `masks`: how many the
+            chunk has, and the batch. XLA needs it as a constant.
+        starts: A parameter with the seed, and then where the chunk starts in each of those.
+    """
+
+    def __init__(
+        self, masks: Sequence[Value], draws: Mapping[Node, Stream | None], compiled: bool
+    ) -> None:
+        self._masks, self._draws, self._compiled = masks, draws, compiled
+        self._rows = [None, *masks]
+        self.sizes = Value(DType("int32"), (len(self._rows), 2))
+        self.starts = Value(DType("int64"), (len(self._rows) + 1,))
+        self._new = Builder()
+        self._made: dict[Hashable, Sequence[Value]] = {}
+
+    def program(
+        self,
+        nodes: Mapping[Node, Split | None],
+        arguments: Sequence[Need],
+        results: Sequence[Need],
+        extra: Sequence[Value] = (),
+    ) -> Program:
+        """Returns `nodes` as a function of `arguments`, and then of `extra`."""
+        parameters = [chunk_of(*need) for need in arguments]
+        values = dict(zip(arguments, parameters, strict=True))
+        effects, copies = set(filter(has_outside_effect, nodes)), dict[Node, Node]()
+        waits = running_alone(list(nodes), effects) if effects else {}
+        for node, split in nodes.items():
+            if node.operation is None:  # It only ordered others, which tracing does anew.
+                continue
+            operands = split.operands if split else [None] * len(node.inputs)
+            inputs = [values[Need(*need)] for need in zip(node.inputs, operands, strict=True)]
+            if split:
+                outputs, layouts = self._split(node, split, inputs), split.results
+            else:
+                copies[node] = self._new.copy(
+                    node, inputs, [copies[it] for it in waits.get(node, ())]
+                )
+                outputs, layouts = copies[node].outputs, (None,) * len(node.outputs)
+            for value, layout, output in zip(node.outputs, layouts, outputs, strict=True):
+                values.setdefault(Need(value, layout), output)
+        return self._new.program(
+            [*parameters, *extra], map(values.__getitem__, results), self._compiled
+        )
+
+    def _split(self, node: Node, split: Split, given: list[Value]) -> Sequence[Value]:
+        new, inputs = self._new, list(given)
+        for size in split.sizes:
+            if size.slot < len(inputs):
+                inputs[size.slot] = self._scaled(inputs[size.slot], size, to_batch=False)
+        outputs = list(map(chunk_of, node.outputs, split.results))
+        rows = split.results[0] if split.results else None
+        if node in self._draws and isinstance(rows, Rows):
+            return self._draw(node, rows, [inputs[0], self.sizes, self.starts, *given], outputs[0])
+        if node.op == "Squeeze" and isinstance(rows, Rows) and split.squeezed:
+            axes = {"axes": split.squeezed}
+            return new.add(SQUEEZE_AXES, inputs, *outputs, attributes=axes, pure=True).outputs
+        if node.op == "EnsureShape" or (node.op == "Squeeze" and isinstance(rows, Rows)):
+            return inputs
+
+        # A body gets the sizes as one more operand, which a loop also returns.
+        bodies = tuple(
+            self._body(it, node.op in LOOPS and it is split.bodies[1]) for it in split.bodies
+        )
+        inputs += [self.sizes] * bool(bodies)
+        carried = [self.sizes.fresh()] * (bool(bodies) and node.op in LOOPS)
+        is_retyped = bodies or "output_shapes" in node.attributes
+        attributes = {**node.attributes, "retyped": bool(bodies)} if is_retyped else node.attributes
+        results = *outputs, *carried
+        new.copy(node, inputs, outputs=results, attributes=attributes, bodies=bodies or node.bodies)
+        for size in split.sizes:
+            if (index := size.slot - len(given)) >= 0:
+                outputs[index] = self._scaled(outputs[index], size, to_batch=True)
+        if node.op == "Mean" and rows is Total.SUM:
+            row = {"row": self._rows.index(split.selection)}
+            return new.add(
+                SHARE, [*outputs, self.sizes], *outputs, attributes=row, pure=True
+            ).outputs
+        return outputs
+
+    def _draw(self, node: Node, rows: Rows, inputs: list[Value], output: Value) -> Sequence[Value]:
+        attributes = {
+            "draw": node,
+            "rows": rows,
+            "row": self._rows.index(rows.selection),
+            "stream": self._draws[node],
+            "compiled": self._compiled,
+        }
+        return self._new.add(RANDOM_PART, inputs, output, attributes=attributes, pure=True).outputs
+
+    def _scaled(self, shape: Value, size: Size, *, to_batch: bool) -> Value:
+        """Returns `shape` for the chunk's rows in place of the batch's, or the reverse.
+
+        A transformer has thousands of shapes, so they share their factors.
+        """
+        row = 0 if to_batch else self._rows.index(size.selection)
+        is_static = shape.traced_shape is not None and None not in shape.traced_shape
+        attributes = {"entries": size.entries, "row": row, "to_batch": to_batch}
+        kind = shape.traced_shape if is_static else shape, *attributes.values()
+        if kind not in self._made:
+            factor = Value(DType("int64"), shape.traced_shape)
+            operands = [self.sizes] if is_static else [self.sizes, shape]
+            factors = self._new.add(
+                FACTORS, operands, factor, factor, attributes=attributes, pure=True
+            )
+            self._made[kind] = factors.outputs
+        if (key := (kind, shape)) not in self._made:
+            scaled = self._new.add(
+                SCALE, [shape, *self._made[kind]], shape, attributes=attributes, pure=True
+            )
+            self._made[key] = scaled.outputs
+        return self._made[key][0]
+
+    def _body(self, body: Body, returns_sizes: bool) -> Program:
+        program, inner = body.program, Chunker(self._masks, {}, body.program.compiled)
+        arguments = list(map(Need, program.inputs, body.arguments))
+        layouts = dict(arguments)
+        for node, split in body.splits.items():
+            layouts.update(zip(node.outputs, split.results, strict=True))
+        nodes = {node: body.splits.get(node) for node in program.nodes}
+        results = [Need(value, layouts.get(value)) for value in program.outputs]
+        made = inner.program(nodes, arguments, results, [inner.sizes])
+        return replace(made, outputs=(*made.outputs, inner.sizes)) if returns_sizes else made

@@ -1,0 +1,117 @@
+"""Turning a step into stages, which run once, and loops over chunks of its batch."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from oomguard._ir.layout import Chunks, Phase, Rows, Stream
+from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value
+from oomguard._passes.chunk import Chunker
+
+COUNT, CHECK = "Count", "Check"
+"""The first puts what a mask selects into a shape. The second checks for a row for each sample."""
+
+_DIFFERS_UNDER_XLA = re.compile(r"(Stateless)?(Random(?!Get)|TruncatedNormal)\w*|Xla\w+")
+_NUMBERS = Value(DType("int64"), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splitting:
+    """What the analysis of a step has found. It serves every shape of batch with these `phases`.
+
+    Attributes:
+        sizes: The values that follow from shapes alone, each with the selected rows that it counts.
+        tables: The values that samples index, each with the axis that they point into.
+        guessed: The values that are assumed to have a row for each sample.
+        draws: The random nodes that run in a loop, each with its stream if that is known.
+        on_host: The results that are joined in host memory.
+    """
+
+    phases: Sequence[Phase]
+    sizes: Mapping[Value, Rows | None]
+    tables: Sequence[tuple[Value, int]]
+    guessed: Collection[Value]
+    draws: Mapping[Node, Stream | None]
+    on_host: Collection[Value] = ()
+
+
+def split(program: Program, found: Splitting) -> Program:
+    """Returns `program` with a `Loop` for each pass. A loop's body is not yet in stages.
+
+    After its own inputs, the result takes where each chunk's samples start and where the last
+    one's end, a seed, the `sizes` for full masks, and the length of each of the `tables`.
+    """
+    values = {value: value.fresh() for value in program.inputs}
+    edges, seed = _NUMBERS.fresh(), _NUMBERS.fresh()
+    sizes = {value: value.fresh() for value in found.sizes}
+    lengths = {table: _NUMBERS.fresh() for table in found.tables}
+    inputs, new = [*values.values(), edges, seed, *sizes.values(), *lengths.values()], Builder()
+
+    def whole(value: Value) -> Value:
+        if value in sizes and value not in values:
+            values[value] = sizes[value]
+            if (rows := found.sizes[value]) and rows.selection:
+                operands, axis = [sizes[value], whole(rows.selection)], {"axis": rows.axis}
+                (values[value],) = new.add(
+                    COUNT, operands, value, attributes=axis, pure=True
+                ).outputs
+        return values[value]
+
+    for phase in found.phases:
+        results = [need.tensor for need in phase.results]
+        if not phase.is_pass:
+            body = Chunker((), {}, program.compiled and _needs_xla(phase))
+            stage = body.program(phase.nodes, phase.arguments, phase.results)
+            made = new.stage(stage, [whole(need.tensor) for need in phase.arguments])
+        elif results:
+            loop, chunks, needs = _loop_body(phase, found.draws, program.compiled)
+            tables = (
+                lengths[it.indexes] for it in chunks.operands if isinstance(it, Rows) and it.indexes
+            )
+            operands = [edges, seed, *map(whole, chunks.masks), *tables, *map(whole, needs)]
+            joined = (it.fresh(Space.HOST if it in found.on_host else None) for it in results)
+            made = new.add(
+                LOOP, operands, *joined, bodies=(loop,), attributes={"chunks": chunks}
+            ).outputs
+        else:
+            continue
+        for value, result in zip(results, made, strict=True):
+            values[value] = result
+            if value in found.guessed:
+                new.add(CHECK, [result, edges], attributes={"guess": value.producer}, pure=True)
+    return new.program(inputs, list(map(whole, program.outputs)))
+
+
+def _loop_body(
+    phase: Phase, draws: Mapping[Node, Stream | None], jit_compile: bool
+) -> tuple[Program, Chunks, list[Value]]:
+    """Also returns the whole batch's values that the body's operands are cut from."""
+    selections = (split.selection for split in phase.nodes.values() if split)
+    masks = tuple(dict.fromkeys(filter(None, selections)))
+    # XLA would compile the body again for each number of selected rows.
+    chunker = Chunker(masks, draws, jit_compile and (not masks or _needs_xla(phase)))
+    body = chunker.program(
+        phase.nodes, phase.arguments, phase.results, [chunker.sizes, chunker.starts]
+    )
+    indexing = {
+        place: next(it for it, split in phase.nodes.items() if split and rows in split.operands)
+        for place, (_, rows) in enumerate(phase.arguments)
+        if isinstance(rows, Rows) and rows.indexes
+    }
+    operands, results = (
+        tuple(it.layout for it in needs) for needs in (phase.arguments, phase.results)
+    )
+    sums = {at: phase.sums[need] for at, need in enumerate(phase.results) if need in phase.sums}
+    return (
+        body,
+        Chunks(operands, results, masks, indexing, sums),
+        [it.tensor for it in phase.arguments],
+    )
+
+
+def _needs_xla(phase: Phase) -> bool:
+    """Whether only XLA draws the numbers that the plain step would.
+
+    Otherwise a stage is better off without it, since XLA would keep all its gradients twice.
+    """
+    return any(_DIFFERS_UNDER_XLA.fullmatch(node.op) for node in phase.nodes)
