@@ -10,7 +10,7 @@ import oomguard
 from oomguard._passes.chunk import Chunker
 from oomguard._patching import intercepted
 from tests.support.jobs import REACTIVE, TIGHT_MIB, Job, classifier, codes, keras
-from tests.support.steps import OwnStep
+from tests.support.steps import OwnStep, own
 
 X = np.random.default_rng(0).normal(size=(1024, 8)).astype("float32")
 LITTLE_MIB = 6  # A hidden layer takes 4 MiB.
@@ -82,9 +82,25 @@ def scattered_flags():
     return loss
 
 
+def checked_numerics():
+    return lambda z, x: tf.reduce_mean(tf.debugging.check_numerics(z, "z") ** 2)
+
+
+def printed_ctc():
+    def loss(z, x):
+        tf.print(end="")
+        labels, lengths = 1 + tf.cast(x[:, :2] > 0, tf.int32), tf.fill(tf.shape(x)[:1], 2)
+        logits = tf.reshape(z, [-1, 4, 4])
+        return tf.reduce_mean(tf.nn.ctc_loss(labels, logits, lengths, 2 * lengths, False))
+
+    return loss
+
+
 @pytest.mark.parametrize(
     "loss",
     [
+        checked_numerics,
+        printed_ctc,
         stream_and_a_wrong_guess,
         memory_bank,
         as_many_negatives_as_positives,
@@ -100,13 +116,24 @@ def test_a_planned_split_gives_the_plain_result(loss, pool):
     assert step.report.exact and codes(step.report.events) == ["planned-split"]
 
 
+def stream_and_a_shared_counter():
+    loss, counter = second_stream(), tf.Variable(0.0, trainable=False)
+
+    def counted(z, x):
+        counter.assign_add(0.1)
+        tf.py_function(lambda: [counter.assign_add(1.0)][:0], [], [])
+        return loss(z - counter, x)
+
+    return counted
+
+
 @pytest.mark.slow
-def test_a_real_failure_takes_nothing_from_an_iterator(pool):
-    expected, _ = trained(second_stream, plain)
+def test_a_real_failure_repeats_no_effect_and_loses_none(pool):
+    expected, _ = trained(stream_and_a_shared_counter, plain)
     with pool.leaving(LITTLE_MIB), pytest.raises(tf.errors.ResourceExhaustedError):
-        trained(second_stream, plain)
+        trained(stream_and_a_shared_counter, plain)
     with pool.leaving(LITTLE_MIB):
-        found, step = trained(second_stream, guarded(REACTIVE))
+        found, step = trained(stream_and_a_shared_counter, guarded(REACTIVE))
 
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
     assert step.report.exact and step.report.failed_allocations >= 1
@@ -172,6 +199,48 @@ def test_a_step_may_use_what_its_update_returns():
         return tf.cast(optimizer.apply_gradients([(tf.reduce_mean(x), weight)]), tf.float32)
 
     assert [float(step(X)) for _ in range(2)] == [1, 2]
+
+
+class Accumulating(OwnStep):
+    def update(self, gradients):
+        totals = self.totals()
+        for total, gradient in zip(totals, gradients, strict=True):
+            total.assign_add(gradient)
+        super().update(totals)
+        for total in totals:
+            total.assign(tf.zeros_like(total))
+
+
+class ClippingInPython(OwnStep):
+    def update(self, gradients):
+        def clip():
+            kernel = self.layers[-1].kernel
+            kernel.assign(np.clip(kernel.numpy(), -0.05, 0.05))
+
+        super().update(gradients)
+        tf.py_function(clip, [], [])
+
+
+def with_the_weights_in_a_metric():
+    def norm(_labels, _predicted):
+        return tf.norm(tf.convert_to_tensor(model.layers[-1].kernel))
+
+    model = classifier(metrics=[norm])
+    return model
+
+
+def accumulating():
+    model = classifier(kind=Accumulating, metrics=None)
+    totals = [tf.Variable(tf.zeros(it.shape), trainable=False) for it in model.trainable_weights]
+    model.totals = lambda: totals
+    return model
+
+
+@pytest.mark.parametrize(
+    "job", [Job(accumulating), own(ClippingInPython), Job(with_the_weights_in_a_metric)]
+)
+def test_what_follows_an_update_does_not_run_before_it(job):
+    job.assert_same(job.guarded(), job.plain(), tolerance=1e-5)
 
 
 def broken(_original, *_arguments):

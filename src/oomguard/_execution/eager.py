@@ -5,19 +5,24 @@ the step is traced again for every batch, and what was prepared is used only for
 """
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
+import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.keras.object_state import plain_values
 from oomguard._compat.tensorflow import registry
+from oomguard._compat.tensorflow.graphs import seeds_shifted
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.step import Step
 from oomguard._execution.traces import Traces
 from oomguard._footprint.dry_run import remember_random_state
-from oomguard._graph.digest import function_digest
+from oomguard._graph.digest import array_digest, function_digest
+from oomguard._graph.objects import is_plain, is_variable, reached
 from oomguard._ir.effects import has_outside_effect, only_logs
 from oomguard._messages import logger
 from oomguard._patching import intercepted
@@ -31,7 +36,8 @@ class Retracer:
     """Finds the executor for what an eager step would compute on each batch."""
 
     def __init__(self, step: Step) -> None:
-        self.step = replace(step, eager=False, jit_compile=False)
+        self.step = replace(step, eager=False, jit_compile=False, autograph=True)
+        self._numbers = count()
         self._executors: dict[Hashable, Executor] = {}
 
     def executor_for(self, batch: Batch) -> Executor:
@@ -39,14 +45,25 @@ class Retracer:
         traces = Traces(self.step, batch.signature(any_size=False), batch, batch.size)
         trace = traces.deferred
         variables = [*trace.original.variables, *trace.weights]
-        # The update is traced later, so the optimizers' settings stand for it.
-        settings = frozenset(plain_values(self.step.optimizers).items())
+        # The update is traced later, so what it is traced from stands for it.
+        constraints = [it.constraint for call in trace.calls for it in call.variables]
+        settings = _python_state([*self.step.optimizers, *constraints])
         key = function_digest(trace.original), tuple(map(id, variables)), settings
         if executor := self._executors.pop(key, None):
             registry.forget_gradients(keeping=known)
-        elif len(self._executors) == _MOST_TRACES:
+            return self._executors.setdefault(key, executor)
+        if len(self._executors) == _MOST_TRACES:
             del self._executors[next(iter(self._executors))]
-        return self._executors.setdefault(key, executor or Executor(traces))
+        if (number := next(self._numbers)) and trace.has_seeded_kernel:
+            # Each trace has kernels of its own, which would all draw the same numbers.
+            step = replace(self.step, surroundings=partial(self._with_other_seeds, number))
+            traces = Traces(step, traces.signature, batch, batch.size)
+        return self._executors.setdefault(key, Executor(traces))
+
+    @contextmanager
+    def _with_other_seeds(self, number: int) -> Iterator[None]:
+        with self.step.surroundings(), seeds_shifted(number):
+            yield
 
 
 def why_not_traceable(retracer: Retracer, batch: Batch) -> str | None:
@@ -62,8 +79,8 @@ def why_not_traceable(retracer: Retracer, batch: Batch) -> str | None:
     try:
         with intercepted(tf, "executing_eagerly", note_asker):
             first = retracer.executor_for(batch)  # It may build layers.
-        before, nodes = plain_values([function]), first.traces.deferred.program.nodes
-        if retracer.executor_for(batch) is not first or plain_values([function]) != before:
+        before, nodes = _python_state([function]), first.traces.deferred.program.nodes
+        if retracer.executor_for(batch) is not first or _python_state([function]) != before:
             reason = "it changes Python objects or draws from Python's generators"
         elif askers - _SAME_IN_BOTH_MODES:
             reason = "it asks whether it runs eagerly"
@@ -76,3 +93,16 @@ def why_not_traceable(retracer: Retracer, batch: Batch) -> str | None:
         reason = f"it cannot be traced ({type(error).__name__})"
     restore()
     return reason
+
+
+def _python_state(roots: Iterable[object]) -> tuple[Hashable, ...]:
+    """Returns the numbers, texts, arrays and tensors that `roots` and their code lead to."""
+    state: list[Hashable] = []
+    for item in reached(roots):
+        if is_plain(item) or isinstance(item, np.generic):
+            state.append(repr(item))
+        elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
+            state.append(array_digest(item))
+        elif isinstance(item, tf.Tensor) and not is_variable(item):
+            state.append(item.ref())
+    return tuple(state)

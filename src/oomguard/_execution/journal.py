@@ -54,9 +54,14 @@ class Journal:
         function: ConcreteFunction,
         program: Program,
         written: Sequence[tf.Variable],
+        used_by_python: Sequence[tf.Variable],
         arguments: Nest,
     ) -> Nest:
-        """Traces `function` again, with its outside effects in program order and recorded."""
+        """Traces `function` again, with its outside effects in program order and recorded.
+
+        A record includes those `written` variables that the effect may change, since a rollback
+        takes that change back.
+        """
         graph = tf.compat.v1.get_default_graph()
         flat = tf.nest.flatten(arguments, expand_composites=True)
         outer = dict(zip(program.inputs[len(flat) :], function.captured_inputs, strict=True))
@@ -69,7 +74,8 @@ class Journal:
 
         def lower(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation]) -> Emitted:
             if node in entries:
-                used = (variables.get(handle) for handle in effects.resources_of(node))
+                used = [variables.get(handle) for handle in effects.resources_of(node)]
+                used += used_by_python if effects.calls_python(node) else ()
                 writes = [variable for variable in used if id(variable) in changing]
                 with tf.control_dependencies(after):
                     emitted = self._once(node, inputs, writes, entries[node])

@@ -21,7 +21,6 @@ class Step:
         is_validation: It is part of a training run.
         eager: Run it as Python instead of tracing it.
         autograph: Convert its Python control flow when tracing.
-        is_built_in: It is Keras' own, so it ends with the update.
         why_not_split: Why its batches must stay whole, if they must.
         device: Where it runs.
         local_replicas: Under a `tf.distribute` strategy, how many replicas this process runs.
@@ -41,7 +40,6 @@ class Step:
     is_validation: bool = False
     eager: bool = False
     autograph: bool = True
-    is_built_in: bool = False
     why_not_split: str | None = None
     device: str
     local_replicas: int = 0

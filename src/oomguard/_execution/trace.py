@@ -13,6 +13,7 @@ from oomguard._compat.keras import optimizers
 from oomguard._compat.keras.meters import weighing_like_keras
 from oomguard._compat.keras.optimizers import ApplyCall
 from oomguard._compat.tensorflow import functions, registry
+from oomguard._compat.tensorflow.contents import python_functions
 from oomguard._compat.tensorflow.graphs import operation_types
 from oomguard._compat.tensorflow.variables import variables_created_eagerly
 from oomguard._execution.batch import Batch
@@ -21,6 +22,7 @@ from oomguard._execution.journal import Journal
 from oomguard._execution.rollback import Snapshot, State, state_among
 from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
+from oomguard._graph.objects import is_variable, reached
 from oomguard._graph.operations import RANDOM
 from oomguard._graph.walk import consumers
 from oomguard._ir.effects import COLLECTIVES, has_seeded_kernel
@@ -32,6 +34,7 @@ from oomguard._types import AnyTensor, ConcreteFunction, Function, Gradient, Nes
 # Keras' layers and optimizers change as they are traced, so replicas take turns.
 TRACING = threading.RLock()
 _STATEFUL_CALLS = ("Case", "If", "StatefulPartitionedCall", "While")
+_MAY_CALL_PYTHON = (*_STATEFUL_CALLS, "EagerPyFunc", "PyFunc")
 
 
 class NestedUpdateError(Exception):
@@ -100,7 +103,8 @@ class TracedStep:
             # XLA compiles no such effect, and a step that peers take part in gets one attempt.
             if self.has_outside_effects and not (step.jit_compile or self.has_collectives):
                 program = read_function(self.original.graph, compiled=False)
-                recording = partial(journal.copy_of, self.original, program, self.written)
+                changing = self.written, self._within_pythons_reach
+                recording = partial(journal.copy_of, self.original, program, *changing)
                 self.function = self.compile(recording, signature.specs)
 
     def __call__(self, tensors: list[AnyTensor]) -> StepResult:
@@ -134,7 +138,8 @@ class TracedStep:
                 raise NestedUpdateError
             seen.calls.append(call)
             seen.holds_constant_scale |= optimizers.has_constant_scale(call.optimizer)
-            seen.gradients.append(gradients)
+            # At once: a gradient may be a variable, which the step goes on to change.
+            seen.gradients.append([None if it is None else _bare(it) for it in gradients])
             seen.operations_before.append(len(graph.get_operations()))
             if len(seen.calls) == self._ends_after:
                 raise _LastUpdate
@@ -156,7 +161,7 @@ class TracedStep:
         ):
             outputs = function(self.signature.nest(tensors))
 
-        gradients = [_bare(g) for listed in seen.gradients for g in listed if g is not None]
+        gradients = [g for listed in seen.gradients for g in listed if g is not None]
         # Only their kinds are needed later, and an eager step's must not stay in memory.
         seen.gradients = [[_spec(g) for g in listed] for listed in seen.gradients]
         seen.output_count = len(tf.nest.flatten(outputs))
@@ -204,13 +209,15 @@ class TracedStep:
     @cached_property
     def ends_with_updates(self) -> bool:
         """Whether the updates can wait until the end: nothing after one uses what it changes."""
-        if self.function is None or self.step.is_built_in:
+        if self.function is None:
             return True
         operations = self.original.graph.get_operations()
         position = {op: index for index, op in enumerate(operations)}
         for call, before in zip(self.calls, self._seen.operations_before, strict=True):
             changed = _state_of(call)
             users = functions.operations_using(self.original, changed)
+            if not set(map(id, changed)).isdisjoint(map(id, self._within_pythons_reach)):
+                users += (op for op in operations if op.type in _MAY_CALL_PYTHON)
             if any(position[op] >= before for op in users):
                 return False
         return True
@@ -224,9 +231,8 @@ class TracedStep:
         used, written = functions.resources_used(self.original, later)
         needed, changed = functions.resources_used(update)
         own = {id(variable.handle) for call in self.calls for variable in _state_of(call)}
-        if any(
-            map(may_have_outside_effect, operation_types(update.graph))
-        ):  # It may touch anything.
+        if any(map(may_have_outside_effect, operation_types(update.graph))):
+            # The update may touch anything.
             tallies = {id(variable.handle) for variable in _components(self.state.tallies)}
             kinds = {op.type for op in later}
             may_hide_one = self.has_outside_effects and not kinds.isdisjoint(_STATEFUL_CALLS)
@@ -270,6 +276,14 @@ class TracedStep:
     @property
     def has_outside_effects(self) -> bool:
         return any(map(may_have_outside_effect, self.operation_types))
+
+    @cached_property
+    def _within_pythons_reach(self) -> list[tf.Variable]:
+        """The variables that its `py_function`s may use, which the graph does not show."""
+        if not any("PyFunc" in kind for kind in self.operation_types):
+            return []
+        found = reached(python_functions(self.original.graph.as_graph_def()))
+        return _components([optimizers.raw(it) for it in found if is_variable(it)])
 
     @cached_property
     def operation_types(self) -> set[str]:

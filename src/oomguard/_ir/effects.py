@@ -18,11 +18,11 @@ _READS = re.compile(
     r"|VariableShape|VarIsInitializedOp"
 )
 # TensorFlow declares these stateful, so that it does not merge or drop them.
-_HAVE_NO_STATE = frozenset(["Assert", "Empty", "NoOp"])
+_HAVE_NO_STATE = frozenset(["Assert", "CheckNumerics", "CheckNumericsV2", "Empty", "NoOp"])
 # A rollback undoes these, or they leave nothing that outlasts the step.
 _UNDONE_BY_ROLLBACK = re.compile(
     r"Assign\w*VariableOp|Resource\w+|Rng\w*Skip|Stateful(Random|Standard|Truncated|Uniform)\w+"
-    r"|CheckNumerics\w*|DisableCopyOnRead|Inplace\w+|(?!Reduce)\w+Dataset(V\d)?"
+    r"|DisableCopyOnRead|Inplace\w+|(?!Reduce)\w+Dataset(V\d)?"
     r"|Stack\w+|TensorArray\w+"
 )
 _LOGS = re.compile(r"Print(V2)?|FlushSummaryWriter|Write\w*Summary")
@@ -46,9 +46,17 @@ def is_known(op: str) -> bool:
     return is_listed or bool(_READS.fullmatch(op) or _UNDONE_BY_ROLLBACK.fullmatch(op))
 
 
+def is_log(op: str) -> bool:
+    return bool(_LOGS.fullmatch(op))
+
+
 def only_logs(node: Node) -> bool:
     """Whether its outside effects are all prints and summaries, which no result depends on."""
-    return all(_LOGS.fullmatch(it.op) for it in _leaves(node) if _reaches_outside(it))
+    return all(is_log(it.op) for it in _leaves(node) if _reaches_outside(it))
+
+
+def calls_python(node: Node) -> bool:
+    return any("PyFunc" in it.op for it in _leaves(node))
 
 
 def draws_in_kernel(node: Node) -> bool:

@@ -15,7 +15,7 @@ import scipy.sparse
 import tensorflow as tf
 
 from oomguard._integrations.restarts.folder import State
-from oomguard._integrations.restarts.identity import Job, Memory
+from oomguard._integrations.restarts.identity import EarlierDigests, Job
 from tests.integrations.restarts.jobs import X, Y, batches, model
 from tests.support.jobs import keras, layers
 
@@ -24,7 +24,9 @@ Dataset = tf.data.Dataset
 
 def identify(built=None, callbacks=(), **arguments):
     arrays = {} if "x" in arguments else {"x": X, "y": Y}
-    return Job(built or model(), arrays | arguments, list(callbacks), Memory(), Path("backups"))
+    return Job(
+        built or model(), arrays | arguments, list(callbacks), EarlierDigests(), Path("backups")
+    )
 
 
 def compiled(*middle, optimizer="sgd", loss="mse", **options):
@@ -97,6 +99,18 @@ class Decay(keras.callbacks.Callback):
         print(self.log, time.time() - self.began)
 
 
+SHARED = types.SimpleNamespace(noise=0.0)
+
+
+class Curriculum(keras.callbacks.Callback):
+    def __init__(self, pace):
+        super().__init__()
+        self.pace = pace
+
+    def on_epoch_end(self, epoch, logs=None):
+        SHARED.noise = self.pace * epoch
+
+
 class Watches(keras.callbacks.Callback):
     def __init__(self):
         super().__init__()
@@ -145,6 +159,10 @@ TRACED = {
     "validation data": lambda n: {"validation_data": (changed(X, n), Y)},
     "patience": lambda n: {"callbacks": [callbacks.EarlyStopping(patience=n)]},
     "an own callback": lambda n: {"callbacks": [Decay(n / 4), Watches()]},
+    "a rate as text": lambda n: {
+        "callbacks": [callbacks.LearningRateScheduler(lambda _, rate, to=f"0.00{n}": float(to))]
+    },
+    "a callback that sets a shared value": lambda n: {"callbacks": [Curriculum(n)]},
     "an imported schedule": lambda n: {
         "callbacks": [callbacks.LearningRateScheduler(imported(f"def f(e): return {n} / 9").f)]
     },

@@ -172,6 +172,15 @@ def test_the_resumed_fit_is_exact(case, tmp_path):
     assert run.report.exact and "fit-resumed" in codes(run.report.events)
 
 
+def with_a_second_stream():
+    stream = iter(tf.data.Dataset.range(99, output_type=tf.float32))
+    built = model()
+    built.compile(
+        "sgd", lambda y, predicted: (y - predicted - next(stream)) ** 2, jit_compile=False
+    )
+    return built
+
+
 def test_dropout_is_exact_or_says_so(tmp_path):
     case = job(lambda: model(layers.Dropout(0.5)))
     run = resumed(case, tmp_path)
@@ -185,8 +194,9 @@ def test_dropout_is_exact_or_says_so(tmp_path):
     [
         (job(shuffle=True, callbacks=lambda: [Counts()]), ["resumed-data", "resumed-state"]),
         (job(x=lambda: batches().shuffle(3)), ["resumed-data"]),
+        (job(with_a_second_stream), ["resumed-state"]),
     ],
-    ids=["a shuffle and a callback", "a data set"],
+    ids=["a shuffle and a callback", "a data set", "an iterator in the step"],
 )
 def test_what_cannot_be_restored_is_a_caveat(case, expected, tmp_path):
     assert sorted(codes(resumed(case, tmp_path).report.caveats)) == expected

@@ -1,5 +1,6 @@
 """Models whose micro-batches cannot add up to the batch, and what the report says of them."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -75,6 +76,23 @@ def neighbours(x):
     return x + tf.reverse(x, [0])
 
 
+def now_and_then(x):
+    return tf.where(tf.random.uniform([]) < 0.3, neighbours(x), x)
+
+
+def after_a_warm_up(x):
+    return tf.where(v1.train.get_global_step() > 2, neighbours(x), x)
+
+
+def standardised(x):
+    mean, variance = tf.nn.moments(x, [0, 1])
+    return (x - mean) / tf.sqrt(variance)
+
+
+def calling_python(x):
+    return x * tf.reshape(v1.py_func(lambda: np.float32(1), [], tf.float32), [])
+
+
 def fused_batch_norm(x):
     return v1.layers.batch_normalization(x[..., None, None], training=True, fused=True)[..., 0, 0]
 
@@ -100,6 +118,10 @@ def test_a_model_that_mixes_samples_is_split_if_that_is_allowed(pool):
     ("make", "reason"),
     [
         (lambda: mixed(lambda x: neighbours(fused_batch_norm(dropout(x)))), "mixes samples"),
+        (lambda: mixed(now_and_then), "mixes samples"),
+        (lambda: mixed(after_a_warm_up), "mixes samples"),
+        (lambda: mixed(standardised), "statistics"),
+        (lambda: mixed(calling_python), "every micro-batch calls it"),
         (lambda: jobs.estimator(update=without_gradients), "no gradients"),
     ],
 )

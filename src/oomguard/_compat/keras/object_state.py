@@ -5,7 +5,6 @@ import random
 import threading
 import types
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -38,16 +37,6 @@ class ObjectState:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
-
-
-def plain_values(roots: Iterable[object]) -> Counter[object]:
-    """Returns the numbers and texts that `roots` lead to, and the length of each list."""
-    found: Counter[object] = Counter()
-    for item in reachable(roots):
-        parts = _parts(item)
-        found.update(repr(it) for it in parts if isinstance(it, str | int | float))
-        found["items"] += len(parts) if isinstance(item, list) else 0
-    return found
 
 
 def reachable(roots: Iterable[object]) -> Iterator[Any]:

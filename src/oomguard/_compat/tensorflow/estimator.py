@@ -1,5 +1,6 @@
 """Intercepting an Estimator's calls of its `model_fn`, and a graph's gradient computations."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -118,7 +119,9 @@ def constant_batch_statistics() -> Iterator[None]:
     def mean(original: Function, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
         result = original(*args, name=name, **kwargs)
         scope = tf.compat.v1.get_default_graph().get_name_scope().rpartition("/")[2]
-        if scope.startswith("moments") and result.shape.is_fully_defined():
+        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        is_moment = scope.startswith("moments") and result.shape.is_fully_defined()
+        if is_moment and any(it.endswith("batch_normalization.py") for it in callers):
             return tf.constant(float(name == "variance"), result.dtype, result.shape)
         return result
 

@@ -1,13 +1,13 @@
 """Looking inside traced graphs, and tracing without leaving anything behind."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 
@@ -30,7 +30,10 @@ def operation_types(graph: tf.Graph) -> set[str]:
     """Returns the types of the operations in `graph`, and in the functions that it calls."""
     bodies = (function.cached_definition.node_def for function in graph._functions.values())
     inner = {node.op for nodes in bodies for node in nodes}
-    return inner.union(operation.type for operation in graph.get_operations())
+    # A call of a `Defun` has the function's name for its type.
+    return inner.union(operation.type for operation in graph.get_operations()) - set(
+        graph._functions
+    )
 
 
 @cache
@@ -76,6 +79,16 @@ def graph_resets_ignored() -> Iterator[None]:
         intercepted(stack, "reset", lambda _: None),
     ):
         yield
+
+
+def seeds_shifted(number: int) -> AbstractContextManager[None]:
+    """Gives the block's seeded random operations other sequences, for each `number`."""
+
+    def shifted(get_seed: Function, own: Any) -> tuple[Any, Any]:
+        first, second = get_seed(own)
+        return (first, second) if first is None else (first + (number << 31), second)
+
+    return intercepted(random_seed, "get_seed", shifted)
 
 
 def random_state() -> list[tuple[object, str]]:

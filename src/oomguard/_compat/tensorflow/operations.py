@@ -20,10 +20,7 @@ def copy_operation(
     graph = tf.compat.v1.get_default_graph()
     attributes = {k: v for k, v in operation.node_def.attr.items() if k not in _LEFT_BEHIND}
     for name in _functions_named({k: v for k, v in attributes.items() if k not in (changed or ())}):
-        owner = operation.graph
-        while (function := owner._get_function(name)) is None:
-            owner = owner.outer_graph
-        graph._add_function_recursive(function)
+        _copy_function(name, operation.graph, graph)
     attributes.update(changed or {})
     copy = graph._create_op_internal(
         operation.type, list(inputs), dtypes, name=operation.name, attrs=attributes
@@ -48,7 +45,18 @@ def held_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(held[0].shape), tf.as_dtype(held[0].dtype))
 
 
-def _functions_named(attributes: dict[str, tf.compat.v1.AttrValue]) -> Iterator[str]:
+def _copy_function(name: str, owner: tf.Graph, graph: tf.Graph) -> None:
+    while (function := owner._get_function(name)) is None:
+        owner = owner.outer_graph
+    graph._add_function_recursive(function)
+    # TensorFlow leaves out the `Defun`s that it calls, as the CTC loss does.
+    for node in function.cached_definition.node_def:
+        for inner in (node.op, *_functions_named(node.attr)):
+            if owner._get_function(inner) and not graph._get_function(inner):
+                _copy_function(inner, owner, graph)
+
+
+def _functions_named(attributes: Mapping[str, tf.compat.v1.AttrValue]) -> Iterator[str]:
     for value in attributes.values():
         for function in (value.func, *value.list.func):
             if function.name:

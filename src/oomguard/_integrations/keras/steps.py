@@ -141,7 +141,6 @@ def _describe(
         is_validation=is_validation,
         eager=bool(model.run_eagerly or tf.config.functions_run_eagerly()),
         autograph=function is not method or models.uses_autograph(model),
-        is_built_in=not overridden,
         why_not_split=f"`{stateful[0]}` keeps a state for each row" if stateful else None,
         device=_device_of(model),
         has_peers=any(map(optimizers.reduces_across_processes, found)),

@@ -17,14 +17,14 @@ from oomguard._compat.keras import backups
 from oomguard._compat.keras.callbacks import CallbackForAnyKeras
 from oomguard._devices.host import host_memory
 from oomguard._execution.offload import slots
+from oomguard._graph.objects import is_plain
 from oomguard._integrations.keras.callback import OOMGuard
 from oomguard._integrations.restarts import generators, variables
 from oomguard._integrations.restarts.doubts import step_caveats
 from oomguard._integrations.restarts.folder import FORMAT, BackupFolder, State
 from oomguard._integrations.restarts.growth import fatal_growth, memory_held
-from oomguard._integrations.restarts.identity import Job, Memory
+from oomguard._integrations.restarts.identity import EarlierDigests, Job
 from oomguard._integrations.restarts.notes import Notebook, Orders
-from oomguard._integrations.restarts.objects import is_plain
 from oomguard._messages import Caveat, caveat, restored_caveat
 from oomguard._report import Reporter
 from oomguard._sizes import format_size
@@ -53,7 +53,7 @@ class Run:
         self.fits = 0
         self.is_fitting = self.has_resumed = self.has_warned = self.is_backed_up = False
         self.held: list[int] = []
-        self.memory = Memory()
+        self.memory = EarlierDigests()
 
 
 class Backup(CallbackForAnyKeras):

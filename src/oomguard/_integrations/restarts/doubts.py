@@ -10,7 +10,9 @@ from oomguard._compat.keras.version import is_from_keras, keras_of
 from oomguard._compat.tensorflow.graphs import operation_types
 from oomguard._compat.tensorflow.pipelines import pipeline_steps
 from oomguard._graph.operations import RANDOM
+from oomguard._ir.effects import is_log
 from oomguard._messages import Caveat, caveat
+from oomguard._runtime.read import may_have_outside_effect
 from oomguard._types import Model
 
 # Skipping a batch takes as long as making it, so a long run does not catch up.
@@ -62,6 +64,9 @@ def step_caveats(model: Model, graph: tf.Graph | None, saved: Iterable[Any]) -> 
         handles = {id(it.handle) for it in saved if isinstance(it, tf.Variable)}
         unsaved = [it for it in backups.components(graph.variables) if id(it.handle) not in handles]
         names = [it.name.removesuffix(":0") for it in unsaved[:1]]
+        # An iterator or Python code within the step starts afresh. Tables are backed up.
+        effects = (it for it in types if may_have_outside_effect(it) and "Table" not in it)
+        names = names or ["train_step"] * any(not is_log(it) for it in effects)
         may_draw = any(map(RANDOM.fullmatch, types))
     else:  # An eager step cannot be looked into.
         names = ["train_step"] if models.overrides(model, "train_step") else []

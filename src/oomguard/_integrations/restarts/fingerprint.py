@@ -15,14 +15,15 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import contents, pipelines
 from oomguard._graph.digest import array_digest, graph_digest
+from oomguard._graph.objects import is_variable, names_in, reached
 from oomguard._integrations.restarts.files import portable
-from oomguard._integrations.restarts.objects import is_variable, names_in, reached
 from oomguard._types import Nest
 
 # The memory plan decides the devices, and Keras 2 numbers its seeds by how often it has traced.
 _IGNORED = ("device", "seed", "seed2")
 _BY_REPR = (complex, range, slice, np.dtype, np.generic, tf.DType, tf.TensorShape, tf.TypeSpec)
-_PATH_OR_STAMP = re.compile(r"/|\d{3}")
+# A number such as 0.001 or 1000 is a setting. One as long as a date or a process id is not.
+_PATH_OR_STAMP = re.compile(r"^(?![-+]?\d{0,4}(\.\d*)?([eE][-+]?\d+)?$).*(/|\d{3})", re.S)
 _STARTED = psutil.Process().create_time() - 60  # The system knows it only roughly.
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras import backups, models
+from oomguard._graph.objects import is_plain
 from oomguard._integrations.restarts.folder import State
 from oomguard._integrations.restarts.identity import Job
-from oomguard._integrations.restarts.objects import is_plain
 from oomguard._messages import Caveat, caveat
 from oomguard._types import Callback, Model, Nest
 

@@ -14,10 +14,10 @@ import tensorflow as tf
 from oomguard._compat.keras import backups, models
 from oomguard._compat.tensorflow.contents import as_array
 from oomguard._graph.digest import array_digest, digest_of
+from oomguard._graph.objects import is_variable, names_in
 from oomguard._integrations.restarts.files import DataFiles
 from oomguard._integrations.restarts.fingerprint import Fingerprint
 from oomguard._integrations.restarts.folder import State
-from oomguard._integrations.restarts.objects import is_variable, names_in
 from oomguard._integrations.restarts.step import trace_steps
 from oomguard._integrations.restarts.variables import COUNTER, METRIC, variables_of
 from oomguard._types import Callback, Model
@@ -36,7 +36,7 @@ _STEERING = re.compile(
 )
 
 
-class Memory:
+class EarlierDigests:
     """Gives an object that only `fit`s have changed the digest that it had before the first.
 
     A restarted script skips those `fit`s, so there a generator is still at its beginning.
@@ -72,7 +72,7 @@ class Job:
         model: Model,
         arguments: dict[str, Any],
         callbacks: Sequence[Callback],
-        memory: Memory,
+        memory: EarlierDigests,
         folder: Path,
     ) -> None:
         self.model, self.callbacks, self._memory = model, callbacks, memory
@@ -182,10 +182,15 @@ def _steers(callback: Fingerprint) -> bool:
         steps = list(dis.get_instructions(code))
         for load, first, second in zip(steps, steps[1:], steps[2:], strict=False):
             # One instruction may load two names.
-            target = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
-            sets_attribute = first.opname == "STORE_ATTR" and target != ("self",)
+            target = load.argval[-1] if load.opname.count("FAST") > 1 else load.argval
             sets_item = first.argval == "update" or second.opname == "STORE_SUBSCR"
-            if (sets_attribute and "model" in names) or (sets_item and target == ("logs",)):
+            is_shared = load.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or target == "logs"
+            if (
+                (first.opname == "STORE_ATTR" and target != "self")
+                or (first.opname == "STORE_DEREF" and first.argval in code.co_freevars)
+                or first.opname == "STORE_GLOBAL"
+                or (sets_item and is_shared)
+            ):
                 return True
     return False
 

@@ -19,9 +19,9 @@ from oomguard._footprint.batches import describe
 from oomguard._footprint.dry_run import DryRun, dry_run, random_state_kept
 from oomguard._footprint.variables import build_variables
 from oomguard._graph.digest import digest_of, graph_digest
+from oomguard._graph.objects import is_own, reached
 from oomguard._graph.walk import ancestors
 from oomguard._integrations.restarts.fingerprint import Fingerprint
-from oomguard._integrations.restarts.objects import is_own, reached
 from oomguard._messages import logger
 from oomguard._patching import intercepted
 from oomguard._types import ConcreteFunction, Function, Model, Nest

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras import backups
 from oomguard._compat.tensorflow.contents import as_array
-from oomguard._integrations.restarts.objects import TABLES, is_variable, reached
+from oomguard._graph.objects import TABLES, is_variable, reached
 from oomguard._types import Array, Model
 
 _FILE = "model.variables.npz"

@@ -117,7 +117,7 @@ class Attempt(tf.compat.v1.train.SessionRunHook):
         elif self._window:
             reason = layout.obstacle or "accumulate=False"
             self._caveats.append(caveat("update-per-micro-batch", reason=reason))
-        if not self._is_comparable:
+        if not self._is_comparable or (sums and sums.follows_the_step):
             self._ask_for_a_trial()
         self._refuse_if_inexact()
         self._inspect(self)

@@ -91,6 +91,12 @@ class GradientSums:
             return "the gradients wait for an update or for other gradients"
         return None
 
+    @property
+    def follows_the_step(self) -> bool:
+        """Whether a micro-batch's gradients depend on the global step."""
+        step = tf.compat.v1.train.get_global_step()
+        return step is not None and step.op in ancestors(self.micro_batch_ends, self._inputs)
+
     def caveats(self, train_op: tf.Operation) -> list[Caveat]:
         """Returns each reason, in the graph, why micro-batches may not add up to the batch."""
         kept = names_of(tf.compat.v1.global_variables())
@@ -106,6 +112,9 @@ class GradientSums:
             caveats.append(caveat("batch-statistics", name=fused[0].name))
         if any(op.get_attr("seed") or op.get_attr("seed2") for op in self.draws):
             caveats.append(caveat("random-draws"))
+        if python := [op for op in each_time if op.type in ("EagerPyFunc", "PyFunc")]:
+            reason = "every micro-batch calls it"
+            caveats.append(caveat("repeated-effect", name=python[0].name, reason=reason))
         if repeated := self._written_each_time() & kept:
             caveats.append(caveat("moving-state", name=min(repeated), how="by every micro-batch"))
         if partial := self._written_from_samples(train_op) & kept - repeated:

@@ -2,8 +2,10 @@
 
 Those two make any two runs differ, and so hide whatever else mixes samples. A trial builds the
 model in a graph of its own, where both are constant, and compares a micro-batch with its halves.
+It does so early and late in the run, since a model may begin to mix samples after a warm-up.
 """
 
+from itertools import product
 from typing import Any
 
 import tensorflow as tf
@@ -14,8 +16,9 @@ from oomguard._types import Function
 
 v1 = tf.compat.v1
 
-# A uniform draw of nearly 1 keeps every unit, at any rate of dropout.
-_EVERY_DRAW = 0.99
+# A draw of nearly 1 keeps every unit, at any rate of dropout. The others show both sides of a coin.
+_DRAWS = (0.99, 0.5, 0.01)
+_STEPS = (0, 1 << 30)
 
 
 class Trial(Attempt):
@@ -23,12 +26,13 @@ class Trial(Attempt):
 
     def train(self, input_fn: Function, hooks: list[Any], **arguments: Any) -> None:
         with tf.Graph().as_default():
-            v1.train.create_global_step()
+            step, later = v1.train.create_global_step(), v1.placeholder(tf.int64, [])
+            advance = step.assign(later)
             features, labels, input_hooks = private.input_of(self._estimator, input_fn)
-            is_on = v1.placeholder_with_default(False, [])  # The weights start at random.
+            draw = v1.placeholder_with_default(0.0, [])  # Without one, weights start at random.
 
             def constant(drawn: tf.Tensor) -> tf.Tensor:
-                return tf.where(is_on, tf.cast(_EVERY_DRAW, drawn.dtype), drawn)
+                return tf.where(draw > 0, tf.cast(draw, drawn.dtype), drawn)
 
             with private.draws_through(constant), private.constant_batch_statistics():
                 mode, config = tf.estimator.ModeKeys.TRAIN, self._estimator.config
@@ -40,8 +44,11 @@ class Trial(Attempt):
                 self.stage = "step"
                 values, sizes = session.run((self._held, self.batch.lengths))
                 self._compare_with_first_attempt(values)
-                feeds = {is_on: True, **dict(zip(self._held, values, strict=True))}
+                feeds = dict(zip(self._held, values, strict=True))
                 assert self._accumulation
                 (_, size), *_ = self._bounds(int(max(sizes)))
-                self._check_exactness(self._accumulation, session.run, feeds, size)
-        self._refuse_if_inexact()
+                for at, value in product(_STEPS, _DRAWS):
+                    session.run(advance, {later: at})
+                    given = feeds | {draw: value}
+                    self._check_exactness(self._accumulation, session.run, given, size)
+                    self._refuse_if_inexact()
