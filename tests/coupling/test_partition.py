@@ -63,7 +63,7 @@ def test_only_what_joins_samples_is_kept_for_the_batch(body, passes):
 
 
 @pytest.mark.parametrize(
-    "meeting",
+    "reduction",
     [
         lambda: layers.Lambda(lambda h: h + tf.roll(h, 1, 0), output_shape=(8,)),
         lambda: layers.Lambda(tf.math.l2_normalize, output_shape=(8,)),
@@ -72,10 +72,10 @@ def test_only_what_joins_samples_is_kept_for_the_batch(body, passes):
     ids=["roll", "norm", "batch-norm"],
 )
 @pytest.mark.parametrize("blocks", [1, 3])
-def test_wide_layers_after_a_narrow_meeting_are_split_too(meeting, blocks):
+def test_wide_layers_after_a_narrow_reduction_are_split_too(reduction, blocks):
     def body(x):
         for _ in range(blocks):
-            x = meeting()(narrow(x))
+            x = reduction()(narrow(x))
         return narrow(x)
 
     partition, caveats = checked_partition(model_of((4,), body), growing(4), growing(8))
@@ -144,7 +144,7 @@ def test_batch_norm_is_named_and_keeps_its_activations_whole():
     partition, _ = checked_partition(model_of((4,), body), growing(4), growing(8))
 
     assert partition.stage_bytes > WIDE
-    assert "/norm" in partition.meeting.name
+    assert "/norm" in partition.batch_reduction.name
 
 
 def test_broadcasting_labels_against_predictions_is_noticed_and_a_pairwise_loss_is_not():

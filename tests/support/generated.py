@@ -206,7 +206,7 @@ class GeneratedStep:
         fuse = self.fuse.read_value()
 
         def tripping(tensor, point):
-            # It waits for the tensor, and adds no effect and no meeting of samples to the step.
+            # It waits for the tensor, and adds no effect and no batch reduction to the step.
             is_due = tf.equal(fuse, point) & (tf.math.is_nan(tensor) | True)
             return tensor * tf.gather([1.0], tf.cast(is_due, tf.int32))
 

@@ -9,6 +9,7 @@ from oomguard._execution.microbatch.splitter import Splitter
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
 from oomguard._execution.traces import traces_for
+from oomguard._ir.verify import verify
 from tests.support.jobs import keras
 
 SAMPLES = 13
@@ -60,6 +61,7 @@ def checked_partition(model, *data, count=3, xla=False):
         effects(lambda: trace(batch.tensors)),
         effects(lambda: splitter.passes(batch, count)),
     )
+    verify(splitter.passes.chunked(batch).runner(None, step.device).program)
     caveats = splitter.caveats(batch, partitioned=True)
     # A gradient that should be zero is all rounding, so the largest sets the scale for each.
     scale = max(

@@ -7,10 +7,10 @@ is combined with any tensor that came from the samples.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from oomguard._coupling.factors import Call, UnknownError
 from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS
 from oomguard._coupling.rules import RULES
 from oomguard._coupling.shapes import Shapes
-from oomguard._coupling.ways import Call, UnknownError
 from oomguard._footprint import kernels
 from oomguard._ir.effects import is_repeatable
 from oomguard._ir.layout import Body, Layout, Rows, Size, Split, Total
@@ -68,12 +68,12 @@ class Flow:
             return split
         with suppress(UnknownError):
             call = Call(node, self.shapes)
-            ways = list(RULES[node.op](call)) if node.op in RULES else []
+            factors = list(RULES[node.op](call)) if node.op in RULES else []
             given = [(slot, rows) for slot, rows in enumerate(known) if isinstance(rows, Rows)]
             for slot, rows in given:
-                for way in ways:
+                for factor in factors:
                     with suppress(UnknownError):
-                        if split := call.split(way, slot, rows):
+                        if split := call.split(factor, slot, rows):
                             return split
         return None
 
@@ -95,7 +95,7 @@ class Flow:
         return Split(_without_zeros(node.inputs, operands), (Total.SUM,))
 
     def _through_bodies(self, node: Node, known: list[Layout]) -> Split | None:
-        """A loop or a branch runs on each micro-batch if no samples meet anywhere inside it."""
+        """A loop or a branch runs on each micro-batch if it contains no batch reduction."""
         if not is_repeatable(node):
             return None
         count, flows = len(node.inputs), [Flow(it, is_body=True) for it in self.shapes.bodies(node)]

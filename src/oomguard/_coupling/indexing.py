@@ -6,8 +6,8 @@ within their own sample, as in `tf.boolean_mask`. That is assumed, and checked o
 
 from collections.abc import Iterable, Iterator
 
+from oomguard._coupling.factors import Call, Factor, Labels
 from oomguard._coupling.shapes import mask_of
-from oomguard._coupling.ways import Call, Labels, Way
 from oomguard._ir.layout import Total
 from oomguard._ir.program import Node, Value
 from oomguard._ir.walk import reach
@@ -16,11 +16,11 @@ _PASS_INDICES_ON = "AddV2 Cast ConcatV2 ExpandDims Mul Pack Squeeze"
 _REARRANGE = "BroadcastTo Identity Reshape StridedSlice Tile"
 
 
-def gather(call: Call) -> Iterator[Way]:
+def gather(call: Call) -> Iterator[Factor]:
     shared, indices = call.node.attributes["batch_dims"], call.axes(1)
     shared += len(indices) if shared < 0 else 0
     if call.node.op == "ResourceGather":
-        yield from call.ways([[], indices], [indices]) if shared == 0 else ()
+        yield from call.factors([[], indices], [indices]) if shared == 0 else ()
         return
     table, (axis,) = call.axes(0), call.named_axes(2)
     picked: Labels = [("picked", it) for it in indices[shared:]]
@@ -28,47 +28,47 @@ def gather(call: Call) -> Iterator[Way]:
     operands: list[Labels] = [[*before, None, *after], [*table[:shared], *picked]]
     if indices and not shared:
         yield from _within_samples(call, {0: axis, 1: 0, call.result: axis}, indices=1, table=0)
-    yield from call.ways(operands, [[*before, *picked, *after]])
+    yield from call.factors(operands, [[*before, *picked, *after]])
 
 
-def gather_nd(call: Call) -> Iterator[Way]:
+def gather_nd(call: Call) -> Iterator[Factor]:
     if picked := call.axes(1)[:-1]:
         yield from _within_samples(call, {0: 0, 1: 0, 2: 0}, indices=1, table=0)
-        yield from call.ways([[], picked], [picked])
+        yield from call.factors([[], picked], [picked])
 
 
-def scatter_nd(call: Call) -> Iterator[Way]:
+def scatter_nd(call: Call) -> Iterator[Factor]:
     if placed := call.axes(0)[:-1]:
         yield from _within_samples(call, {0: 0, 1: 0, 3: 0}, indices=0, table=3)
-        yield from call.ways([placed, placed], [], Total.SUM)
+        yield from call.factors([placed, placed], [], Total.SUM)
 
 
-def segment_sum(call: Call) -> Iterator[Way]:
+def segment_sum(call: Call) -> Iterator[Factor]:
     placed, data = call.axes(1), call.axes(0)
     if placed:
         yield from _within_samples(call, {0: 0, 1: 0, 3: 0}, indices=1, table=3)
-    yield from call.ways([data, placed], [[None, *data[len(placed) :]]], Total.SUM)
+    yield from call.factors([data, placed], [[None, *data[len(placed) :]]], Total.SUM)
 
 
-def look_up(call: Call) -> Iterable[Way]:
+def look_up(call: Call) -> Iterable[Factor]:
     is_one_to_one = call.shape(1) == call.shape(3) and not call.axes(2)
-    return call.ways([[], call.axes(1)], [call.axes(1)]) if is_one_to_one else ()
+    return call.factors([[], call.axes(1)], [call.axes(1)]) if is_one_to_one else ()
 
 
-def one_hot(call: Call) -> Iterable[Way]:
+def one_hot(call: Call) -> Iterable[Factor]:
     indices = call.axes(0)
     axis = call.node.attributes["axis"] % (len(indices) + 1)
-    return call.ways([indices], [[*indices[:axis], None, *indices[axis:]]])
+    return call.factors([indices], [[*indices[:axis], None, *indices[axis:]]])
 
 
-def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) -> Iterator[Way]:
+def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) -> Iterator[Factor]:
     if call.node in call.shapes.distrusted:
         return
     sources = reach(_producers([call.tensors[indices]]), _passed_on)
     masks = {mask_of(node) for node in sources if node.op == "Where"}
     if len(masks) == 1 or (not masks and any(node.op == "Range" for node in sources)):
         counts = {2: (0,)} if table >= call.result else {}
-        yield Way(axes, counts, indices=(indices, table), selection=next(iter(masks), None))
+        yield Factor(axes, counts, indices=(indices, table), selection=next(iter(masks), None))
 
 
 def _producers(tensors: Iterable[Value]) -> list[Node]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
-from oomguard._coupling import meetings
+from oomguard._coupling import batch_reductions
 from oomguard._coupling.memory import WholeBatchMemory
 from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import phases_of
@@ -29,7 +29,7 @@ class Partition:
         model_passes: How often the most repeated part of the model runs on each micro-batch.
         held_bytes: The most that is kept for the whole batch while a pass runs, gradients aside.
         stage_bytes: The most that a stage holds at once, which no smaller micro-batch lowers.
-        meeting: The first operation in the model or the loss that needs the whole batch.
+        batch_reduction: The first operation in the model or the loss that needs the whole batch.
         outer_product: An operation that pairs each prediction with every sample's label.
         guessed: The nodes that are assumed to return a row for each sample. Each batch checks that.
         split_draws: The random operations that run on micro-batches.
@@ -42,7 +42,7 @@ class Partition:
     model_passes: int
     held_bytes: int
     stage_bytes: int
-    meeting: Node | None
+    batch_reduction: Node | None
     outer_product: Node | None
     guessed: Collection[Node]
     split_draws: Mapping[Node, Rows]
@@ -97,8 +97,8 @@ def partition(
         ),
         held_bytes=memory.during_passes(),
         stage_bytes=memory.during_stages(),
-        meeting=meetings.first_meeting(placement),
-        outer_product=meetings.outer_product(placement),
+        batch_reduction=batch_reductions.first_batch_reduction(placement),
+        outer_product=batch_reductions.outer_product(placement),
         guessed=shapes.guessed,
         split_draws={
             node: rows

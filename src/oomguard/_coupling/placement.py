@@ -1,4 +1,9 @@
-"""Decides which splittable nodes really run on micro-batches, and what each node waits for."""
+"""Choosing which nodes run on each micro-batch, among those that could.
+
+Splitting a node saves memory, but its results must be joined before a whole node can read them, and
+whatever is split after such a join costs another pass over the model. So this starts with every
+splittable node split, and takes splits back until each one that is left pays for itself.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +23,7 @@ _WIDE_SHARE = 1 / 8
 
 
 class Placement:
-    """Splits the model's forward and backward pass, and keeps whole what lies between the two.
+    """Splits the model's forward and backward pass, and keeps whole a loss that joins samples.
 
     Attributes:
         batch: The step's inputs that have a row for each sample.
@@ -29,7 +34,7 @@ class Placement:
             has the rows that it counts, if the data selects those.
         ordered: For each node that uses state which the step changes, those that must come first.
         learned: The nodes that depend on the model's variables, and so are costly to repeat.
-        late: The nodes that depend on a meeting of learned tensors.
+        after_join: The nodes that depend on a join of learned tensors. Splitting one takes a pass.
     """
 
     def __init__(self, shapes: Shapes) -> None:
@@ -62,22 +67,23 @@ class Placement:
             )
             if reads or not self.learned.isdisjoint(self.sources(node)):
                 self.learned.add(node)
-        count, self._meets_narrowly = None, not any(map(self._is_wide, self._meetings()))
+        self._reduces_narrowly = not any(map(self._is_wide, self._batch_reductions()))
+        count = None
         while count != len(self.splits):
             count = len(self.splits)
-            self.late = self._late_nodes()
-            self._join_what_follows_a_meeting()
-            self._join_what_lies_between_meetings()
+            self.after_join = self._nodes_after_a_join()
+            self._keep_whole_after_reductions()
+            self._keep_whole_between_reductions()
             self._keep_reserve_spaces_with_their_rows()
 
     def needs(self, node: Node) -> list[Need]:
-        """What `node` reads. The mask of a selection says where each micro-batch's rows are."""
+        """Returns what `node` reads, including any mask that locates each micro-batch's rows."""
         split = self.splits.get(node) or whole(node)
         needs = list(map(Need, node.inputs, split.operands))
         return [*needs, Need(split.selection)] if split.selection else needs
 
     def origin(self, tensor: Value) -> Value | None:
-        """The tensor that must be computed for `tensor` to be known."""
+        """Returns the tensor that must be computed for `tensor` to be known."""
         if tensor not in self.sizes:
             return tensor
         rows = self.sizes[tensor]
@@ -108,6 +114,7 @@ class Placement:
         return is_split and layout_of(need.tensor, self.splits) == need.layout
 
     def _known_sizes(self, flow: Flow) -> Iterator[tuple[Value, Rows | None]]:
+        """Yields the entries of `sizes`."""
         shapes = self.shapes
         for node in self.nodes:
             if node.op in SHAPE_READERS:
@@ -128,7 +135,7 @@ class Placement:
                 del self.splits[node]
 
     def _repeat_by_products(self) -> None:
-        """Each micro-batch unpacks what a loop leaves for its gradient, such as its count."""
+        """Splits the readers of what a loop leaves for its gradient, such as its count."""
         splits = self.splits
         for node in self.nodes:
             parts = [it for it in node.inputs if it.producer in splits and it not in self.sizes]
@@ -140,7 +147,7 @@ class Placement:
             elif not any(given):
                 splits[node] = whole(node)
 
-    def _meetings(self) -> Iterator[Node]:
+    def _batch_reductions(self) -> Iterator[Node]:
         """Yields the model's nodes that combine samples into something that rows later need."""
         needed: set[Node] = set()
         for node in reversed(self.nodes):
@@ -152,22 +159,25 @@ class Placement:
                 yield node
 
     def _is_wide(self, node: Node) -> bool:
-        """Weights and their gradients do not count, since no split makes them smaller."""
+        """Whether it has a large tensor, other than a weight or a gradient, which never shrink."""
         shapes = self.shapes
         return node.op not in SHAPE_READERS and any(
             shapes.bytes(tensor) > self._wide and shapes.of(tensor) not in shapes.of_weights
             for tensor in (*node.inputs, *node.outputs)
         )
 
-    def _late_nodes(self) -> set[Node]:
-        late: set[Node] = set()
+    def _nodes_after_a_join(self) -> set[Node]:
+        found: set[Node] = set()
         for node in self.nodes:
-            if any(it in late or (joins and it in self.learned) for it, joins in self.edges(node)):
-                late.add(node)
-        return late
+            if any(it in found or (joins and it in self.learned) for it, joins in self.edges(node)):
+                found.add(node)
+        return found
 
-    def _join_what_follows_a_meeting(self) -> None:
-        """Keeps nodes after a meeting whole until tensors grow, and any with uncuttable inputs."""
+    def _keep_whole_after_reductions(self) -> None:
+        """Keeps whole the nodes after a batch reduction, for as long as their results stay small.
+
+        It does the same for a node with an input that cannot be sliced: a list, or a partial sum.
+        """
         stages = (node for node in self.nodes if node not in self.splits)
         joined = {
             tensor for node in stages for tensor in node.inputs if node.op not in SHAPE_READERS
@@ -181,20 +191,20 @@ class Placement:
                 if (tensor, layout) in cut or tensor in joined or self._is_free_to_join(tensor)
             ]
             shrinks = self._bytes(node.outputs) <= self._bytes(at_hand)
-            stays = node in self.late and needs and len(at_hand) == len(needs) and shrinks
+            stays = node in self.after_join and needs and len(at_hand) == len(needs) and shrinks
             if stays or any(it.tensor.is_container or isinstance(it.layout, Total) for it in cut):
                 del self.splits[node]
 
     def _is_free_to_join(self, tensor: Value) -> bool:
-        """A late tensor, such as a gradient of LayerNorm's statistics, would cost another pass."""
+        """Whether it is small, and is at hand without another pass, unlike LayerNorm's gradient."""
         is_small = not tensor.is_container and self.shapes.bytes(tensor) <= self._small
-        return is_small and tensor.producer not in self.late
+        return is_small and tensor.producer not in self.after_join
 
-    def _join_what_lies_between_meetings(self) -> None:
-        """Keeps the nodes between two meetings whole: splitting them would cost another pass.
+    def _keep_whole_between_reductions(self) -> None:
+        """Keeps whole the nodes between two batch reductions, which would cost another pass.
 
-        Wide layers between narrow meetings get that pass. An autoencoder that centres its latent
-        vectors has a meeting on each side of the decoder: the mean, and the mean's gradient.
+        Wide layers between narrow reductions get that pass. An autoencoder that centres its latent
+        vectors has a reduction on each side of the decoder: the mean, and the mean's gradient.
         """
         feeds_a_pass: set[Node] = set()
         joined_for_a_pass: set[Node] = set()
@@ -203,9 +213,9 @@ class Placement:
         for node in reversed(self.nodes):
             if split := self.splits.get(node):
                 is_between = (
-                    node in self.late
+                    node in self.after_join
                     and node in joined_for_a_pass
-                    and not (self._meets_narrowly and self._is_wide(node))
+                    and not (self._reduces_narrowly and self._is_wide(node))
                 )
                 # Splitting saves nothing for, say, a pairwise label mask or a whole loss's first
                 # gradients.
@@ -236,7 +246,7 @@ class Placement:
                     used_in_parts.add(source)
 
     def _keep_reserve_spaces_with_their_rows(self) -> None:
-        """A reserve space cannot be cut or joined, so its maker and its readers split together."""
+        """Keeps a cuDNN layer whole unless its gradient is split: its reserve cannot be joined."""
         paired: set[Node] = set()
         for forward in (node for node in self.nodes if node.op in kernels.CUDNN_RNNS):
             readers = [node for space in forward.outputs[3:] for node in space.consumers]

@@ -1,12 +1,13 @@
 """Constant folding in NumPy, for the arithmetic that graphs do on shapes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oomguard._ir.program import Node
+from oomguard._ir.slices import sliced_axes
 from oomguard._types import Array, Function
 
 LARGEST = 64
@@ -20,7 +21,7 @@ def fold(node: Node, values: Sequence[Array]) -> list[Array] | None:
             if node.op in _PLAIN:
                 results = _PLAIN[node.op](*values)
             elif node.op in _WITH_ATTRIBUTES:
-                results = _WITH_ATTRIBUTES[node.op](node.attributes.__getitem__, *values)
+                results = _WITH_ATTRIBUTES[node.op](node.attributes, *values)
             else:
                 return None
     except (ValueError, IndexError, TypeError):  # In a branch that these shapes do not take.
@@ -34,24 +35,15 @@ def fold(node: Node, values: Sequence[Array]) -> list[Array] | None:
     ]
 
 
-def _strided_slice(attribute: Function, value: Array, *bounds: Array) -> Array:
-    begin_mask, end_mask, ellipsis, new_axis, shrink = (
-        attribute(f"{name}_mask")
-        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    )
+def _strided_slice(masks: Mapping[str, Any], value: Array, *bounds: Array) -> Array:
     index: list[Any] = []
-    for axis, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
-        bit = 1 << axis
-        if ellipsis & bit:
-            index.append(...)
-        elif new_axis & bit:
-            index.append(None)
-        elif shrink & bit:
-            index.append(begin)
-        else:
-            index.append(
-                slice(None if begin_mask & bit else begin, None if end_mask & bit else end, stride)
-            )
+    for axis in sliced_axes(masks, len(bounds[0]), value.ndim):
+        if axis.entry is None or axis.source is None:
+            index.append(slice(None) if axis.entry is None else np.newaxis)
+            continue
+        begin, end, stride = (it[axis.entry] for it in bounds)
+        part = slice(begin if axis.has_begin else None, end if axis.has_end else None, stride)
+        index.append(begin if axis.target is None else part)
     return value[tuple(index)]
 
 
@@ -86,8 +78,8 @@ def _concat_offsets(axis: Array, *shapes: Array) -> list[Array]:
 
 
 def _reduction(function: Function) -> Function:
-    return lambda attribute, value, axes: function(
-        value, axis=tuple(axes.ravel()), keepdims=attribute("keep_dims")
+    return lambda attributes, value, axes: function(
+        value, axis=tuple(axes.ravel()), keepdims=attributes["keep_dims"]
     )
 
 
@@ -142,18 +134,18 @@ _PLAIN: dict[str, Function] = {
 _WITH_ATTRIBUTES: dict[str, Function] = {
     "All": _reduction(np.all),
     "Any": _reduction(np.any),
-    "GatherV2": lambda attribute, value, indices, axis: (
-        None if attribute("batch_dims") else np.take(value, indices, int(axis))
+    "GatherV2": lambda attributes, value, indices, axis: (
+        None if attributes["batch_dims"] else np.take(value, indices, int(axis))
     ),
     "Max": _reduction(np.max),
     "Min": _reduction(np.min),
-    "Pack": lambda attribute, *values: np.stack(values, attribute("axis")),
+    "Pack": lambda attributes, *values: np.stack(values, attributes["axis"]),
     "Prod": _reduction(np.prod),
-    "Split": lambda attribute, axis, value: np.split(value, attribute("num_split"), int(axis)),
-    "Squeeze": lambda attribute, value: value.squeeze(tuple(attribute("squeeze_dims")) or None),
+    "Split": lambda attributes, axis, value: np.split(value, attributes["num_split"], int(axis)),
+    "Squeeze": lambda attributes, value: value.squeeze(tuple(attributes["squeeze_dims"]) or None),
     "StridedSlice": _strided_slice,
     "Sum": _reduction(np.sum),
-    "Unpack": lambda attribute, value: list(np.moveaxis(value, attribute("axis"), 0)),
+    "Unpack": lambda attributes, value: list(np.moveaxis(value, attributes["axis"], 0)),
 }
 
 

@@ -73,7 +73,7 @@ class Split:
 
 
 class Body(NamedTuple):
-    """A loop's condition or body, or a branch, in which no samples meet."""
+    """A loop's condition or body, or a branch, that contains no reduction over the batch."""
 
     program: Program
     arguments: tuple[Layout, ...]

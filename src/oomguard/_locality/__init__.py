@@ -1,8 +1,10 @@
 """Finding along which axes a forward pass is local, from its traced graph alone.
 
 A tile goes through the same operations as the whole input, so each tensor of the tile is a part of
-the whole input's tensor. Only its ends are wrong, where a window met padding instead of the next
-tile's values. `tracks` describes such a part, `rules` says what each operation does to it, and
+the whole input's tensor. Only its ends, the halo, differ: there a window met padding instead of the
+next tile's values.
+
+`tracks` describes such a part, `rules` says what each operation does to it, and
 `analysis` follows each axis from the input to the outputs, as a `course`. An operation with no rule
-is not local. `crops` then finds the wrong ends that later layers need not compute.
+is not local. `crops` then finds the halo that later layers need not compute.
 """

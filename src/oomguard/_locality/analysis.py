@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
+from oomguard._coupling.factors import UnknownError
 from oomguard._coupling.shapes import Shapes
-from oomguard._coupling.ways import UnknownError
 from oomguard._ir.program import Program, Value
 from oomguard._locality.course import Course
 from oomguard._locality.crops import with_crops

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
+from oomguard._coupling.factors import Call
 from oomguard._coupling.operations import SHAPE_READERS
 from oomguard._coupling.shapes import Shapes
-from oomguard._coupling.ways import Call
 from oomguard._ir.effects import is_repeatable
 from oomguard._ir.program import Node, Value
 from oomguard._locality import rules

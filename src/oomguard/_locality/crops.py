@@ -84,7 +84,7 @@ def _crop_ahead_of(
     remainder: Sequence[Node], entries: set[Value], stride: int, course: Course, shapes: Shapes
 ) -> Crop:
     """Returns the largest crop that leaves every output's correct part as it is."""
-    fresh = {tensor: replace(course.tracks[tensor], wrong=(0, 0)) for tensor in entries}
+    fresh = {tensor: replace(course.tracks[tensor], halo=(0, 0)) for tensor in entries}
     alone = Course.starting_at(fresh, course.axis.length)
     for node in remainder:
         alone.follow(node, shapes)
@@ -93,7 +93,7 @@ def _crop_ahead_of(
 
     def spare(end: int) -> int:
         pairs = ((course.tracks[tensor], alone.tracks[tensor]) for tensor in outputs)
-        elements = ((whole.wrong[end] - own.wrong[end]) / whole.rate for whole, own in pairs)
+        elements = ((whole.halo[end] - own.halo[end]) / whole.rate for whole, own in pairs)
         return min(elements, default=0) // stride * stride
 
     crop = Crop(spare(0), spare(1))

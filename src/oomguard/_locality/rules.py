@@ -10,9 +10,10 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import TypeAlias
 
-from oomguard._coupling.rules import RULES as WAYS
-from oomguard._coupling.ways import Call
+from oomguard._coupling.factors import Call
+from oomguard._coupling.rules import RULES as FACTORS
 from oomguard._ir.program import Node
+from oomguard._ir.slices import sliced_axes
 from oomguard._locality.tracks import Edit, NotLocalError, Track
 
 Outcome: TypeAlias = tuple[Track, Sequence[Edit]]
@@ -28,17 +29,17 @@ def index_by_index(call: Call, given: Mapping[int, Track]) -> Outcome:
     `given` has the operands' tracks, by slot.
     """
     results = set(range(call.result, len(call.tensors)))
-    for way in WAYS[call.node.op](call) if call.node.op in WAYS else ():
+    for factor in FACTORS[call.node.op](call) if call.node.op in FACTORS else ():
         # Any other operand with this axis, such as a position embedding, would have to be cut too.
-        operands = {slot: axis for slot, axis in way.axes.items() if slot not in results}
+        operands = {slot: axis for slot, axis in factor.axes.items() if slot not in results}
         is_along_tracks = operands == {slot: track.axis for slot, track in given.items()}
-        if not is_along_tracks or way.indices or not results <= way.axes.keys():
+        if not is_along_tracks or factor.indices or not results <= factor.axes.keys():
             continue
-        lengths = {call.shape(slot)[axis] for slot, axis in way.axes.items()}
+        lengths = {call.shape(slot)[axis] for slot, axis in factor.axes.items()}
         if len(lengths) == len({(it.length, it.rate) for it in given.values()}) == 1:
-            before, after = map(max, zip(*(it.wrong for it in given.values()), strict=True))
-            track = replace(given[min(given)], axis=way.axes[call.result], wrong=(before, after))
-            return track, [Edit(slot, entries[0]) for slot, entries in way.counts.items()]
+            before, after = map(max, zip(*(it.halo for it in given.values()), strict=True))
+            track = replace(given[min(given)], axis=factor.axes[call.result], halo=(before, after))
+            return track, [Edit(slot, entries[0]) for slot, entries in factor.counts.items()]
     raise NotLocalError
 
 
@@ -116,34 +117,20 @@ def _slice(call: Call, track: Track) -> Outcome:
 
 
 def _strided_slice(call: Call, track: Track) -> Outcome:
-    def has(kind: str, entry: int) -> bool:
-        return bool(call.node.attributes[f"{kind}_mask"] >> entry & 1)
-
     old, strides = call.shape(0), call.constant(3)
-    entries = range(len(strides))
-    in_ellipsis = len(old) - sum(not (has("new_axis", it) or has("ellipsis", it)) for it in entries)
-    source = target = 0
-    for entry in entries:
-        taken = in_ellipsis if has("ellipsis", entry) else int(not has("new_axis", entry))
-        if source + taken > track.axis:
-            break
-        source += taken
-        target += taken if has("ellipsis", entry) else int(not has("shrink_axis", entry))
-    else:
-        return replace(track, axis=target + track.axis - source), ()
-    if has("ellipsis", entry):
-        return replace(track, axis=target + track.axis - source), ()
-
-    stride = strides[entry]
-    if has("shrink_axis", entry) or stride < 0:
+    axes = sliced_axes(call.node.attributes, len(strides), len(old))
+    entry, _, target, has_begin, _ = next(it for it in axes if it.source == track.axis)
+    if target is None or (entry is not None and strides[entry] < 0):
         raise NotLocalError
-    begin = (
-        0 if has("begin", entry) else slice(call.constant(1)[entry], None).indices(old[source])[0]
-    )
+    if entry is None:
+        return replace(track, axis=target), ()
+
+    stride, whole = strides[entry], old[track.axis]
+    begin = slice(call.constant(1)[entry], None).indices(whole)[0] if has_begin else 0
     length = call.shape(call.result)[target]
     edits = [Edit(1, entry, 0, begin), Edit(2, entry, stride, begin)]
-    if length != old[source]:
-        if track.length != old[source]:
+    if length != whole:
+        if track.length != whole:
             raise NotLocalError
         track = track.through_window(length, 1, stride, -begin)
     return replace(track, axis=target), edits

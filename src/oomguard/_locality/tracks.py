@@ -21,17 +21,17 @@ class Track:
         axis: The tensor's axis. It may run through the input's several times, as after a reshape.
         length: The length of one such run, for the whole input.
         rate: How many of its elements there are for each of the input's.
-        wrong: How many elements are wrong at each end, unless that is also the input's end.
+        halo: How many elements at each end saw padding, unless that is also the input's end.
     """
 
     axis: int
     length: int
     rate: Fraction = Fraction(1)
-    wrong: tuple[int, int] = (0, 0)
+    halo: tuple[int, int] = (0, 0)
 
     @property
     def correct(self) -> int:
-        return self.length - sum(self.wrong)
+        return self.length - sum(self.halo)
 
     def part(self, before: int, after: int) -> slice:
         """What is left without so many of the input's elements at each end."""
@@ -43,27 +43,27 @@ class Track:
         A crop is a negative `padding`.
         """
         overhang = (length - 1) * stride - padding + size - self.length
-        before, after = self.wrong[0] + padding, self.wrong[1] + overhang
+        before, after = self.halo[0] + padding, self.halo[1] + overhang
         return self._with(length, Fraction(1, stride), before / stride, after / stride)
 
     def through_transposed_window(
         self, length: int, size: int, stride: int, padding: int
     ) -> "Track":
         """For an element `i` that writes `size` of the result's, from `i * stride - padding` on."""
-        before = (self.wrong[0] - 1) * stride - padding + size
-        after = length - ((self.length - self.wrong[1]) * stride - padding)
+        before = (self.halo[0] - 1) * stride - padding + size
+        after = length - ((self.length - self.halo[1]) * stride - padding)
         return self._with(length, Fraction(stride), before, after)
 
     def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Track":
         """For a result `factor` times as long, which reads `reach` more elements on each side."""
-        before, after = ((Fraction(reach) + wrong) * factor for wrong in self.wrong)
+        before, after = ((Fraction(reach) + halo) * factor for halo in self.halo)
         return self._with(length, factor, before, after)
 
     def _with(
         self, length: int, factor: Fraction, before: float | Fraction, after: float | Fraction
     ) -> "Track":
-        wrong = max(math.ceil(before), 0), max(math.ceil(after), 0)
-        return replace(self, length=length, rate=self.rate * factor, wrong=wrong)
+        halo = max(math.ceil(before), 0), max(math.ceil(after), 0)
+        return replace(self, length=length, rate=self.rate * factor, halo=halo)
 
 
 class Edit(NamedTuple):

@@ -123,8 +123,8 @@ def _with_most_offloaded(now: Situation) -> Situation | None:
 
 
 def _gradient_bases(now: Situation) -> list[Plan]:
-    """Returns the whole batch, and its exact splits into equal parts, with gradients offloaded."""
-    offload, batch_size = Offload(now.step.offloaded, gradients=True), now.step.batch_size
-    splits = [now.plan(size) for size in now.allowed_sizes[1:] if batch_size % size == 0]
+    """Returns the whole batch, and then its exact splits, with gradients offloaded."""
+    offload = Offload(now.step.offloaded, gradients=True)
+    splits = map(now.plan, now.allowed_sizes[1:])
     exact = [now.whole, *(plan for plan in splits if plan.partitioned)]
     return [replace(plan, offload=offload) for plan in exact]

@@ -40,7 +40,7 @@ class Plan:
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
         recompute: How the step runs in stages, to recompute activations or to offload gradients.
         offload: What is kept in host memory.
-        partitioned: Whether the step is cut where samples meet, so that what joins them runs once.
+        partitioned: Whether the step is cut at its reductions over the batch, which then run once.
             Otherwise each micro-batch runs the whole step, which may change the result.
         two_pass: Whether that takes a forward pass of its own, ahead of the one with gradients.
         tile: The shape of the tiles that the largest input is cut into, batch axis included.

@@ -74,7 +74,8 @@ class Splitter:
         trace, partition = self._traces.deferred, self.partition(batch)
         if partitioned and partition:
             return [caveat("random-draws")] if self._draws_other_numbers(partition) else []
-        found = [self._why_not_analysed or _meeting(partition.meeting if partition else None)]
+        reduction = partition.batch_reduction if partition else None
+        found = [self._why_not_analysed or _caveat_for(reduction)]
         if not trace.ends_with_updates and found[0].code != "deferred-updates":
             found.append(caveat("deferred-updates"))
         if trace.has_seeded_kernel or trace.state.random:
@@ -93,7 +94,7 @@ class Splitter:
         )
 
 
-def _meeting(node: Node | None) -> Caveat:
+def _caveat_for(node: Node | None) -> Caveat:
     if node is None:
         return caveat("not-analysed", reason="what must be kept for the whole batch does not fit")
     layer, moments, _ = node.name.partition("/moments/")

@@ -129,7 +129,7 @@ class Tiler:
             if track := course.tracks.get(tensor):
                 part = track.part(start, course.axis.length - start - length)
                 first, last = course.axis.outermost_starts(length)
-                begin = 0 if start == first else part.start + track.wrong[0]
-                end = track.length if start == last else part.stop - track.wrong[1]
+                begin = 0 if start == first else part.start + track.halo[0]
+                end = track.length if start == last else part.stop - track.halo[1]
                 box[track.axis] = slice(*np.clip([begin, end], 0, track.length))
         return tuple(box)

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
+from oomguard._coupling.factors import Call
 from oomguard._coupling.operations import SHAPE_READERS
-from oomguard._coupling.ways import Call
 from oomguard._execution.tiling.windows import Windows
 from oomguard._ir.program import Node
 from oomguard._locality.analysis import Locality

@@ -23,8 +23,10 @@ class UnknownError(Exception):
 
 
 @dataclass
-class Way:
+class Factor:
     """Axes along which an operation can run on a part of its operands, for a part of its results.
+
+    A matrix product has three: its rows, its columns, and the inner axis, which gives partial sums.
 
     Operands and results are numbered together, as slots.
 
@@ -61,7 +63,7 @@ class Call:
         return shape
 
     def axes(self, slot: int) -> list[int]:
-        """Labels each axis with its own number."""
+        """Returns a label for each axis: its own number."""
         tensor = self.tensors[slot]
         known = self.shapes.of(tensor)
         if (shape := tensor.traced_shape if known is None else known) is None:
@@ -76,10 +78,10 @@ class Call:
     def named_axes(self, slot: int, of: int = 0) -> list[int]:
         return [self.axes(of)[axis] for axis in self.constant(slot)]
 
-    def ways(
+    def factors(
         self, operands: Sequence[Labels], results: Sequence[Labels], total: Total | None = None
-    ) -> Iterator[Way]:
-        """Yields a way for each label. Results that lack it combine by `total`."""
+    ) -> Iterator[Factor]:
+        """Yields a factor for each label. Results that lack it combine by `total`."""
         slots = dict(enumerate(operands)) | dict(enumerate(results, self.result))
         for label in dict.fromkeys(label for labels in slots.values() for label in labels):
             axes, counts = {}, {}
@@ -91,39 +93,42 @@ class Call:
                     elif slot >= self.result or not self._is_broadcast(slot, axis):
                         axes[slot] = axis
             if axes:
-                yield Way(axes, counts, total)
+                yield Factor(axes, counts, total)
 
-    def split(self, way: Way, slot: int, given: Rows) -> Split | None:
-        """Returns the split in which `slot` has the `given` rows, if `way` allows one."""
-        if way.axes.get(slot) != given.axis:
+    def split(self, factor: Factor, slot: int, given: Rows) -> Split | None:
+        """Returns the split in which `slot` has the `given` rows, if `factor` allows one."""
+        if factor.axes.get(slot) != given.axis:
             return None
-        partial = (it for it in range(self.result, len(self.tensors)) if it not in way.axes)
-        if way.total is Total.SUM and any(self.tensors[it].dtype == "bool" for it in partial):
+        partial = (it for it in range(self.result, len(self.tensors)) if it not in factor.axes)
+        if factor.total is Total.SUM and any(self.tensors[it].dtype == "bool" for it in partial):
             return None
-        lengths = {it: int(self.shape(it)[axis]) for it, axis in way.axes.items()}
-        spans = way.spans or lengths
-        if not (all(lengths.values()) and spans[slot]) or way.offset * given.blocks % spans[slot]:
+        lengths = {it: int(self.shape(it)[axis]) for it, axis in factor.axes.items()}
+        spans = factor.spans or lengths
+        if (
+            not (all(lengths.values()) and spans[slot])
+            or factor.offset * given.blocks % spans[slot]
+        ):
             return None
-        layouts: list[Layout] = [*[None] * self.result, *[way.total] * len(self.node.outputs)]
+        layouts: list[Layout] = [*[None] * self.result, *[factor.total] * len(self.node.outputs)]
         selection_of = {}
-        for it, axis in way.axes.items():
+        for it, axis in factor.axes.items():
             blocks, remainder = divmod(spans[it] * given.blocks, spans[slot])
             rows = Rows(axis, int(blocks), given.selection)
-            if way.indices:
-                indices, table = way.indices
-                into = (self.tensors[table], way.axes[table]) if it == indices else None
-                rows, remainder = Rows(axis, 1, None if it == table else way.selection, into), 0
+            if factor.indices:
+                indices, table = factor.indices
+                into = (self.tensors[table], factor.axes[table]) if it == indices else None
+                rows, remainder = Rows(axis, 1, None if it == table else factor.selection, into), 0
             if remainder or not self._divides(it, rows):
                 return None
             layouts[it], selection_of[it] = rows, rows.selection
-        if not way.indices and given.indexes:
+        if not factor.indices and given.indexes:
             return None
-        if way.indices and (given.blocks, given.selection) != (1, selection_of[slot]):
+        if factor.indices and (given.blocks, given.selection) != (1, selection_of[slot]):
             return None
-        counted = None if way.indices else given.selection
-        sizes = tuple(Size(it, entries, counted) for it, entries in way.counts.items())
+        counted = None if factor.indices else given.selection
+        sizes = tuple(Size(it, entries, counted) for it, entries in factor.counts.items())
         operands, results = tuple(layouts[: self.result]), tuple(layouts[self.result :])
-        return Split(operands, results, sizes, squeezed=way.squeezed)
+        return Split(operands, results, sizes, squeezed=factor.squeezed)
 
     def _is_broadcast(self, slot: int, axis: int) -> bool:
         shape = self.shapes.of(self.tensors[slot])

@@ -6,7 +6,7 @@ from oomguard._ir.layout import Rows
 from oomguard._ir.program import Node, Value
 
 
-def first_meeting(placement: Placement) -> Node | None:
+def first_batch_reduction(placement: Placement) -> Node | None:
     """Returns the first operation that combines samples, upstream of the largest whole tensor."""
     shapes, splits = placement.shapes, placement.splits
     origins: dict[Node, Node | None] = {}
@@ -24,7 +24,7 @@ def first_meeting(placement: Placement) -> Node | None:
 
 
 def outer_product(placement: Placement) -> Node | None:
-    """An operation that broadcasts predictions and labels to a row and a column for each sample.
+    """Returns an operation that broadcasts predictions against labels, to samples by samples.
 
     That is usually a shape bug, such as labels of shape (N, 2) against predictions of (N, 1, 2). A
     real pairwise loss compares predictions with predictions, and labels with labels.
