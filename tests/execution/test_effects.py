@@ -129,7 +129,8 @@ def stream_and_a_shared_counter():
 
 @pytest.mark.slow
 def test_a_real_failure_repeats_no_effect_and_loses_none(pool):
-    expected, _ = trained(stream_and_a_shared_counter, plain)
+    # Run eagerly, since in a plain graph the counter's two writers race.
+    expected, _ = trained(stream_and_a_shared_counter, lambda _: lambda step: step)
     with pool.leaving(LITTLE_MIB), pytest.raises(tf.errors.ResourceExhaustedError):
         trained(stream_and_a_shared_counter, plain)
     with pool.leaving(LITTLE_MIB):
@@ -236,11 +237,15 @@ def accumulating():
     return model
 
 
-@pytest.mark.parametrize(
-    "job", [Job(accumulating), own(ClippingInPython), Job(with_the_weights_in_a_metric)]
-)
+@pytest.mark.parametrize("job", [Job(accumulating), Job(with_the_weights_in_a_metric)])
 def test_what_follows_an_update_does_not_run_before_it(job):
     job.assert_same(job.guarded(), job.plain(), tolerance=1e-5)
+
+
+def test_python_that_follows_an_update_sees_the_new_weights():
+    # In a plain graph, the two race. Run eagerly, they are in program order.
+    job, in_order = own(ClippingInPython), own(ClippingInPython, run_eagerly=True)
+    job.assert_same(job.guarded(), in_order.plain(), tolerance=1e-4)
 
 
 def broken(_original, *_arguments):

@@ -14,7 +14,7 @@ from oomguard._coupling.shapes import Shapes
 from oomguard._footprint import kernels
 from oomguard._ir.effects import is_repeatable
 from oomguard._ir.layout import Body, Layout, Rows, Size, Split, Total
-from oomguard._ir.program import BRANCHES, LOOPS, Node, Value
+from oomguard._ir.program import BRANCHES, CALLS, LOOPS, Node, Value
 
 _IDLE = frozenset({"Const", "Identity", "NoOp"})
 
@@ -37,14 +37,24 @@ class Flow:
 
     def spread(self, known: Iterable[tuple[Value, Layout]]) -> None:
         self._suggest(known)
-        nodes, count = self.program.nodes, None
-        while count != len(self.splits):
-            count = len(self.splits)
+        nodes, has_changed = self.program.nodes, True
+        while has_changed:
+            has_changed = False
             for node in (*nodes, *reversed(nodes)):
-                if node not in self.splits and (split := self._split(node)):
-                    self.splits[node] = split
+                if self._is_open(node) and (split := self._split(node)):
+                    self.splits[node], has_changed = split, True
                     self._suggest(zip(node.inputs, split.operands, strict=True))
-                    self.layouts.update(zip(node.outputs, split.results, strict=True))
+                    if not self._is_open(node):
+                        self.layouts.update(zip(node.outputs, split.results, strict=True))
+
+    def _is_open(self, node: Node) -> bool:
+        """Whether `node` has no split yet, or one that a consumer may still improve.
+
+        A call that reads only the shape of its rows has whole results, until they are asked for by
+        rows. The gradient of a mean is such a call, where Keras compiles it.
+        """
+        split = self.splits.get(node)
+        return split is None or (node.op in CALLS and not any(split.results))
 
     def _suggest(self, layouts: Iterable[tuple[Value, Layout]]) -> None:
         for tensor, layout in layouts:
