@@ -6,8 +6,8 @@ import tensorflow as tf
 import oomguard
 from oomguard._execution import costs
 from oomguard._execution.monitor import Monitor
-from oomguard._footprint.allocator import pool_for_xla
 from oomguard._footprint.peak import compiled_peak
+from oomguard._memory.allocator import pool_for_xla
 from tests.support.jobs import (
     BATCH,
     Job,

@@ -1,6 +1,6 @@
 """Finding where a traced step combines samples. Nothing here runs it.
 
-`rules` gives each operation's factors: the axes along which it can run on a part of its operands.
+An operation's rule gives its factors: the axes along which it can run on a part of its operands.
 `flow` follows the batch axis through those, and `partition` cuts the step into passes, which run on
 each micro-batch, and stages, which run once.
 

@@ -1,9 +1,9 @@
 """Finding the operations that a message about coupled samples should name."""
 
-from oomguard._coupling.operations import ELEMENTWISE, SHAPE_READERS
 from oomguard._coupling.placement import Placement
 from oomguard._ir.layout import Rows
 from oomguard._ir.program import Node, Value
+from oomguard._ops.rules import rule_of
 
 
 def first_batch_reduction(placement: Placement) -> Node | None:
@@ -13,7 +13,7 @@ def first_batch_reduction(placement: Placement) -> Node | None:
     from_samples = set(placement.batch)
     for node in placement.nodes:
         reads = [it for it in node.inputs if it in from_samples and it not in placement.sizes]
-        if reads and node.op not in SHAPE_READERS:
+        if reads and not rule_of(node).returns_shapes:
             from_samples.update(it for it in node.outputs if not it.is_resource)
             earlier = [origins.get(it.producer) for it in reads if it.producer]
             own = None if node in placement.separable else node
@@ -37,7 +37,7 @@ def outer_product(placement: Placement) -> Node | None:
         return shape.index(placement.shapes.samples) - len(shape) if is_clear else None
 
     for node in placement.nodes:
-        if node.op in ELEMENTWISE and len(node.inputs) == 2 and "gradient" not in node.name:
+        if rule_of(node).is_elementwise and len(node.inputs) == 2 and "gradient" not in node.name:
             first, second = map(batch_axis, node.inputs)
             is_learned = {tensor.producer in placement.learned for tensor in node.inputs}
             if first and second and first != second and len(is_learned) == 2:

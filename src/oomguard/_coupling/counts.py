@@ -14,26 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oomguard._coupling.operations import DRAWS, names
-from oomguard._footprint import kernels
-from oomguard._footprint.facts import UNKNOWN, Fact
 from oomguard._ir.program import Node, Value
-
-# Each length and each entry that these return is a sum or a product of those that they are given.
-_LINEAR = (
-    DRAWS
-    | kernels.IDENTITIES
-    | kernels.NEW_LISTS
-    | names("""
-        AddN AddV2 BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 DynamicStitch
-        ExpandDims Fill Mul OptionalFromValue OptionalGetValue Pack Prod Rank Reshape ScatterNd
-        Shape ShapeN Size StridedSliceGrad Sub TensorListElementShape TensorListFromTensor
-        TensorListGetItem TensorListLength TensorListPopBack TensorListPushBack TensorListSetItem
-        TensorListStack Tile Unpack UnsortedSegmentSum ZerosLike
-    """)
-)
-# These pick entries of a shape. Given a count as an index or a length, they would clamp it.
-_PICKS = names("GatherV2 Slice Squeeze StridedSlice")
+from oomguard._ops.facts import UNKNOWN, Fact
+from oomguard._ops.rule import Lengths
+from oomguard._ops.rules import rule_of
 
 
 class Mask(NamedTuple):
@@ -104,8 +88,10 @@ def infer_with_counts(
 def _is_linear(node: Node, given: Sequence[Fact]) -> bool:
     if node.op == "Slice" and given[0].value is None:
         return True
-    picks = node.op in _PICKS and _has_counted_value(given[0])
-    return node.op in _LINEAR or (picks and not any(any(counts_in(it)) for it in given[1:]))
+    lengths = rule_of(node).lengths
+    picks = lengths is Lengths.PICKED and _has_counted_value(given[0])
+    has_plain_indices = not any(any(counts_in(it)) for it in given[1:])
+    return lengths is Lengths.POLYNOMIAL or (picks and has_plain_indices)
 
 
 def _broadcast_is_certain(first: Fact, second: Fact) -> bool:

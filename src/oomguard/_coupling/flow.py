@@ -7,14 +7,14 @@ is combined with any tensor that came from the samples.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from oomguard._coupling.factors import Call, UnknownError
-from oomguard._coupling.operations import DRAWS, LINEAR, SHAPE_READERS
-from oomguard._coupling.rules import RULES
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint import kernels
+from oomguard._coupling.splits import split_along
 from oomguard._ir.effects import is_repeatable
 from oomguard._ir.layout import Body, Layout, Rows, Size, Split, Total
 from oomguard._ir.program import BRANCHES, CALLS, LOOPS, Node, Value
+from oomguard._ops.factors import Call, UnknownError
+from oomguard._ops.recurrent import CUDNN_RNN_GRADIENTS, CUDNN_RNNS
+from oomguard._ops.rules import rule_of
 
 _IDLE = frozenset({"Const", "Identity", "NoOp"})
 
@@ -72,24 +72,23 @@ class Flow:
             return Split(tuple(known[: len(node.inputs)]), (Total.ALL,))
         if node.bodies:
             return self._through_bodies(node, known)
-        if self._is_body and node.op in kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS:
+        if self._is_body and node.op in CUDNN_RNNS | CUDNN_RNN_GRADIENTS:
             return None  # Its reserve space could not be followed out of the body.
         if Total.SUM in known[: len(node.inputs)] and (split := self._of_sums(node)):
             return split
         with suppress(UnknownError):
-            call = Call(node, self.shapes)
-            factors = list(RULES[node.op](call)) if node.op in RULES else []
+            factors = list(rule_of(node).factors(Call(node, self.shapes)))
             given = [(slot, rows) for slot, rows in enumerate(known) if isinstance(rows, Rows)]
             for slot, rows in given:
                 for factor in factors:
                     with suppress(UnknownError):
-                        if split := call.split(factor, slot, rows):
+                        if split := split_along(node, self.shapes, factor, slot, rows):
                             return split
         return None
 
     def _of_sums(self, node: Node) -> Split | None:
         """Adds up a shared weight's gradients in each micro-batch, so that one total is kept."""
-        slots = range(len(node.inputs))[LINEAR.get(node.op, slice(0))]
+        slots = range(len(node.inputs))[rule_of(node).linear_in]
         terms = [node.inputs[slot] for slot in slots]
         if self._is_body:  # A loop's running total gets its layout from here.
             is_linear = any(self.layouts.get(term) is Total.SUM for term in terms)
@@ -144,14 +143,14 @@ class Flow:
         made = dict(zip(program.inputs, arguments, strict=True))
         for node in program.nodes:
             given = tuple(made[tensor] for tensor in node.inputs)
-            if node.op in SHAPE_READERS and any(given):
+            if rule_of(node).returns_shapes and any(given):
                 self.splits[node] = reading_shapes(node, given)
             split = self.splits.get(node) or whole(node)
             # A random op cannot be split here: every micro-batch would draw the same numbers.
             if (
                 split.operands != given
                 or split.selection
-                or (node.op in DRAWS and any(split.results))
+                or (rule_of(node).draws and any(split.results))
             ):
                 return None
             made.update(zip(node.outputs, split.results, strict=True))

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint import kernels
 from oomguard._ir.layout import Phase
 from oomguard._ir.program import Value
+from oomguard._ops.rule import Storage
+from oomguard._ops.rules import rule_of
 
 
 class WholeBatchMemory:
@@ -40,7 +41,7 @@ class WholeBatchMemory:
             done = [it for it in node.inputs if last_use[it] is node and it not in kept]
             freed = sum(live.pop(tensor, 0) for tensor in done)
             made = {it: self._bytes(it) for it in node.outputs if it in last_use or it in kept}
-            reuses = node.op in kernels.IN_PLACE or node.op in kernels.VIEWS
+            reuses = rule_of(node).storage is Storage.IN_PLACE or rule_of(node).is_view
             live |= made
             size += sum(made.values()) - freed
             peak = max(peak, size if reuses else size + freed)

@@ -7,12 +7,12 @@ from typing import cast
 
 from oomguard._coupling import batch_reductions
 from oomguard._coupling.memory import WholeBatchMemory
-from oomguard._coupling.operations import DRAWS
 from oomguard._coupling.phases import phases_of
 from oomguard._coupling.placement import Placement
 from oomguard._coupling.shapes import Shapes
 from oomguard._ir.layout import Phase, Rows
 from oomguard._ir.program import Node, Program, Value
+from oomguard._ops.rules import rule_of
 from oomguard._types import Array, Shape
 
 
@@ -103,6 +103,6 @@ def partition(
         split_draws={
             node: rows
             for node, split in placement.splits.items()
-            if node.op in DRAWS and isinstance(rows := split.results[0], Rows)
+            if rule_of(node).draws and isinstance(rows := split.results[0], Rows)
         },
     )

@@ -8,12 +8,12 @@ splittable node split, and takes splits back until each one that is left pays fo
 from collections.abc import Iterator, Sequence
 
 from oomguard._coupling.flow import Flow, layout_of, reading_shapes, whole
-from oomguard._coupling.operations import DRAWS, SHAPE_READERS, STATEFUL_DRAWS
 from oomguard._coupling.shapes import Shapes
-from oomguard._footprint import kernels
 from oomguard._ir.effects import has_outside_effect, is_repeatable, order_of_effects
 from oomguard._ir.layout import Need, Rows, Total
 from oomguard._ir.program import Node, Value
+from oomguard._ops.recurrent import CUDNN_RNN_GRADIENTS, CUDNN_RNNS
+from oomguard._ops.rules import is_stateful_draw, rule_of
 
 # A tensor up to this share of the largest one may stay whole. Random draws then match the unguarded
 # step's exactly, and a metric needs no extra pass.
@@ -54,7 +54,7 @@ class Placement:
         self.splits = {
             node: split
             for node, split in flow.splits.items()
-            if node not in self.ordered and (is_repeatable(node) or node.op in STATEFUL_DRAWS)
+            if node not in self.ordered and (is_repeatable(node) or is_stateful_draw(node))
         }
         largest = max((self._bytes(node.outputs) for node in self.splits), default=0)
         self._small, self._wide = _SMALL_SHARE * largest, _WIDE_SHARE * largest
@@ -117,7 +117,7 @@ class Placement:
         """Yields the entries of `sizes`."""
         shapes = self.shapes
         for node in self.nodes:
-            if node.op in SHAPE_READERS:
+            if rule_of(node).returns_shapes:
                 for operand, size in zip(node.inputs, node.outputs, strict=True):
                     layout = flow.layouts.get(operand)
                     if shapes.value(size) is not None:
@@ -129,7 +129,7 @@ class Placement:
                 yield from ((it, None) for it in node.outputs if shapes.value(it) is not None)
 
     def _keep_small_draws_whole(self) -> None:
-        draws = [node for node in self.splits if node.op in DRAWS]
+        draws = [node for node in self.splits if rule_of(node).draws]
         if sum(self._bytes(node.outputs) for node in draws) <= self._small:
             for node in draws:
                 del self.splits[node]
@@ -142,7 +142,7 @@ class Placement:
             if node in splits or node in self.ordered or not parts or not is_repeatable(node):
                 continue
             given = [layout_of(tensor, splits) for tensor in node.inputs]
-            if node.op in SHAPE_READERS and parts[0].is_container:
+            if rule_of(node).returns_shapes and parts[0].is_container:
                 splits[node] = reading_shapes(node, given)
             elif not any(given):
                 splits[node] = whole(node)
@@ -161,7 +161,7 @@ class Placement:
     def _is_wide(self, node: Node) -> bool:
         """Whether it has a large tensor, other than a weight or a gradient, which never shrink."""
         shapes = self.shapes
-        return node.op not in SHAPE_READERS and any(
+        return not rule_of(node).returns_shapes and any(
             shapes.bytes(tensor) > self._wide and shapes.of(tensor) not in shapes.of_weights
             for tensor in (*node.inputs, *node.outputs)
         )
@@ -180,7 +180,7 @@ class Placement:
         """
         stages = (node for node in self.nodes if node not in self.splits)
         joined = {
-            tensor for node in stages for tensor in node.inputs if node.op not in SHAPE_READERS
+            tensor for node in stages for tensor in node.inputs if not rule_of(node).returns_shapes
         }
         for node in filter(self.splits.__contains__, self.nodes):
             needs = [need for need in self.needs(node) if need.layout]
@@ -248,12 +248,12 @@ class Placement:
     def _keep_reserve_spaces_with_their_rows(self) -> None:
         """Keeps a cuDNN layer whole unless its gradient is split: its reserve cannot be joined."""
         paired: set[Node] = set()
-        for forward in (node for node in self.nodes if node.op in kernels.CUDNN_RNNS):
+        for forward in (node for node in self.nodes if node.op in CUDNN_RNNS):
             readers = [node for space in forward.outputs[3:] for node in space.consumers]
-            are_gradients = all(node.op in kernels.CUDNN_RNN_GRADIENTS for node in readers)
+            are_gradients = all(node.op in CUDNN_RNN_GRADIENTS for node in readers)
             if are_gradients and all(node in self.splits for node in (forward, *readers)):
                 paired.update((forward, *readers))
-        kinds = kernels.CUDNN_RNNS | kernels.CUDNN_RNN_GRADIENTS
+        kinds = CUDNN_RNNS | CUDNN_RNN_GRADIENTS
         for node in [it for it in self.splits if it.op in kinds and it not in paired]:
             del self.splits[node]
 

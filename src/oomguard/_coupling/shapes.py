@@ -8,12 +8,13 @@ from typing import cast
 import numpy as np
 
 from oomguard._coupling.counts import Count, Mask, counts_in, infer_with_counts, with_full_masks
-from oomguard._coupling.operations import GUESSED
-from oomguard._footprint import kernels
-from oomguard._footprint.facts import UNKNOWN, Fact
-from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._footprint.shapes import ShapeInference
 from oomguard._ir.effects import has_outside_effect
 from oomguard._ir.program import BRANCHES, LOOPS, Node, Program, Value
+from oomguard._ops.facts import UNKNOWN, Fact, Sized
+from oomguard._ops.indexing import mask_of
+from oomguard._ops.lists import NEW_LISTS
+from oomguard._ops.rules import rule_of
 from oomguard._types import Array, Shape
 
 # What a list holds until something is put in it.
@@ -90,14 +91,6 @@ class Shapes:
         return [Shapes(it, self.samples, self.distrusted) for it in self.sized.inner[node][0]]
 
 
-def mask_of(where: Node) -> Value:
-    """Returns the mask of a `tf.where`, which selects the same elements however it is reshaped."""
-    mask = where.inputs[0]
-    while mask.producer and mask.producer.op == "Reshape":
-        mask = mask.producer.inputs[0]
-    return mask
-
-
 class _CertainShapes(ShapeInference):
     """Shape inference that leaves a shape unknown where the memory estimate would guess it."""
 
@@ -113,13 +106,13 @@ class _CertainShapes(ShapeInference):
         for node in program.nodes:
             if node.op in LOOPS or node.op in _FILL_LISTS:
                 for empty, filled in zip(node.inputs, node.outputs, strict=False):
-                    if empty.producer and empty.producer.op in kernels.NEW_LISTS:
+                    if empty.producer and empty.producer.op in NEW_LISTS:
                         sized.facts[empty] = sized.facts[filled]
         return sized
 
     def _guess(self, node: Node, fact: Fact) -> Fact:
         is_open = node in self._outermost and fact.shape and fact.shape[0] is None
-        if fact.shape and is_open and (node.op in GUESSED or has_outside_effect(node)):
+        if fact.shape and is_open and (rule_of(node).is_guessed or has_outside_effect(node)):
             self.guessed.add(node)
             return Fact((self._batch_size, *fact.shape[1:]))
         return fact
@@ -147,7 +140,7 @@ class _CertainShapes(ShapeInference):
         if _changes_length(node):
             given = [given[0]._replace(length=None), *given[1:]]
         found = super()._run(node, given)
-        if node.op in kernels.NEW_LISTS:
+        if node.op in NEW_LISTS:
             return [found[0]._replace(element=_NOTHING)]
         if node.op in _FILL_LISTS:
             return [_common(given[0], found[0]) if given[0].element else UNKNOWN]

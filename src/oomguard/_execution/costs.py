@@ -1,7 +1,7 @@
 """What each part of a traced step costs, for the planner's memory model."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from oomguard._devices.memory import forget_peak
@@ -12,8 +12,8 @@ from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._execution.update_costs import UpdateCosts
-from oomguard._footprint.allocator import pool_for_xla
 from oomguard._footprint.peak import StepMemory, compiled_peak
+from oomguard._memory.allocator import pool_for_xla
 from oomguard._planning.memory import Costs, StepPeak
 from oomguard._planning.plan import Plan
 from oomguard._planning.recompute.scheduler import Scheduler
@@ -76,7 +76,8 @@ class StepCosts(Costs):
             return None
         if plan.tile:
             tiler = executor.tiler(batch)
-            return self._peak(plan, tiler.function, tiler.memory, tiler.argument_shapes(plan.tile))
+            memory, shapes = tiler.memory(plan.tile)
+            return self._peak(plan, partial(tiler.function, memory.program), memory, shapes)
         if plan.recompute:
             beside = self.beside_schedule(plan)
             return StepPeak(plan.recompute.peak + beside, plan.recompute.pool + beside)
@@ -93,7 +94,7 @@ class StepCosts(Costs):
             peak = self._peak(plan, None, recomputation.memory, inputs, held)
         else:
             memory = executor.sizer.memory_of(function, cautious=is_split)
-            peak = self._peak(plan, function, memory, shapes, held)
+            peak = self._peak(plan, lambda: function, memory, shapes, held)
         if plan.scale == self._scale:
             return peak
         # All but the gradients goes with the images' area.
@@ -103,12 +104,16 @@ class StepCosts(Costs):
     def _peak(
         self,
         plan: Plan,
-        function: ConcreteFunction,
+        function: Callable[[], ConcreteFunction] | None,
         memory: StepMemory,
         shapes: Sequence[Any],
         held: int = 0,
     ) -> StepPeak:
-        """One call of `function`, while `held` bytes stay on the device beside it."""
+        """Sizes one run of `memory`'s program, while `held` bytes stay on the device beside it.
+
+        Args:
+            function: Returns its trace, if XLA can be asked about one.
+        """
         step, calibration = self._executor.step, self._executor.calibration
         simulated = memory.peak_and_pool(shapes, plan.micro_batch_size)
         live, pool = (max(part + held, 1) for part in simulated)
@@ -117,7 +122,7 @@ class StepCosts(Costs):
             return StepPeak(live, min(pool, 2 * live))
 
         def ask_xla() -> int | None:
-            peak = compiled_peak(function, shapes, step.device)
+            peak = compiled_peak(function(), shapes, step.device) if function else None
             forget_peak(step.device)  # Autotuning has tried out every workspace.
             return peak and max(peak + held, 1)
 
@@ -125,7 +130,7 @@ class StepCosts(Costs):
         is_split = plan.micro_batch_size < self._batch.size or bool(plan.tile)
         is_close = calibration.is_too_close_to_call(live, free, is_split=is_split)
         asks = is_close and function is not None and self._policy.plan_ahead
-        exact = calibration.compiled((function, *shapes), live, ask_xla) if asks else None
+        exact = calibration.compiled((memory, *shapes), live, ask_xla) if asks else None
         live = exact or round(live * (calibration.correction or 1))
         copies = [size_of([variable]) for variable in self._executor.traces.whole.written]
         return StepPeak(live, pool_for_xla(live, copies, cautious=is_split), is_exact=bool(exact))

@@ -20,7 +20,7 @@ from oomguard._execution.recompute.staged import StagedFunction
 from oomguard._execution.rewriting import RewriteError, rewriting
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
-from oomguard._execution.tiling.tiler import Tiler
+from oomguard._execution.tiler import Tiler
 from oomguard._execution.trace import TRACING, StepResult, TracedStep
 from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction

@@ -17,7 +17,7 @@ from oomguard._execution.trace import TRACING
 from oomguard._execution.update import trace_update
 from oomguard._footprint.dry_run import hollow_variables
 from oomguard._footprint.peak import FunctionSizer, update_may_matter
-from oomguard._footprint.update_stages import UpdateMemory, update_memory
+from oomguard._memory.update_stages import UpdateMemory, update_memory
 from oomguard._planning.plan import Offload
 from oomguard._types import ConcreteFunction, Shape
 

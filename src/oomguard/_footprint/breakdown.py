@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from oomguard._footprint.allocator import Buffer, allocator_peak, usage
-from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Timeline
+from oomguard._footprint.processor import present_device
 from oomguard._footprint.result import Footprint, LayerFootprint
-from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
-from oomguard._footprint.shapes import ShapeInference, Sized
-from oomguard._footprint.step_graph import StepGraph
+from oomguard._footprint.shapes import ShapeInference
 from oomguard._footprint.variables import Variables
 from oomguard._ir.program import Program, Shape
+from oomguard._memory.allocator import Buffer, allocator_peak, usage
+from oomguard._memory.step_graph import StepGraph
+from oomguard._memory.threads import TYPICAL_BATCH, spread_over_threads
+from oomguard._memory.timeline import Timeline
+from oomguard._ops.facts import Fact, Sized
 from oomguard._planning.recompute.scheduler import Scheduler
 
 DEFAULT_BATCH = 32
@@ -50,7 +51,8 @@ class BatchedStep:
         self._fixed_batch = fixed_batch
         self._variable_shapes = variable_shapes
         self._correction = 1.0
-        self._order = spread_over_threads(self._size(TYPICAL_BATCH))
+        self._device = present_device()
+        self._order = spread_over_threads(self._size(TYPICAL_BATCH), self._device)
         self.inference.unsized.clear()
 
     def _size(self, batch_size: int) -> Sized:
@@ -62,7 +64,8 @@ class BatchedStep:
 
     def buffers(self, batch_size: int) -> list[Buffer]:
         sized = self._size(batch_size)
-        buffers = Timeline(sized, len(self._shapes), self._shapes_fixed, self._order).buffers
+        fed = len(self._shapes)
+        buffers = Timeline(sized, self._device, fed, self._shapes_fixed, self._order).buffers
         if not self._fixed_batch:
             return buffers
         return [
@@ -88,7 +91,10 @@ class BatchedStep:
         sized = self._size(batch_size)
         fed = self.program.inputs[: len(self._shapes)]
         batch = sum(sized.facts[tensor].elements * tensor.dtype.size for tensor in fed)
-        return batch + Scheduler(lambda: graph.dataflow(sized)).tightest(sys.maxsize).pool
+        return (
+            batch
+            + Scheduler(lambda: graph.dataflow(sized, self._device)).tightest(sys.maxsize).pool
+        )
 
     def _has_batch(self, buffer: Buffer, batch: int) -> bool:
         shape = buffer.tensor.traced_shape

@@ -19,7 +19,7 @@ from oomguard._footprint.batches import BatchSpecs
 from oomguard._footprint.breakdown import DEFAULT_BATCH, BatchedStep, footprint_of
 from oomguard._footprint.dry_run import DryRun, dry_run
 from oomguard._footprint.peak import compiled_peak
-from oomguard._footprint.processor import runs_on_cpu
+from oomguard._footprint.processor import present_device
 from oomguard._footprint.result import Footprint
 from oomguard._ir.program import Program
 from oomguard._patching import intercepted
@@ -119,7 +119,7 @@ def _peak_by_xla(
 ) -> int | None:
     """XLA compiles only against variables that have storage. On a CPU, that need take no RAM."""
     needed = estimate + sum(map(variables.bytes_of, hollow))
-    if not runs_on_cpu() or needed > host_memory().total:
+    if not present_device().is_host or needed > host_memory().total:
         return None
     try:
         for variable in hollow:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from oomguard._compat.tensorflow.xla import allocated_bytes
-from oomguard._footprint.allocator import Buffer, allocator_peak, fragmented_pool, least_pool
-from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Order, Timeline
-from oomguard._footprint.schedule import TYPICAL_BATCH, spread_over_threads
-from oomguard._footprint.shapes import ShapeInference, Sized
+from oomguard._footprint.processor import present_device
+from oomguard._footprint.shapes import ShapeInference
 from oomguard._ir.program import Program, Value
+from oomguard._memory.allocator import Buffer, allocator_peak, fragmented_pool, least_pool
+from oomguard._memory.threads import TYPICAL_BATCH, spread_over_threads
+from oomguard._memory.timeline import Order, Timeline
 from oomguard._messages import logger
+from oomguard._ops.facts import Fact, Sized
 from oomguard._runtime.read import read_function
 from oomguard._types import ConcreteFunction, Shape
 
@@ -34,7 +35,7 @@ class StepMemory:
     def __init__(
         self, program: Program, fed: int, *, cautious: bool = False, fragments: bool = False
     ) -> None:
-        self.program, self._fed = program, fed
+        self.program, self.device, self._fed = program, present_device(), fed
         self._cautious, self._fragments = cautious, fragments and not program.compiled
         self._inference = ShapeInference()
         self._scheduled = False
@@ -72,10 +73,12 @@ class StepMemory:
             self._scheduled = True
             self._order = spread_over_threads(
                 self.sized(map(self._at_typical_batch, self.program.inputs, input_shapes)),
+                self.device,
                 self._cautious,
             )
             self._inference.unsized.clear()
-        return Timeline(self.sized(input_shapes, samples), self._fed, order=self._order).buffers
+        sized = self.sized(input_shapes, samples)
+        return Timeline(sized, self.device, self._fed, order=self._order).buffers
 
     def sized(self, shapes: Iterable[Input], samples: int | None = None) -> Sized:
         """Returns the program with the shape of each of its tensors, given those of its inputs."""

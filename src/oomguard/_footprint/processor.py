@@ -1,23 +1,22 @@
-"""The kind of device, and the number of threads, that will run the step."""
+"""Finding out which kind of device will run the step."""
 
 import os
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.context import eager_started
+from oomguard._devices.model import GPU, DeviceModel, cpu
 
 
-def runs_on_cpu() -> bool:
-    """Asking for the GPUs before TensorFlow has started would freeze which of them it sees."""
-    return not (eager_started() and tf.config.get_visible_devices("GPU"))
-
-
-def operations_at_once() -> int:
-    return tf.config.threading.get_inter_op_parallelism_threads() or _cores()
-
-
-def threads_per_operation() -> int:
-    return tf.config.threading.get_intra_op_parallelism_threads() or _cores()
+def present_device() -> DeviceModel:
+    """Returns the CPU until TensorFlow has started, since asking would freeze the GPUs it sees."""
+    if eager_started() and tf.config.get_visible_devices("GPU"):
+        return GPU
+    threading = tf.config.threading
+    return cpu(
+        streams=threading.get_inter_op_parallelism_threads() or _cores(),
+        threads=threading.get_intra_op_parallelism_threads() or _cores(),
+    )
 
 
 def _cores() -> int:

@@ -2,33 +2,19 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from oomguard._footprint import folding, kernels, tf1_loops
-from oomguard._footprint.facts import RULES, UNKNOWN, Fact, either, of_value
 from oomguard._ir.program import BRANCHES, LOOPS, DType, Node, Program, Shape, Value
+from oomguard._memory import tf1_loops
+from oomguard._ops.facts import LARGEST_VALUE, UNKNOWN, Fact, Sized, either, of_value
+from oomguard._ops.rules import folded, rule_of
 from oomguard._runtime.read import shape_of
 
 # A loop whose condition still holds after this many iterations is taken to have no counter.
 _MOST_TURNS = 2**30
-
-
-@dataclass
-class Sized:
-    """A program with its shapes. `inner` has the bodies that a node may run, and how often."""
-
-    program: Program
-    facts: dict[Value, Fact]
-    inner: dict[Node, tuple[list["Sized"], int]] = field(default_factory=dict)
-    tf1_turns: dict[bytes | None, int] = field(default_factory=dict)
-
-    @property
-    def results(self) -> list[Fact]:
-        return [self.facts[tensor] for tensor in self.program.outputs]
 
 
 class ShapeInference:
@@ -84,16 +70,16 @@ class ShapeInference:
         if node.op == "Const":
             return [self._constant(node)]
         values = [fact.value for fact in given if fact.value is not None]
-        if given and len(values) == len(given) and (folded := folding.fold(node, values)):
-            return [of_value(value) for value in folded]
-        if node.op in RULES:
-            return RULES[node.op](node, *given)
+        if given and len(values) == len(given) and (results := folded(node, values)):
+            return [of_value(value) for value in results]
+        if (rule := rule_of(node)).shape:
+            return rule.shape(node, *given)
         if node.op in ("AddN", "ZerosLike") and given[0].element:
             return [either(given)]
         traced = [Fact(tensor.traced_shape) for tensor in node.outputs]
         if all(fact.known for fact in traced):
             return traced
-        if node.op in kernels.ELEMENTWISE and len({fact.shape for fact in given} - {()}) == 1:
+        if rule.is_elementwise and len({fact.shape for fact in given} - {()}) == 1:
             return [Fact(next(fact.shape for fact in given if fact.shape != ()))]
         return self._ask_tensorflow(node, given)
 
@@ -106,7 +92,7 @@ class ShapeInference:
         if private or node.bodies or not result.consumers or not result.dtype.size:
             return False
         lacks_a_shape = any(
-            tensor.dtype == "int32" and fact.value is None and fact.elements <= folding.LARGEST
+            tensor.dtype == "int32" and fact.value is None and fact.elements <= LARGEST_VALUE
             for tensor, fact in zip(node.inputs, given, strict=True)
         )
         return all(fact.known for fact in given) and not (lacks_a_shape and self.unsized)
@@ -115,7 +101,7 @@ class ShapeInference:
         if node not in self._constants:
             fact = Fact(node.outputs[0].traced_shape)
             dtype = node.outputs[0].dtype
-            if fact.elements <= folding.LARGEST and dtype in _NUMBERS:
+            if fact.elements <= LARGEST_VALUE and dtype in _NUMBERS:
                 fact = of_value(node.attributes["value"])
             self._constants[node] = fact
         return self._constants[node]

@@ -1,10 +1,11 @@
 """A step as immutable data: a `Program` is a list of `Node`s, which read and make `Value`s.
 
-Most nodes are TensorFlow's operations. Passes add these, and the few of `_passes/chunk.py`:
+Most nodes are TensorFlow's operations. Passes add these, and the few of `_ops/added.py`:
 
 - `Stage` runs its body as one function. Its operands are held until it returns, so memory is given
   back only between stages.
 - `Loop` runs its body on one chunk of its operands at a time, and joins the results.
+- `TileLoop` does so for tiles, which overlap.
 - `Move` copies a tensor, or a variable, between the device and the host.
 - `MoveBack` writes the device's copy of a variable over the host's.
 """
@@ -22,7 +23,7 @@ import numpy as np
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
 
-STAGE, LOOP, MOVE, MOVE_BACK = "Stage", "Loop", "Move", "MoveBack"
+STAGE, LOOP, TILE_LOOP, MOVE, MOVE_BACK = "Stage", "Loop", "TileLoop", "Move", "MoveBack"
 LOOPS = frozenset(["StatelessWhile", "While"])
 BRANCHES = frozenset(["Case", "If", "StatelessCase", "StatelessIf"])
 CALLS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])

@@ -3,7 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from oomguard._ir.effects import is_repeatable
-from oomguard._ir.program import BRANCHES, LOOP, MOVE, MOVE_BACK, STAGE, Node, Program, Space
+from oomguard._ir.program import (
+    BRANCHES,
+    LOOP,
+    MOVE,
+    MOVE_BACK,
+    STAGE,
+    TILE_LOOP,
+    Node,
+    Program,
+    Space,
+)
 
 
 class MalformedProgramError(Exception):
@@ -31,6 +41,8 @@ def _verify(program: Program, space: Space) -> None:
             counts = len(chunks.operands) + 2, len(node.outputs)  # With the sizes and the starts.
             _require(counts == (len(body.inputs), len(body.outputs)), node, "differs from its body")
             _verify(body, space)
+        elif node.op == TILE_LOOP:
+            _verify(node.bodies[0], space)
         elif node.op == MOVE:
             _require(node.inputs[0].space is not node.outputs[0].space, node, "moves nothing")
         elif node.op != MOVE_BACK and space is Space.DEVICE:

@@ -1,66 +1,102 @@
 """Following each axis of the largest input through a graph, to its receptive field and stride."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import product
 
-from oomguard._coupling.factors import UnknownError
-from oomguard._coupling.shapes import Shapes
-from oomguard._ir.program import Program, Value
-from oomguard._locality.course import Course
+from oomguard._ir.program import Node, Value
 from oomguard._locality.crops import with_crops
-from oomguard._locality.tracks import NotLocalError, Track
-from oomguard._planning.tiles import Axis
+from oomguard._locality.tiling import Tiling
+from oomguard._ops.factors import KnownShapes, UnknownError
+from oomguard._ops.halos import NotLocalError, Tiled
+from oomguard._planning.tiles import Axis, Crop
 from oomguard._types import Shape
+
+Box = tuple[slice, ...]
 
 
 class Locality:
-    """How `program` can run on tiles of inputs of the given shapes.
+    """How the program of `shapes` can run on tiles, given the shapes of its first `inputs`.
 
     Attributes:
         largest: The position of the input in whose elements tiles are measured.
-        courses: One for each of its axes, the batch axis included.
+        tilings: One for each of its axes, the batch axis included.
     """
 
-    def __init__(self, program: Program, inputs: Sequence[Shape]) -> None:
-        self.program, self._inputs = program, inputs
+    def __init__(self, shapes: KnownShapes, inputs: Sequence[Shape]) -> None:
+        self.shapes, self.program, self._inputs = shapes, shapes.program, inputs
         self.largest = max(range(len(inputs)), key=lambda position: math.prod(inputs[position]))
         whole = inputs[self.largest]
-        self.shapes = Shapes.infer(program, inputs, whole[0] if whole else 1)
-        courses = [self._follow(axis, length) for axis, length in enumerate(whole)]
-        self.courses = [with_crops(course, courses, self.shapes) for course in courses]
+        tilings = [self._follow(axis, length) for axis, length in enumerate(whole)]
+        self.tilings = [with_crops(tiling, tilings, self.shapes) for tiling in tilings]
 
-    def _follow(self, index: int, length: int) -> Course:
+    def is_cut(self, tensor: Value) -> bool:
+        return any(tensor in tiling.layouts for tiling in self.tilings)
+
+    def starts(self, tile: Shape) -> Iterator[Shape]:
+        """Yields where each tile begins in the largest input."""
+        return product(*(it.axis.starts(n) for it, n in zip(self.tilings, tile, strict=True)))
+
+    def crops(self, tensor: Value, reader: Node | None) -> tuple[Crop, ...]:
+        return tuple(it.crop_at(reader) for it in self.tilings if tensor in it.layouts)
+
+    def box(self, tensor: Value, reader: Node | None, tile: Shape, starts: Shape) -> Box:
+        """Returns the part of the whole input's `tensor` that `reader` sees in one tile."""
+        box = [slice(0, length) for length in self.shapes.of(tensor) or ()]
+        for tiling, length, start in zip(self.tilings, tile, starts, strict=True):
+            if tiled := tiling.layouts.get(tensor):
+                window = tiling.axis.window(length, start, tiling.crop_at(reader))
+                part = tiled.part(window.start, tiling.axis.length - window.stop)
+                # Other axes may have been merged into this one, and then only its length counts.
+                merged = box[tiled.axis].stop - box[tiled.axis].start
+                size = merged * (part.stop - part.start) // tiled.length
+                box[tiled.axis] = slice(part.start, part.start + size)
+        return tuple(box)
+
+    def correct(self, tensor: Value, tile: Shape, starts: Shape) -> Box:
+        """Returns the part of the whole input's `tensor` that a tile has outside its halo."""
+        box = [slice(0, length) for length in self.shapes.of(tensor) or ()]
+        for tiling, length, start in zip(self.tilings, tile, starts, strict=True):
+            if tiled := tiling.layouts.get(tensor):
+                part = tiled.part(start, tiling.axis.length - start - length)
+                first, last = tiling.axis.outermost_starts(length)
+                begin = 0 if start == first else part.start + tiled.halo[0]
+                end = tiled.length if start == last else part.stop - tiled.halo[1]
+                box[tiled.axis] = slice(*(max(min(it, tiled.length), 0) for it in (begin, end)))
+        return tuple(box)
+
+    def _follow(self, index: int, length: int) -> Tiling:
         if length <= 1:
-            return Course(Axis(length))
-        course = Course.starting_at(self._arguments(index, length), length)
+            return Tiling(Axis(length))
+        tiling = Tiling.starting_at(self._arguments(index, length), length)
         for node in self.program.nodes:
             try:
-                course.follow(node, self.shapes)
+                tiling.follow(node, self.shapes)
             except (NotLocalError, UnknownError):
-                return Course(Axis(length), obstacle=node)
-            if course.axis.most_cut < course.axis.stride:  # The receptive field spans the axis.
-                return Course(Axis(length), obstacle=node)
+                return Tiling(Axis(length), obstacle=node)
+            if tiling.axis.most_cut < tiling.axis.stride:  # The receptive field spans the axis.
+                return Tiling(Axis(length), obstacle=node)
 
         overlap = 0
         for output in self.program.outputs:
             shape = self.shapes.of(output)
-            if track := course.tracks.get(output):
-                if shape is None or shape[track.axis] != track.length:
-                    return Course(Axis(length), obstacle=output.producer)
-                overlap = max(overlap, math.ceil(length - track.correct / track.rate))
-        course.axis = replace(course.axis, overlap=overlap)
-        return course
+            if tiled := tiling.layouts.get(output):
+                if shape is None or shape[tiled.axis] != tiled.length:
+                    return Tiling(Axis(length), obstacle=output.producer)
+                overlap = max(overlap, math.ceil(length - tiled.correct / tiled.rate))
+        tiling.axis = replace(tiling.axis, overlap=overlap)
+        return tiling
 
-    def _arguments(self, index: int, length: int) -> dict[Value, Track]:
+    def _arguments(self, index: int, length: int) -> dict[Value, Tiled]:
         """Guesses which inputs share the axis, perhaps at a lower resolution, as a mask might.
 
         A wrong guess is safe: the axis is found not to be local where the two inputs are combined.
         """
-        rank, tracks = len(self._inputs[self.largest]), {}
+        rank, layouts = len(self._inputs[self.largest]), {}
         for tensor, shape in zip(self.program.inputs, self._inputs, strict=False):
             own = shape[index] if index < len(shape) else 0
             if tensor.consumers and (own == length or (len(shape) == rank and 1 < own < length)):
-                tracks[tensor] = Track(index, own, Fraction(1, round(length / own)))
-        return tracks
+                layouts[tensor] = Tiled(index, own, Fraction(1, round(length / own)))
+        return layouts

@@ -1,27 +1,16 @@
 """Rewriting nodes so that they work on one chunk of the batch, of a size known only at run time.
 
 A shape keeps the whole batch's values, so that a mean divides by the right number. It is scaled to
-the chunk only where an operation makes a tensor from it. The nodes that this takes are:
-
-- `Factors` and `Scale`, which multiply some entries of a shape by a ratio of two sizes;
-- `Share`, which weights a chunk's mean by its share of the rows;
-- `RandomPart`, which draws the chunk's part of the batch's random numbers;
-- `SqueezeAxes`, which keeps the batch axis even if the chunk has one row.
+the chunk only where an operation makes a tensor from it.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from oomguard._ir.effects import has_outside_effect, running_alone
 from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, Total
-from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Shape, Value
-from oomguard._types import Array
-
-FACTORS, SCALE, SHARE = "Factors", "Scale", "Share"
-RANDOM_PART, SQUEEZE_AXES = "RandomPart", "SqueezeAxes"
+from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Value
+from oomguard._ops.added import FACTORS, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES
 
 
 def chunk_of(value: Value, layout: Layout) -> Value:
@@ -34,14 +23,6 @@ def chunk_of(value: Value, layout: Layout) -> Value:
     return replace(
         value, traced_shape=shape and (*shape[: layout.axis], None, *shape[layout.axis + 1 :])
     )
-
-
-def scaled_entries(factors: Node, shape: Shape = None) -> Array:
-    """Returns which entries of a shape, itself of the given or the traced `shape`, are scaled."""
-    known: Any = factors.outputs[0].traced_shape if shape is None else shape
-    positions = np.zeros(known, np.bool_)
-    positions.flat[[it for it in factors.attributes["entries"] if it < positions.size]] = True
-    return positions
 
 
 class Chunker:

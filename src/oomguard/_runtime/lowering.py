@@ -1,6 +1,7 @@
 """Tracing the nodes that passes add. Each function takes the node, and then its operands."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,8 @@ from oomguard._compat.tensorflow.variables import (
     temporary_variable,
 )
 from oomguard._ir.program import Node, Value
-from oomguard._passes import accumulate, chunk
+from oomguard._ops import added
+from oomguard._passes import accumulate
 from oomguard._runtime.draws import random_part
 
 
@@ -36,7 +38,7 @@ def _factors(node: Node, sizes: tf.Tensor, *like: tf.Tensor) -> Sequence[tf.Tens
             positions = tf.reshape(tf.range(tf.size(like[0])), tf.shape(like[0]))
             is_scaled = tf.reduce_any(positions[..., None] == entries, -1)
         else:
-            is_scaled = chunk.scaled_entries(node)
+            is_scaled = added.scaled_entries(node)
         return [tf.where(is_scaled, factor, 1) for factor in (new, tf.maximum(old, 1))]
 
 
@@ -79,13 +81,56 @@ def _take_total(node: Node, handle: tf.Tensor) -> Sequence[tf.Tensor]:
     return [tf.cast(value, node.outputs[0].dtype)]
 
 
+def _set_entry(node: Node, shape: tf.Tensor) -> Sequence[tf.Tensor]:
+    is_entry = np.arange(node.attributes["entries"]) == node.attributes["entry"]
+    return [tf.where(is_entry, tf.constant(node.attributes["value"], shape.dtype), shape)]
+
+
+def _crop(node: Node, tile: tf.Tensor, corner: tf.Tensor, inner: tf.Tensor) -> Sequence[tf.Tensor]:
+    return [tf.slice(tile, inner - corner, tf.constant(node.outputs[0].traced_shape, tf.int64))]
+
+
+def _repeat(node: Node, tensor: tf.Tensor) -> Sequence[tf.Tensor]:
+    return [tf.repeat(tensor, node.attributes["times"], node.attributes["axis"])]
+
+
+def _resample(node: Node, images: tf.Tensor, *corners: tf.Tensor) -> Sequence[tf.Tensor]:
+    resize, (result,) = node.attributes["resize"], node.outputs
+    (old, new), (source_corner, corner) = node.attributes["whole"], corners
+    shape: Any = result.traced_shape
+    images = tf.cast(images, result.dtype)
+    for axis in (2, 1):
+        # The operation itself shows the positions that it samples, by what it makes of a ramp.
+        resized = getattr(tf.raw_ops, resize.op)(
+            images=tf.reshape(tf.range(old[axis], dtype=tf.float32), [1, -1, 1, 1]),
+            size=[new[axis], 1],
+            align_corners=resize.attributes["align_corners"],
+            half_pixel_centers=resize.attributes["half_pixel_centers"],
+        )
+        length = tf.constant([shape[axis]], tf.int64)
+        positions = tf.slice(tf.reshape(resized, [-1]), [corner[axis]], length)
+        below, last = tf.floor(positions), images.shape[axis] - 1
+        indices = tf.cast(below, tf.int64) - source_corner[axis]
+        nearest = tf.gather(images, tf.clip_by_value(indices, 0, last), axis=axis)
+        if resize.op == "ResizeBilinear":
+            beyond = tf.gather(images, tf.clip_by_value(indices + 1, 0, last), axis=axis)
+            nearest += (beyond - nearest) * tf.reshape(positions - below, [-1] + [1] * (3 - axis))
+        images = nearest
+    return [images]
+
+
 LOWERINGS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
     accumulate.ADD_TO: _add_to,
     accumulate.NEW_TOTAL: _new_total,
     accumulate.TAKE_TOTAL: _take_total,
-    chunk.FACTORS: _factors,
-    chunk.RANDOM_PART: lambda *arguments: [random_part(*arguments)],
-    chunk.SCALE: _scale,
-    chunk.SHARE: _share,
-    chunk.SQUEEZE_AXES: lambda node, tensor: [tf.squeeze(tensor, node.attributes["axes"])],
+    added.CROP: _crop,
+    added.FACTORS: _factors,
+    added.LITERAL: lambda node: [tf.constant(node.attributes["value"], node.outputs[0].dtype)],
+    added.RANDOM_PART: lambda *arguments: [random_part(*arguments)],
+    added.REPEAT: _repeat,
+    added.RESAMPLE: _resample,
+    added.SCALE: _scale,
+    added.SET_ENTRY: _set_entry,
+    added.SHARE: _share,
+    added.SQUEEZE_AXES: lambda node, tensor: [tf.squeeze(tensor, node.attributes["axes"])],
 }

@@ -10,12 +10,13 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import blank_tensor, to_device, to_host_memory
 from oomguard._devices.allocation import take_each
-from oomguard._ir.program import LOOP, MOVE, STAGE, Node, Program, Space, Value
+from oomguard._ir.program import LOOP, MOVE, STAGE, TILE_LOOP, Node, Program, Space, Value
 from oomguard._passes.evict import KEEP, LEAVE_GAPS
 from oomguard._passes.split import CHECK, COUNT
 from oomguard._runtime.emit import blanks_for, function_of
 from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._runtime.loops import check_rows, count_selected, run_loop
+from oomguard._runtime.tiles import run_tiles
 from oomguard._types import Shape
 
 _Call = Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]
@@ -71,8 +72,9 @@ class Runner:
             return self._stage(node.bodies[0])
         if node.op == MOVE:
             return lambda operands: [self._move(operands[0], node.outputs[0].space)]
-        if node.op == LOOP:
-            return partial(run_loop, node, self._prepare(node.bodies[0]))
+        if node.op in (LOOP, TILE_LOOP):
+            loop = run_loop if node.op == LOOP else run_tiles
+            return partial(loop, node, self._prepare(node.bodies[0]))
         if node.op in _ON_THE_HOST:
             return lambda operands: [_ON_THE_HOST[node.op](node, *operands)][: len(node.outputs)]
         if_false, if_true = map(self._prepare, node.bodies)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard._execution.tiling.tiler import Tiler
+from oomguard._execution.tiler import Tiler
 from oomguard._planning.tiles import tile_shapes
 from tests.support.jobs import keras, layers
 

@@ -8,10 +8,10 @@ from oomguard._coupling.partition import Partition
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
 from oomguard._execution.trace import TRACING
-from oomguard._footprint.facts import Fact, of_value
 from oomguard._footprint.peak import StepMemory
 from oomguard._ir.layout import Chunks, Rows
 from oomguard._ir.program import LOOP, Node, Program
+from oomguard._ops.facts import Fact, of_value
 from oomguard._passes.accumulate import accumulate
 from oomguard._passes.evict import evict
 from oomguard._passes.split import Splitting, split

@@ -10,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs, without_constant_folding
-from oomguard._coupling.operations import STATEFUL_DRAWS
 from oomguard._coupling.partition import Partition, partition
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.chunked import Chunked
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._ir.program import LOOP, Node, Value
+from oomguard._ops.rules import is_stateful_draw
 from oomguard._passes.split import CHECK, Splitting
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.sizes import even_bounds
@@ -114,7 +114,7 @@ class Passes:
     @cached_property
     def _seeds(self) -> np.random.Generator:
         """Follows the seeds of the step's random operations, which are 0 unless one was set."""
-        draws = [node for node in self.trace.program.nodes if node.op in STATEFUL_DRAWS]
+        draws = [node for node in self.trace.program.nodes if is_stateful_draw(node)]
         seeds = [abs(node.attributes[name]) for node in draws for name in ("seed", "seed2")]
         return np.random.default_rng(seeds if any(seeds) else None)
 

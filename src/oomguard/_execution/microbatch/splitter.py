@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from functools import cached_property
 
-from oomguard._coupling.operations import STATEFUL_DRAWS
 from oomguard._coupling.partition import Partition
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.approximation import Approximation
@@ -15,6 +14,7 @@ from oomguard._execution.trace import StepResult
 from oomguard._execution.traces import Traces
 from oomguard._ir.program import Node
 from oomguard._messages import Caveat, caveat, logger
+from oomguard._ops.rules import is_stateful_draw
 from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.sizes import even_bounds, micro_batch_count
 from oomguard._runtime.draws import stream_of
@@ -89,7 +89,7 @@ class Splitter:
         """An unseeded kernel does not count: no two plain runs agree either."""
         step = self._traces.step
         return self.passes.trace.has_seeded_kernel or not all(
-            node.op in STATEFUL_DRAWS or stream_of(node, rows, step.device, step.jit_compile)
+            is_stateful_draw(node) or stream_of(node, rows, step.device, step.jit_compile)
             for node, rows in partition.split_draws.items()
         )
 

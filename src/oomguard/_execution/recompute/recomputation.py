@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from oomguard._footprint.facts import Fact
 from oomguard._footprint.peak import Input, StepMemory
-from oomguard._footprint.step_graph import StepGraph
 from oomguard._ir.effects import has_seeded_kernel
+from oomguard._memory.step_graph import StepGraph
+from oomguard._ops.facts import Fact
 from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.scheduler import Scheduler
@@ -38,7 +38,7 @@ class Recomputation:
         """Returns the scheduler for these inputs. The results at `exported` go to the host."""
 
         def describe() -> Dataflow:
-            flow = self.graph.dataflow(self.memory.sized(inputs), exported)
+            flow = self.graph.dataflow(self.memory.sized(inputs), self.memory.device, exported)
             return replace(flow, may_repeat=may_repeat, program=self.graph)
 
         return Scheduler(describe, self.ready(inputs, exporting=bool(exported)))

@@ -1,14 +1,13 @@
-"""The terms in which `rules` describes an operation, and the splits that follow from them."""
+"""The terms in which a rule says along which axes an operation can run in parts."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
-from oomguard._coupling.shapes import Shapes
-from oomguard._ir.layout import Layout, Rows, Size, Split, Total
-from oomguard._ir.program import Node, Value
-from oomguard._types import Shape
+from oomguard._ir.layout import Total
+from oomguard._ir.program import Node, Program, Value
+from oomguard._types import Array, Shape
 
 Labels: TypeAlias = Sequence[Hashable]
 """A label for each axis, as in `einsum`. An unlabelled axis, or one labelled None, stays whole."""
@@ -50,10 +49,29 @@ class Factor:
     squeezed: tuple[int, ...] = ()
 
 
+class KnownShapes(Protocol):
+    """What is certain of a program's tensors, when an axis of `samples` is to be split."""
+
+    @property
+    def program(self) -> Program: ...
+
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def distrusted(self) -> Collection[Node]: ...
+
+    def of(self, tensor: Value) -> Shape | None: ...
+
+    def value(self, tensor: Value) -> "Array | None": ...
+
+    def bytes(self, tensor: Value) -> int: ...
+
+
 class Call:
     """One operation, as its rule sees it."""
 
-    def __init__(self, node: Node, shapes: Shapes) -> None:
+    def __init__(self, node: Node, shapes: KnownShapes) -> None:
         self.node, self.shapes = node, shapes
         self.tensors, self.result = node.inputs + node.outputs, len(node.inputs)
 
@@ -95,51 +113,38 @@ class Call:
             if axes:
                 yield Factor(axes, counts, total)
 
-    def split(self, factor: Factor, slot: int, given: Rows) -> Split | None:
-        """Returns the split in which `slot` has the `given` rows, if `factor` allows one."""
-        if factor.axes.get(slot) != given.axis:
-            return None
-        partial = (it for it in range(self.result, len(self.tensors)) if it not in factor.axes)
-        if factor.total is Total.SUM and any(self.tensors[it].dtype == "bool" for it in partial):
-            return None
-        lengths = {it: int(self.shape(it)[axis]) for it, axis in factor.axes.items()}
-        spans = factor.spans or lengths
-        if (
-            not (all(lengths.values()) and spans[slot])
-            or factor.offset * given.blocks % spans[slot]
-        ):
-            return None
-        layouts: list[Layout] = [*[None] * self.result, *[factor.total] * len(self.node.outputs)]
-        selection_of = {}
-        for it, axis in factor.axes.items():
-            blocks, remainder = divmod(spans[it] * given.blocks, spans[slot])
-            rows = Rows(axis, int(blocks), given.selection)
-            if factor.indices:
-                indices, table = factor.indices
-                into = (self.tensors[table], factor.axes[table]) if it == indices else None
-                rows, remainder = Rows(axis, 1, None if it == table else factor.selection, into), 0
-            if remainder or not self._divides(it, rows):
-                return None
-            layouts[it], selection_of[it] = rows, rows.selection
-        if not factor.indices and given.indexes:
-            return None
-        if factor.indices and (given.blocks, given.selection) != (1, selection_of[slot]):
-            return None
-        counted = None if factor.indices else given.selection
-        sizes = tuple(Size(it, entries, counted) for it, entries in factor.counts.items())
-        operands, results = tuple(layouts[: self.result]), tuple(layouts[self.result :])
-        return Split(operands, results, sizes, squeezed=factor.squeezed)
-
     def _is_broadcast(self, slot: int, axis: int) -> bool:
         shape = self.shapes.of(self.tensors[slot])
         return shape is not None and shape[axis] == 1
 
-    def _divides(self, slot: int, rows: Rows) -> bool:
-        """Whether each sample has equally many rows, or each selected element has."""
-        samples, length = self.shapes.samples, self.shape(slot)[rows.axis]
-        masks = self.shapes.masks(self.tensors[slot])
-        if rows.selection is None:
-            return not masks and length % (rows.blocks * samples) == 0
-        mask = masks.pop(rows.axis, None)
-        is_selected = mask and mask.tensor is rows.selection and mask.elements % samples == 0
-        return bool(is_selected) and rows.blocks == 1 and not masks
+
+FactorRule: TypeAlias = Callable[[Call], Iterable[Factor]]
+
+
+def but(labels: Labels, *whole: Hashable) -> Labels:
+    """Returns `labels` with None for the axes that stay `whole`."""
+    return [None if label in whole else label for label in labels]
+
+
+def from_the_right(call: Call, slot: int) -> list[int]:
+    """Labels the axes as broadcasting aligns them."""
+    return list(range(-len(call.axes(slot)), 0))
+
+
+def row_by_row(letters: str, results: int | None = None) -> FactorRule:
+    """Returns the rule for an operation that treats each index of the first axis alone.
+
+    Args:
+        letters: One for each operand: `r` has those rows, `s` is a shape that counts them, and `-`
+            is needed whole, as are any further ones.
+        results: How many of the first results have rows, if not all. The others are sums.
+    """
+    operands = [{"r": [0], "s": Counts([0]), "-": []}[letter] for letter in letters]
+    if results is None:
+        return lambda call: call.factors(operands, [[0]] * len(call.node.outputs))
+    return lambda call: call.factors(operands, [[0]] * results, Total.SUM)
+
+
+def from_a_shape(call: Call) -> Iterable[Factor]:
+    axes = call.axes(call.result)
+    return call.factors([Counts(axes)], [axes])

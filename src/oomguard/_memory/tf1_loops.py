@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from oomguard._footprint import kernels
-from oomguard._footprint.facts import UNKNOWN, Fact, of_value
 from oomguard._ir.program import Node, Value
+from oomguard._ops.facts import UNKNOWN, Fact, of_value
+from oomguard._ops.rule import Storage
+from oomguard._ops.rules import rule_of
 
 # The operations that store a tensor, each with the index of the input that it stores.
 WRITES = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
@@ -12,18 +13,22 @@ WRITES = {"StackPushV2": 1, "TensorArrayWriteV3": 2, "TensorArrayScatterV3": 2}
 
 def store_behind(handle: Value) -> Value:
     """The stack or array that `handle` names. An array's gradient shares its shapes."""
-    while handle.producer and handle.producer.op in {*kernels.IDENTITIES, "TensorArrayGradV3"}:
-        handle = handle.producer.inputs[0]
+    while (node := handle.producer) and (_passes_on(node) or node.op == "TensorArrayGradV3"):
+        handle = node.inputs[0]
     return handle
 
 
 def users_of(handle: Value) -> Iterator[Node]:
     for node in handle.consumers:
-        if node.op in kernels.IDENTITIES:
+        if _passes_on(node):
             for alias in node.outputs:
                 yield from users_of(alias)
         elif node.op != "TensorArrayGradV3":
             yield node
+
+
+def _passes_on(node: Node) -> bool:
+    return rule_of(node).storage is Storage.IDENTITY
 
 
 def frame_of(tensor: Value) -> bytes | None:

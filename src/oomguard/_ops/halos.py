@@ -1,9 +1,12 @@
-"""How a tensor of a tile relates to the same tensor of the whole input, along one input axis."""
+"""The terms in which a rule says what an operation does to a tile, and to the halo at its ends."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+from oomguard._ops.factors import Call
 
 
 class NotLocalError(Exception):
@@ -11,8 +14,8 @@ class NotLocalError(Exception):
 
 
 @dataclass(frozen=True)
-class Track:
-    """Where an axis of the input has gone in a tensor.
+class Tiled:
+    """How a tile's tensor lies in the whole input's, along one axis of the input.
 
     If the tile starts at `start` and is `cut` shorter than the input, then this tensor's part
     starts at `rate * start`, and is `rate * cut` shorter than `length`.
@@ -37,7 +40,7 @@ class Track:
         """What is left without so many of the input's elements at each end."""
         return slice(int(before * self.rate), self.length - int(after * self.rate))
 
-    def through_window(self, length: int, size: int, stride: int, padding: int) -> "Track":
+    def through_window(self, length: int, size: int, stride: int, padding: int) -> "Tiled":
         """For a result whose element `i` reads `size` elements from `i * stride - padding` on.
 
         A crop is a negative `padding`.
@@ -48,20 +51,20 @@ class Track:
 
     def through_transposed_window(
         self, length: int, size: int, stride: int, padding: int
-    ) -> "Track":
+    ) -> "Tiled":
         """For an element `i` that writes `size` of the result's, from `i * stride - padding` on."""
         before = (self.halo[0] - 1) * stride - padding + size
         after = length - ((self.length - self.halo[1]) * stride - padding)
         return self._with(length, Fraction(stride), before, after)
 
-    def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Track":
+    def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Tiled":
         """For a result `factor` times as long, which reads `reach` more elements on each side."""
         before, after = ((Fraction(reach) + halo) * factor for halo in self.halo)
         return self._with(length, factor, before, after)
 
     def _with(
         self, length: int, factor: Fraction, before: float | Fraction, after: float | Fraction
-    ) -> "Track":
+    ) -> "Tiled":
         halo = max(math.ceil(before), 0), max(math.ceil(after), 0)
         return replace(self, length=length, rate=self.rate * factor, halo=halo)
 
@@ -69,10 +72,21 @@ class Track:
 class Edit(NamedTuple):
     """An `entry` of the operand `slot` that depends on the tile's size, as a reshape's shape does.
 
-    It is `offset + scale * length`, for the length of the first result along its track.
+    It is `offset + scale * length`, for the length of the first result along the tiled axis.
     """
 
     slot: int
     entry: int
     scale: int = 1
     offset: int = 0
+
+
+Outcome: TypeAlias = tuple[Tiled, Sequence[Edit]]
+"""The first result's layout, and the edits that a tile needs."""
+
+
+def new_length(call: Call, tiled: Tiled, data: int = 0) -> int:
+    """Returns the result's length along the axis, for an operation that slides along it."""
+    if call.shape(data)[tiled.axis] != tiled.length:
+        raise NotLocalError  # The window would run from one row into the next.
+    return call.shape(call.result)[tiled.axis]

@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from oomguard._footprint import kernels, scratch, tf1_loops
-from oomguard._footprint.allocator import Buffer, allocator_peak, usage
-from oomguard._footprint.processor import runs_on_cpu
-from oomguard._footprint.shapes import Sized
+from oomguard._devices.model import DeviceModel
 from oomguard._ir.program import LOOPS, Node, Program, Value
+from oomguard._memory import tf1_loops
+from oomguard._memory.allocator import Buffer, allocator_peak, usage
+from oomguard._ops.facts import Sized
+from oomguard._ops.indexing import SPARSE_ACCESS
+from oomguard._ops.rule import Fusion, Kernel, Storage
+from oomguard._ops.rules import rule_of
 from oomguard._sizes import MIB
 
 _LARGEST_FOLDED_CONSTANT = 10 * MIB
 _MOST_FUSED_INPUTS = 2
+_UPDATES = ("AssignAddVariableOp", "AssignSubVariableOp")
 
 Order = Mapping[Node, int]
 """The nodes in starting order, each with the position of the last node to start before it ends."""
@@ -28,7 +32,12 @@ class Timeline:
     """
 
     def __init__(
-        self, sized: Sized, fed: int = 0, shapes_fixed: bool = False, order: Order | None = None
+        self,
+        sized: Sized,
+        device: DeviceModel,
+        fed: int = 0,
+        shapes_fixed: bool = False,
+        order: Order | None = None,
     ) -> None:
         self.sized = sized
         self.buffers: list[Buffer] = []
@@ -39,12 +48,12 @@ class Timeline:
         self._results = set(program.outputs)
         self._held: dict[Value, tuple[Buffer, ...]] = {}
         self._stored: set[Buffer] = set()
-        self._on_cpu = runs_on_cpu()
+        self._device = device
         self._folded: set[Value] = set()
         self._copied_on_use: set[Value] = set()
         if not program.compiled:
             self._folded = _folded_constants(program) if shapes_fixed else set()
-            by_row = (node for node in program.nodes if kernels.SPARSE_ACCESS.match(node.op))
+            by_row = (node for node in program.nodes if SPARSE_ACCESS.match(node.op))
             self._copied_on_use = {node.inputs[0] for node in by_row}
         for index, tensor in enumerate(program.inputs):
             size = self._bytes(tensor) if index < fed else 0
@@ -64,7 +73,7 @@ class Timeline:
         if tensor.is_container and tensor.consumers:
             # A loop's lists share their items, and each one alone keeps them all alive.
             return sum(buffer.size for buffer in self._held[tensor])
-        is_read = tensor.producer and tensor.producer.op in kernels.VARIABLE_READS
+        is_read = tensor.producer and rule_of(tensor.producer).storage is Storage.VARIABLE
         if tensor.is_container or (is_read and not self.sized.program.compiled):
             return sum(buffer.size for buffer in self._held[tensor] if buffer.tensor is tensor)
         return self._bytes(tensor)
@@ -99,18 +108,19 @@ class Timeline:
             self._hold(tensor, self._storage(node, index, tensor))
         if node.op in tf1_loops.WRITES:
             self._store(node)
-        if node.op in kernels.UPDATES and node.inputs[0] in self._copied_on_use:
+        if node.op in _UPDATES and node.inputs[0] in self._copied_on_use:
             self._allocate(self._bytes(node.inputs[1]), self._start[node], node.inputs[1])
-        if node.op in scratch.OPERATIONS:
-            self._take_scratch(node)
+        self._take_scratch(node)
 
     def _take_scratch(self, node: Node) -> None:
         compiled = self.sized.program.compiled
-        *inputs, result = (self.sized.facts[tensor] for tensor in (*node.inputs, node.outputs[0]))
-        size = scratch.temporary_bytes(node, inputs, result, self._on_cpu, compiled)
-        buffer = self._allocate(size, self._start[node], node.outputs[0])
-        buffer.freed = self._finish[node]
-        buffer.workspace = node.op in kernels.CONVOLUTIONS and not compiled
+        scratch = rule_of(node).scratch.get(self._device.backend(compiled))
+        facts = [self.sized.facts[it] for it in (*node.inputs, *node.outputs)] if scratch else []
+        if scratch and all(fact.known and fact.elements for fact in facts):
+            size = int(scratch(Kernel(node, facts, self._device)) * node.outputs[0].dtype.size)
+            buffer = self._allocate(size, self._start[node], node.outputs[0])
+            buffer.freed = self._finish[node]
+            buffer.workspace = node.op.startswith("Conv") and not compiled
 
     def _store(self, node: Node) -> None:
         """A TF1 loop keeps one copy from each iteration until the last reader is done."""
@@ -125,10 +135,10 @@ class Timeline:
             self._allocate(self._bytes(item) * turns, self._start[node], item).freed = until
 
     def _storage(self, node: Node, index: int, tensor: Value) -> Iterable[Buffer]:
-        op, size = node.op, self._bytes(tensor)
+        op, storage, size = node.op, rule_of(node).storage, self._bytes(tensor)
         if op == "ReadVariableOp" and node.inputs[0] in self._copied_on_use:
             return [self._allocate(size, self._start[node], tensor)]
-        if op in kernels.VARIABLE_READS:
+        if storage is Storage.VARIABLE:
             return ()
         if op == "Const" or (tensor in self._folded and size <= _LARGEST_FOLDED_CONSTANT):
             return [self._allocate(size, 0, tensor, lasting=True)]
@@ -139,11 +149,11 @@ class Timeline:
             # XLA's lists are arrays, so even a weight is copied in every iteration.
             copy = self._held[item] or [self._allocate(self._bytes(item), self._start[node], item)]
             return [*self._held[items], *copy]
-        if tensor.is_container or op in kernels.SELECTIONS:
+        if tensor.is_container or storage is Storage.SELECTION:
             return [buffer for source in node.inputs for buffer in self._held[source]]
-        if op in kernels.VIEWS:
+        if rule_of(node).is_view:
             return self._held[node.inputs[0]]
-        if op in kernels.VIEWS_IF_SAME_SIZE and size == self._bytes(node.inputs[0]):
+        if storage is Storage.VIEW_IF_SAME_SIZE and size == self._bytes(node.inputs[0]):
             return self._held[node.inputs[0]]
         if op == "Transpose" and self._keeps_order(*node.inputs):
             return self._held[node.inputs[0]]
@@ -153,7 +163,7 @@ class Timeline:
             large = [buffer for buffer in held if buffer.size * 16 > size]
             if len(large) <= _MOST_FUSED_INPUTS:
                 return large
-        if op in (kernels.CROSS_ENTROPIES if index else kernels.IN_PLACE):
+        if storage is (Storage.SECOND_IN_PLACE if index else Storage.IN_PLACE):
             for source in node.inputs:
                 for buffer in self._held[source]:
                     spare = buffer.size == size and self._is_spare(buffer, node)
@@ -171,11 +181,10 @@ class Timeline:
         """Whether XLA computes `tensor` inside each node that reads it, and never stores it."""
         if not self.sized.program.compiled or tensor in self._results:
             return False
-        readers = _readers(tensor)
-        repeatable = node.op in kernels.CHEAP_TO_REPEAT
-        return (repeatable or (node.op in kernels.ELEMENTWISE and len(readers) == 1)) and all(
-            reader.op in kernels.FUSING for reader in readers
-        )
+        readers, fusion = _readers(tensor), rule_of(node).fusion
+        is_once = fusion is Fusion.INTO_ONE_READER and len(readers) == 1
+        have_fusion = all(rule_of(reader).fusion is not Fusion.NONE for reader in readers)
+        return (is_once or fusion is Fusion.INTO_EACH_READER) and have_fusion
 
     def _keeps_order(self, tensor: Value, permutation: Value) -> bool:
         shape, axes = self.sized.facts[tensor].shape, self.sized.facts[permutation].value
@@ -187,7 +196,7 @@ class Timeline:
     def _run_bodies(self, node: Node) -> None:
         """Counts a loop or a conditional as one node: the buffers that it keeps, plus its peak."""
         candidates, turns = self.sized.inner[node]
-        inner = max(map(Timeline, candidates), key=lambda timeline: timeline.peak)
+        inner = max((Timeline(it, self._device) for it in candidates), key=lambda it: it.peak)
         body = inner.sized.program
         arguments = node.inputs[len(node.inputs) - len(body.inputs) :]
         outside = {
@@ -226,7 +235,7 @@ class Timeline:
 
 
 def _readers(tensor: Value) -> list[Node]:
-    return [node for node in tensor.consumers if node.op not in kernels.INDEPENDENT_OF_VALUES]
+    return [node for node in tensor.consumers if rule_of(node).reads_values]
 
 
 def _is_kept_for_its_shapes(items: Value) -> bool:
@@ -248,7 +257,7 @@ def _folded_constants(program: Program) -> set[Value]:
     constant: set[Node] = set()
     for node in program.nodes:
         from_constants = node.inputs and all(it.producer in constant for it in node.inputs)
-        if node.op in kernels.INDEPENDENT_OF_VALUES or (from_constants and node.pure):
+        if not rule_of(node).reads_values or (from_constants and node.pure):
             constant.add(node)
     return {
         tensor

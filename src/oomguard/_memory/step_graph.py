@@ -2,19 +2,17 @@
 
 from collections.abc import Collection, Sequence
 
-from oomguard._footprint import kernels
-from oomguard._footprint.facts import Fact
-from oomguard._footprint.liveness import Timeline
-from oomguard._footprint.processor import runs_on_cpu
-from oomguard._footprint.schedule import duration
-from oomguard._footprint.shapes import Sized
+from oomguard._devices.model import DeviceModel
 from oomguard._ir.effects import Effects
 from oomguard._ir.program import Node, Program, Value
+from oomguard._memory.threads import duration
+from oomguard._memory.timeline import Timeline
+from oomguard._ops.facts import Fact, Sized
+from oomguard._ops.rule import Storage
+from oomguard._ops.rules import rule_of
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._sizes import KIB
 
-# A round trip to the host, for each byte, in the passes over an element that durations count.
-_COPY_COST_ON_CPU, _COPY_COST_ON_GPU = 1.0, 16.0
 _LARGEST_COPIED_CONSTANT = 64 * KIB
 _TF1_CONTROL_FLOW = frozenset(["Enter", "Merge", "Switch"])
 
@@ -34,7 +32,9 @@ class StepGraph:
         """A TF1 loop is many operations, and they work only within one function."""
         return not any(node.op in _TF1_CONTROL_FLOW for node in self.nodes)
 
-    def dataflow(self, sized: Sized, exported: Collection[int] = ()) -> Dataflow:
+    def dataflow(
+        self, sized: Sized, device: DeviceModel, exported: Collection[int] = ()
+    ) -> Dataflow:
         """Returns the step as numbers, with the shapes of `sized`.
 
         Nodes that cost nothing, such as small constants and reshapes, are left out: each stage runs
@@ -43,7 +43,7 @@ class StepGraph:
         Args:
             exported: The positions of the step's outputs that go to the host.
         """
-        timeline = Timeline(sized)
+        timeline = Timeline(sized, device)
         scratch = timeline.scratch_by_node()
         results = {tensor for tensor in self.program.outputs if tensor.producer}
         sources: dict[Value, tuple[int, ...]] = dict.fromkeys(self.program.inputs, ())
@@ -64,10 +64,10 @@ class StepGraph:
                     number,
                     inputs,
                     tuple(own),
-                    cost=duration(node, sized),
+                    cost=duration(node, sized, device),
                     scratch=scratch[node],
                     repeatable=repeatable,
-                    in_place=node.op in kernels.IN_PLACE,
+                    in_place=rule_of(node).storage is Storage.IN_PLACE,
                     compiled=self.program.compiled and all(map(self._is_array, (*inputs, *own))),
                     name=_label(node),
                 )
@@ -80,7 +80,7 @@ class StepGraph:
             results=returned - leaving,
             exported=returned & leaving,
             movable={number for number in sizes if self.tensors[number].dtype.is_floating},
-            copy_cost=_COPY_COST_ON_CPU if runs_on_cpu() else _COPY_COST_ON_GPU,
+            copy_cost=device.copy_cost,
         )
 
     def _is_array(self, number: int) -> bool:
@@ -95,11 +95,12 @@ def _label(node: Node) -> str:
 
 
 def _is_free(node: Node, sized: Sized) -> bool:
-    if node.op in kernels.VIEWS or node.op in ("Const", "NoOp", "ReadVariableOp"):
+    rule = rule_of(node)
+    if rule.is_view or node.op in ("Const", "NoOp", "ReadVariableOp"):
         return True
     results = [sized.facts[tensor] for tensor in node.outputs]
     inputs = [sized.facts[tensor] for tensor in node.inputs]
-    if node.op in kernels.VIEWS_IF_SAME_SIZE and results[0].known and inputs[0].known:
+    if rule.storage is Storage.VIEW_IF_SAME_SIZE and results[0].known and inputs[0].known:
         return results[0].elements == inputs[0].elements or _is_about_shapes(inputs, results)
     return not node.bodies and _is_about_shapes(inputs, results)
 

@@ -1,1 +1,0 @@
-"""Tiled inference: running one large input in overlapping parts, for the whole input's result."""

@@ -1,0 +1,93 @@
+"""The operations that passes add within a stage. `_runtime/lowering.py` traces them."""
+
+from typing import Any
+
+import numpy as np
+
+from oomguard._devices.model import Backend
+from oomguard._ir.program import Node, Shape
+from oomguard._ops.facts import (
+    UNKNOWN,
+    Fact,
+    described,
+    of_value,
+)
+from oomguard._ops.rule import (
+    OpRule,
+    Storage,
+    instant,
+)
+from oomguard._ops.sources import DRAW
+from oomguard._types import Array
+
+FACTORS, SCALE = "Factors", "Scale"
+"""Together, they multiply some entries of a shape by a ratio of two sizes."""
+SHARE = "Share"
+"""Weights a chunk's mean by its share of the rows."""
+RANDOM_PART = "RandomPart"
+"""Draws a chunk's part of the batch's random numbers."""
+SQUEEZE_AXES = "SqueezeAxes"
+"""Drops the given axes, and so keeps one that has length 1 only in this chunk or tile."""
+LITERAL, SET_ENTRY = "Literal", "SetEntry"
+"""The first is a constant. The second replaces one entry of a shape by a constant."""
+CROP = "Crop"
+"""Slices a tensor of a tile to its result's shape, given where each lies in the whole input's."""
+REPEAT = "Repeat"
+"""Repeats each element along an axis."""
+RESAMPLE = "Resample"
+"""Resizes a tile at the positions where the whole input would be sampled."""
+
+
+def scaled_entries(factors: Node, shape: Shape = None) -> Array:
+    """Returns which entries of a shape, itself of the given or the traced `shape`, are scaled."""
+    known: Any = factors.outputs[0].traced_shape if shape is None else shape
+    positions = np.zeros(known, np.bool_)
+    positions.flat[[it for it in factors.attributes["entries"] if it < positions.size]] = True
+    return positions
+
+
+def _factors(node: Node, sizes: Fact, like: Fact | None = None) -> list[Fact]:
+    if sizes.value is None or (like and not like.known):
+        return [UNKNOWN] * 2
+    size, total = sizes.value[node.attributes["row"]].tolist()
+    new, old = (total, size) if node.attributes["to_batch"] else (size, total)
+    is_scaled = scaled_entries(node, like and like.shape)
+    return [of_value(np.where(is_scaled, factor, 1)) for factor in (new, max(old, 1))]
+
+
+def _scale(node: Node, shape: Fact, times: Fact, over: Fact) -> list[Fact]:
+    if shape.value is None or times.value is None or over.value is None:
+        return [Fact(shape.shape)]
+    scaled = shape.value * times.value // over.value
+    scaled = np.maximum(scaled, -1) if node.attributes["to_batch"] else scaled
+    return [of_value(scaled.astype(shape.value.dtype))]
+
+
+def _squeezed(node: Node, tensor: Fact) -> list[Fact]:
+    axes, shape = node.attributes["axes"], tensor.shape or ()
+    kept = (size for axis, size in enumerate(shape) if not {axis, axis - len(shape)} & set(axes))
+    return [Fact(tuple(kept)) if shape else UNKNOWN]
+
+
+def _set_entry(node: Node, shape: Fact) -> list[Fact]:
+    if shape.value is None:
+        return [shape]
+    is_entry = np.arange(shape.value.size) == node.attributes["entry"]
+    return [
+        of_value(
+            np.where(is_entry, node.attributes["value"], shape.value).astype(shape.value.dtype)
+        )
+    ]
+
+
+RULES = {
+    FACTORS: OpRule(shape=_factors),
+    LITERAL: OpRule(shape=lambda node: [of_value(node.attributes["value"])], cost=instant),
+    RANDOM_PART: OpRule(shape=lambda _node, shape, *_others: [described(shape)], cost=DRAW.cost),
+    # Along each axis in turn, it gathers the elements on both sides and takes their difference.
+    RESAMPLE: OpRule(scratch=dict.fromkeys(Backend, lambda kernel: 2 * kernel.sizes[-1])),
+    SCALE: OpRule(shape=_scale),
+    SET_ENTRY: OpRule(shape=_set_entry, cost=instant),
+    SHARE: OpRule(shape=lambda _node, mean, _sizes: [Fact(mean.shape)]),
+    SQUEEZE_AXES: OpRule(shape=_squeezed, storage=Storage.VIEW, cost=instant),
+}

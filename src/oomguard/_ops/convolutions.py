@@ -1,0 +1,151 @@
+"""Convolutions and pooling, which slide a window, and their gradients."""
+
+import math
+
+from oomguard._devices.model import Backend
+from oomguard._ops.factors import (
+    Call,
+    row_by_row,
+)
+from oomguard._ops.facts import (
+    Fact,
+)
+from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
+from oomguard._ops.rule import (
+    Kernel,
+    OpRule,
+    Storage,
+    each,
+    one_pass,
+)
+from oomguard._sizes import KIB, MIB
+
+# The CPU's convolution gradients run im2col on as many images at a time as fit in this.
+_UNFOLDING_TARGET = 30 * MIB
+# The input gradient takes one image at a time if that gives each thread this many elements.
+_ELEMENTS_WORTH_A_THREAD = 64 * KIB
+# Against a matrix product. A gradient unfolds its images, and a depthwise filter reuses little.
+_GRADIENT_OVERHEAD, _DEPTHWISE_OVERHEAD = 2, 6
+
+
+def spatial_index(call: Call, tiled: Tiled) -> int | None:
+    """Returns which of the spatial axes is tiled; None for the batch axis."""
+    index = tiled.axis - (2 if has_channels_first(call) else 1)
+    if tiled.axis and not 0 <= index < len(call.shape(call.result)) - 2:
+        raise NotLocalError
+    return index if tiled.axis else None
+
+
+def has_channels_first(call: Call) -> bool:
+    is_named = "data_format" in call.node.attributes
+    return is_named and call.node.attributes["data_format"].startswith(b"NC")
+
+
+def is_grouped(convolution: Call) -> bool:
+    channels = convolution.shape(0)[1 if has_channels_first(convolution) else -1]
+    return channels != convolution.shape(1)[-2]
+
+
+def _window(call: Call, axis: int, index: int, long: int, short: int) -> tuple[int, int, int]:
+    """Returns the size, stride and leading padding of a window that makes `short` from `long`."""
+    node = call.node
+    size = node.attributes["ksize"][axis] if "ksize" in node.attributes else call.shape(1)[index]
+    if "dilations" in node.attributes:
+        size = (size - 1) * node.attributes["dilations"][axis] + 1
+    stride = node.attributes["strides"][axis]
+    if node.attributes["padding"] == b"EXPLICIT":
+        return size, stride, node.attributes["explicit_paddings"][2 * axis]
+    is_same = node.attributes["padding"] == b"SAME"
+    return size, stride, max((short - 1) * stride + size - long, 0) // 2 if is_same else 0
+
+
+def _sliding(call: Call, tiled: Tiled) -> Outcome | None:
+    if (index := spatial_index(call, tiled)) is None:
+        return None
+    length = new_length(call, tiled)
+    return tiled.through_window(length, *_window(call, tiled.axis, index, tiled.length, length)), ()
+
+
+def _transposed(call: Call, tiled: Tiled) -> Outcome | None:
+    if (index := spatial_index(call, tiled)) is None:
+        return None
+    length = new_length(call, tiled, data=2)
+    window = _window(call, tiled.axis, index, length, tiled.length)
+    if len(call.constant(0)) != len(call.shape(call.result)):
+        raise NotLocalError
+    return tiled.through_transposed_window(length, *window), [Edit(0, tiled.axis)]
+
+
+def _filter_and_result(kernel: Kernel) -> tuple[Fact, Fact]:
+    """Returns those of the forward convolution, or their gradients."""
+    return kernel.facts[3 if "BackpropFilter" in kernel.node.op else 1], kernel.facts[2]
+
+
+def _cost(kernel: Kernel) -> float:
+    """Each result of the forward convolution takes one product for each weight of its filter."""
+    weights, result = _filter_and_result(kernel)
+    products = result.elements * weights.elements / ((weights.shape or (1,))[-1] or 1)
+    return one_pass(kernel, products * (_GRADIENT_OVERHEAD if "Backprop" in kernel.node.op else 1))
+
+
+def _depthwise_cost(kernel: Kernel) -> float:
+    weights, result = _filter_and_result(kernel)
+    window = math.prod(size or 1 for size in (weights.shape or ())[:2])
+    return one_pass(kernel, result.elements * window * _DEPTHWISE_OVERHEAD)
+
+
+def _unfolded_images(kernel: Kernel) -> int:
+    weights, gradient = _filter_and_result(kernel)
+    *window, filters = (size or 1 for size in weights.shape or ())
+    samples, height, width = (size or 1 for size in (gradient.shape or ())[:3])
+    positions, patch = height * width, math.prod(window)
+    per_image = positions * patch + patch * filters + positions * filters
+    fills_threads = per_image >= kernel.device.threads * _ELEMENTS_WORTH_A_THREAD
+    one_at_a_time = kernel.node.op.endswith("Input") and (samples == 1 or fills_threads)
+    images = 1 if one_at_a_time else math.ceil(_UNFOLDING_TARGET / 4 / per_image)
+    return images * positions * patch
+
+
+def _transposed_operands(kernel: Kernel) -> int:
+    return kernel.sizes[0] + kernel.sizes[2]
+
+
+def _positions_of_maxima(kernel: Kernel) -> float:
+    """The kernel repeats the pooling, and keeps each maximum's 8-byte position."""
+    return kernel.sizes[1] * (1 + 8 / kernel.node.outputs[0].dtype.size)
+
+
+def _coordinates_of_maxima(kernel: Kernel) -> int:
+    """XLA finds each maximum by pooling one array of coordinates for each axis."""
+    images, pooled, *_ = kernel.facts
+    return len(images.shape or ()) * (images.elements + 2 * pooled.elements)
+
+
+_SLIDING = OpRule(factors=row_by_row("r"), window=_sliding)
+_TRANSPOSED = OpRule(cost=_cost, factors=row_by_row("s-r"), window=_transposed, data=2)
+_FILTER_GRADIENT = OpRule(cost=_cost, factors=row_by_row("r-r", 0))
+
+RULES = {
+    **each("AvgPool AvgPool3D MaxPool MaxPool3D", _SLIDING),
+    **each("AvgPool3DGrad AvgPoolGrad", OpRule(factors=row_by_row("sr"))),
+    **each("Conv2D Conv3D", _SLIDING.but(cost=_cost)),
+    **each(
+        "Dilation2D ExtractImagePatches ExtractVolumePatches MaxPoolV2",
+        OpRule(factors=row_by_row("r")),
+    ),
+    **each("MaxPool3DGrad MaxPoolGradGrad MaxPoolGradV2", OpRule(factors=row_by_row("rrr"))),
+    "Conv2DBackpropFilter": _FILTER_GRADIENT.but(
+        scratch={Backend.CPU: _unfolded_images, Backend.XLA_CPU: _transposed_operands}
+    ),
+    "Conv2DBackpropInput": _TRANSPOSED.but(scratch={Backend.CPU: _unfolded_images}),
+    "Conv3DBackpropFilterV2": _FILTER_GRADIENT,
+    "Conv3DBackpropInputV2": _TRANSPOSED,
+    "DepthwiseConv2dNative": _SLIDING.but(cost=_depthwise_cost),
+    "DepthwiseConv2dNativeBackpropFilter": _FILTER_GRADIENT.but(cost=_depthwise_cost),
+    "DepthwiseConv2dNativeBackpropInput": OpRule(cost=_depthwise_cost, factors=row_by_row("s-r")),
+    "MaxPoolGrad": OpRule(
+        storage=Storage.IN_PLACE,
+        scratch={Backend.CPU: _positions_of_maxima, Backend.XLA_CPU: _coordinates_of_maxima},
+        factors=row_by_row("rrr"),
+    ),
+}

@@ -1,0 +1,54 @@
+"""cuDNN's recurrent layers."""
+
+from collections.abc import Iterable
+
+from oomguard._ir.layout import Total
+from oomguard._ir.program import Node
+from oomguard._ops.factors import (
+    Call,
+    Factor,
+)
+from oomguard._ops.facts import (
+    UNKNOWN,
+    Fact,
+)
+from oomguard._ops.rule import (
+    OpRule,
+)
+
+CUDNN_RNNS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
+"""Their results from the fourth on are a reserve space, which only their gradient can read."""
+CUDNN_RNN_GRADIENTS = frozenset(name.replace("RNN", "RNNBackprop") for name in CUDNN_RNNS)
+
+
+def _shapes(node: Node, sequences: Fact, hidden: Fact, cell: Fact, *_others: Fact) -> list[Fact]:
+    """The reserve space is taken to hold each gate, and two states, of every step and layer."""
+    if not (sequences.known and hidden.known and sequences.shape and hidden.shape):
+        return [UNKNOWN] * len(node.outputs)
+    directions = 2 if node.attributes["direction"] == b"bidirectional" else 1
+    result = Fact((*sequences.shape[:2], (hidden.shape[2] or 0) * directions))
+    is_time_major = "time_major" not in node.attributes or node.attributes["time_major"]
+    steps = sequences.shape[0 if is_time_major else 1] or 0
+    gates = {b"lstm": 4, b"gru": 3}.get(node.attributes["rnn_mode"], 1)
+    reserve = (gates + 2) * steps * hidden.elements * node.attributes["is_training"]
+    results = [result, Fact(hidden.shape), Fact(cell.shape), Fact((reserve,)), Fact((0,))]
+    return results[: len(node.outputs)]
+
+
+def _by_sequence(call: Call) -> Iterable[Factor]:
+    """The reserve space has no label: `Placement` sees that it stays within a micro-batch."""
+    node = call.node
+    is_time_major = "time_major" not in node.attributes or node.attributes["time_major"]
+    rows = [None, "batch"] if is_time_major else ["batch"]
+    # A GRU has no cell state, and is given a scalar in its place.
+    states = [rows, rows, rows if node.attributes["rnn_mode"] == b"lstm" else []]
+    operands = [*states, [], *[["batch"]] * node.op.endswith("V3")]
+    if node.op in CUDNN_RNNS:
+        return call.factors(operands, states)
+    return call.factors([*operands, *states, *states], states, Total.SUM)
+
+
+RULES = {
+    **dict.fromkeys(CUDNN_RNNS, OpRule(shape=_shapes, factors=_by_sequence)),
+    **dict.fromkeys(CUDNN_RNN_GRADIENTS, OpRule(factors=_by_sequence)),
+}

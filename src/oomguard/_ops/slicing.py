@@ -1,0 +1,124 @@
+"""Operations that slice or pad a tensor."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from oomguard._ir.slices import sliced_axes
+from oomguard._ops.factors import (
+    Call,
+    Factor,
+)
+from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
+from oomguard._ops.rule import (
+    Lengths,
+    OpRule,
+    Storage,
+    plain,
+)
+from oomguard._types import Array
+
+
+def _pad(call: Call) -> Iterable[Factor]:
+    widths = call.constant(1)
+    unpadded = [None if any(widths[2 * axis : 2 * axis + 2]) else axis for axis in call.axes(0)]
+    return call.factors([unpadded], [unpadded])
+
+
+def _pad_window(call: Call, tiled: Tiled) -> Outcome | None:
+    before, after = call.constant(1)[2 * tiled.axis : 2 * tiled.axis + 2]
+    if not (before or after):
+        return None
+    if call.node.op == "MirrorPad":  # What it mirrors must be correct too.
+        tiled = tiled.stretched(tiled.length, Fraction(1), reach=max(before, after))
+    return tiled.through_window(new_length(call, tiled), 1, 1, before), ()
+
+
+def _slice(call: Call) -> Iterator[Factor]:
+    begins = call.shapes.value(call.tensors[1])
+    for axis, (old, new) in enumerate(zip(call.shape(0), call.shape(3), strict=True)):
+        if old == new or begins is not None:
+            offset = 0 if begins is None else int(begins[axis])
+            yield Factor({0: axis, 3: axis}, {1: (axis,), 2: (axis,)}, offset=offset)
+
+
+def _slice_window(call: Call, tiled: Tiled) -> Outcome:
+    edits = [Edit(2, tiled.axis)]
+    if call.shape(0)[tiled.axis] == call.shape(call.result)[tiled.axis]:
+        return tiled, edits
+    return tiled.through_window(new_length(call, tiled), 1, 1, -call.constant(1)[tiled.axis]), edits
+
+
+def _fold_slice(value: Array, begins: Array, sizes: Array) -> Array:
+    bounds = zip(begins, sizes, strict=True)
+    return value[tuple(slice(begin, None if size < 0 else begin + size) for begin, size in bounds)]
+
+
+def _strided_slice(call: Call) -> Iterator[Factor]:
+    whole, part = (0, 4) if call.node.op == "StridedSlice" else (5, 4)
+    old, new, strides = call.shape(whole), call.shape(part), call.constant(3)
+    begins = call.shapes.value(call.tensors[1])
+    axes = sliced_axes(call.node.attributes, len(strides), len(old))
+    for entry, source, target, has_begin, _ in axes:
+        if source is None or target is None:
+            continue
+        factor = Factor({whole: source, part: target}, {0: (source,)} if whole else {})
+        if entry is None:
+            yield factor
+        elif strides[entry] == 1:
+            factor.counts = {**factor.counts, 1: (entry,), 2: (entry,)}
+            if not has_begin or old[source] == new[target]:
+                yield factor
+            elif begins is not None:
+                yield replace(factor, offset=max(int(begins[entry]), -old[source]))
+
+
+def _strided_window(call: Call, tiled: Tiled) -> Outcome:
+    old, strides = call.shape(0), call.constant(3)
+    axes = sliced_axes(call.node.attributes, len(strides), len(old))
+    entry, _, target, has_begin, _ = next(it for it in axes if it.source == tiled.axis)
+    if target is None or (entry is not None and strides[entry] < 0):
+        raise NotLocalError
+    if entry is None:
+        return replace(tiled, axis=target), ()
+
+    stride, whole = strides[entry], old[tiled.axis]
+    begin = slice(call.constant(1)[entry], None).indices(whole)[0] if has_begin else 0
+    length = call.shape(call.result)[target]
+    edits = [Edit(1, entry, 0, begin), Edit(2, entry, stride, begin)]
+    if length != whole:
+        if tiled.length != whole:
+            raise NotLocalError
+        tiled = tiled.through_window(length, 1, stride, -begin)
+    return replace(tiled, axis=target), edits
+
+
+def _fold_strided(masks: Mapping[str, Any], value: Array, *bounds: Array) -> Array:
+    index: list[Any] = []
+    for axis in sliced_axes(masks, len(bounds[0]), value.ndim):
+        if axis.entry is None or axis.source is None:
+            index.append(slice(None) if axis.entry is None else np.newaxis)
+            continue
+        begin, end, stride = (it[axis.entry] for it in bounds)
+        part = slice(begin if axis.has_begin else None, end if axis.has_end else None, stride)
+        index.append(begin if axis.target is None else part)
+    return value[tuple(index)]
+
+
+_PAD = OpRule(storage=Storage.VIEW_IF_SAME_SIZE, factors=_pad, window=_pad_window)
+_SLICE = OpRule(lengths=Lengths.PICKED, storage=Storage.VIEW_IF_SAME_SIZE)
+
+RULES = {
+    "MirrorPad": _PAD.but(storage=Storage.NEW),
+    "MirrorPadGrad": OpRule(factors=_pad),
+    "Pad": _PAD.but(linear_in=slice(1)),
+    "PadV2": _PAD,
+    "Slice": _SLICE.but(fold=plain(_fold_slice), factors=_slice, window=_slice_window),
+    "StridedSlice": _SLICE.but(fold=_fold_strided, factors=_strided_slice, window=_strided_window),
+    "StridedSliceGrad": OpRule(
+        lengths=Lengths.POLYNOMIAL, factors=_strided_slice, linear_in=slice(4, None)
+    ),
+}

@@ -1,0 +1,38 @@
+"""Operations whose results come from elsewhere: constants, variables, generators and Python."""
+
+from oomguard._ops.factors import (
+    from_a_shape,
+)
+from oomguard._ops.rule import (
+    Fusion,
+    Lengths,
+    OpRule,
+    Storage,
+    each,
+    instant,
+)
+
+_PASSES_PER_RANDOM_NUMBER = 6
+
+DRAW = OpRule(
+    lengths=Lengths.POLYNOMIAL,
+    cost=lambda kernel: sum(kernel.sizes) * _PASSES_PER_RANDOM_NUMBER,
+    factors=from_a_shape,
+    draws=True,
+)
+
+RULES = {
+    **each("AssignAddVariableOp AssignSubVariableOp", OpRule(fusion=Fusion.STORED)),
+    **each("EagerPyFunc PyFunc PyFuncStateless", OpRule(is_guessed=True)),
+    **each("ReadVariableOp Variable VariableV2", OpRule(storage=Storage.VARIABLE, cost=instant)),
+    **each(
+        """
+        RandomStandardNormal RandomUniform StatelessRandomNormal StatelessRandomNormalV2
+        StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformIntV2
+        StatelessRandomUniformV2 StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal
+    """,
+        DRAW,
+    ),
+    "Const": OpRule(reads_values=False, cost=instant),
+    "NoOp": OpRule(cost=instant),
+}
