@@ -5,7 +5,7 @@ Python. So each such operation records its results, and a later attempt replays 
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,12 +34,15 @@ class _Entry(NamedTuple):
 
     Attributes:
         record: An optional, which has the results once the operation has run.
+        states: Optionals with the variables that it has left, by their ids. Traces differ in what
+            they write, and so in what their rollback takes back.
         follows_a_draw: Whether they depend on random numbers that no other attempt will draw.
     """
 
     number: int
     node: Node
     record: BareVariable
+    states: dict[tuple[int, ...], BareVariable]
     follows_a_draw: bool
 
 
@@ -48,6 +51,7 @@ class Journal:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
+        self._variables: dict[int, tf.Variable] = {}
 
     def copy_of(
         self,
@@ -93,13 +97,13 @@ class Journal:
     def doubts(self, error: Exception) -> list[Caveat]:
         """Returns why another attempt could not go on from the effects of one that has failed."""
         found = []
-        for number, node, record, follows_a_draw in self._entries.values():
+        for number, node, record, _, follows_a_draw in self._entries.values():
             # Python code that has raised the error itself has not done its work.
             has_raised = "PyFunc" in node.op and "Traceback (most recent call last)" in str(error)
             if number == int(shared_value(self._running)) and not has_raised:
                 reason = "the step failed while it ran"
                 found.append(caveat("repeated-effect", name=node.name, reason=reason))
-            elif follows_a_draw and tf.raw_ops.OptionalHasValue(optional=shared_value(record)):
+            elif follows_a_draw and _is_filled(record):
                 reason = "its result depends on random numbers that cannot be drawn again"
                 found.append(caveat("repeated-effect", name=node.name, reason=reason))
         return found
@@ -111,7 +115,8 @@ class Journal:
                 restore_value(self._running, tf.constant(_NONE, tf.int64))
                 nothing = tf.raw_ops.OptionalNone()
                 for entry in self._entries.values():
-                    restore_value(entry.record, nothing)
+                    for record in (entry.record, *entry.states.values()):
+                        restore_value(record, nothing)
 
     @cached_property
     def _running(self) -> BareVariable:
@@ -140,10 +145,8 @@ class Journal:
                 kind = node.op, *(tensor.dtype for tensor in node.outputs)
                 seen[kind] += 1
                 if (key := (kind, seen[kind])) not in self._entries:
-                    with tf.init_scope(), tf.device("CPU"):
-                        record = temporary_variable(tf.raw_ops.OptionalNone())
                     matters = node in drawn and bool(node.outputs) and not effects.only_logs(node)
-                    self._entries[key] = _Entry(len(self._entries), node, record, matters)
+                    self._entries[key] = _Entry(len(self._entries), node, _blank(), {}, matters)
                 entries[node] = self._entries[key]
         return entries
 
@@ -154,7 +157,10 @@ class Journal:
         kept = [place for place, value in enumerate(node.outputs) if not value.is_resource]
         # A print or a read that may come twice is no reason to stop a run.
         number = _NONE if effects.only_logs(node) else entry.number
-        running = self._running
+        running, own = self._running, {id(variable): variable for variable in writes}
+        if own and tuple(own) not in entry.states:
+            entry.states[tuple(own)] = _blank()
+            self._variables |= own
 
         def run() -> list[tf.Tensor]:
             begun = restore_value(running, tf.constant(number, tf.int64))
@@ -162,27 +168,54 @@ class Journal:
             made, finished = emit_node(node, list(map(capture, inputs)), [begun])
             results = [tf.constant(True), *(made[place] for place in kept)]
             with tf.control_dependencies(finished):
-                state = list(map(shared_value, writes))
-                record = tf.raw_ops.OptionalFromValue(components=[*results, *state])
-            with tf.control_dependencies([restore_value(entry.record, record)]):
+                stored = [_store(entry.record, results)]
+                if own:
+                    stored += [
+                        _store(entry.states[tuple(own)], list(map(shared_value, own.values())))
+                    ]
+            with tf.control_dependencies(stored):
                 ended = restore_value(running, tf.constant(_NONE, tf.int64))
             with tf.control_dependencies([ended]):
                 return list(map(tf.identity, results))
 
         def replay() -> list[tf.Tensor]:
-            specs = [tf.TensorSpec([], tf.bool), *(node.outputs[it].source for it in kept), *writes]
-            recorded = tf.raw_ops.OptionalGetValue(
-                optional=shared_value(entry.record),
-                output_types=[it.dtype for it in specs],
-                output_shapes=[it.shape for it in specs],
-            )
-            results, state = recorded[: len(kept) + 1], recorded[len(kept) + 1 :]
-            with tf.control_dependencies(list(map(restore_value, writes, state))):
-                return list(map(tf.identity, results))
+            specs = [tf.TensorSpec([], tf.bool), *(node.outputs[it].source for it in kept)]
+            restored = [self._restore(state, ids, own) for ids, state in entry.states.items()]
+            with tf.control_dependencies(restored):
+                return list(map(tf.identity, _contents(entry.record, specs)))
 
-        has_run = tf.raw_ops.OptionalHasValue(optional=shared_value(entry.record))
-        end, *results = tf.cond(has_run, replay, run)
+        end, *results = tf.cond(_is_filled(entry.record), replay, run)
         # Only a loop returns resources, and those are its own operands.
         made = dict(zip(kept, results, strict=True))
         outputs = [made[at] if at in made else inputs[at] for at in range(len(node.outputs))]
         return Emitted(outputs, [tf.identity(end).op])
+
+    def _restore(self, state: BareVariable, ids: Sequence[int], own: Container[int]) -> tf.Tensor:
+        """Traces a branch that sets the variables with `own` ids to `state`, if it has a value."""
+        variables = [self._variables[it] for it in ids]
+
+        def restore() -> tf.Tensor:
+            pairs = zip(variables, _contents(state, variables), strict=True)
+            with tf.control_dependencies([restore_value(*it) for it in pairs if id(it[0]) in own]):
+                return tf.identity(True)
+
+        return tf.cond(_is_filled(state), restore, lambda: tf.constant(False))
+
+
+def _blank() -> BareVariable:
+    with tf.init_scope(), tf.device("CPU"):
+        return temporary_variable(tf.raw_ops.OptionalNone())
+
+
+def _is_filled(record: BareVariable) -> tf.Tensor:
+    return tf.raw_ops.OptionalHasValue(optional=shared_value(record))
+
+
+def _store(record: BareVariable, tensors: Sequence[tf.Tensor]) -> tf.Operation:
+    return restore_value(record, tf.raw_ops.OptionalFromValue(components=tensors))
+
+
+def _contents(record: BareVariable, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    types, shapes = [it.dtype for it in like], [it.shape for it in like]
+    optional = shared_value(record)
+    return tf.raw_ops.OptionalGetValue(optional=optional, output_types=types, output_shapes=shapes)

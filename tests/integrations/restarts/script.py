@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -83,7 +84,7 @@ def leak_in_a_container(root):
     from oomguard._devices.host import host_memory
     from oomguard._integrations.restarts import backup
 
-    backup.host_memory = functools.partial(host_memory, root)
+    mock.patch.object(backup, "host_memory", functools.partial(host_memory, root)).start()
     KEPT.append(np.ones(LEAK_MIB * MIB, np.uint8))
     used = HOST_LIMIT_MIB + LEAK_MIB * (len(KEPT) - 2.5)
     if used > HOST_LIMIT_MIB:

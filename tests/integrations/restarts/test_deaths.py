@@ -32,6 +32,7 @@ def run(folder, accidents, *options):
         folder,
     ]
     done = python(*command, cwd=folder, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (folder / "begun").exists(), done.stderr[-4000:]
     return done, (folder / "begun").read_text().split()
 
 

@@ -110,8 +110,10 @@ def state_of(callback: Callback, arrays: dict[str, Array], prefix: str) -> dict[
         arrays.update(named)
         state["best_weights"] = list(named)
     if _is_a(callback, "CSVLogger"):
-        with tf.io.gfile.GFile(callback.filename) as file:
-            state["rows"] = file.read()
+        state["rows"] = ""
+        if tf.io.gfile.exists(callback.filename):  # Keras 2 creates it only with its first row.
+            with tf.io.gfile.GFile(callback.filename) as file:
+                state["rows"] = file.read()
     if _is_a(callback, "TensorBoard"):  # A kill would lose the summaries that are still queued.
         for writer in callback._writers.values():
             writer.flush()
