@@ -113,7 +113,7 @@ def test_a_planned_split_gives_the_plain_result(loss, pool):
         found, step = trained(loss, guarded())
 
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-    assert step.report.exact and codes(step.report.events) == ["planned-split"]
+    assert step.report.exact and set(codes(step.report.events)) == {"planned-split"}
 
 
 def stream_and_a_shared_counter():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomguard._ir.layout import Need, Phase, Rows, Split, Total
+from oomguard._ir.layout import Need, Rows, Section, Split, Total
 from oomguard._ir.program import LOOP, Space
 from oomguard._ir.verify import verify
 from oomguard._passes.accumulate import ADD_TO, NEW_TOTAL, TAKE_TOTAL, accumulate
@@ -20,13 +20,13 @@ def step(**options):
         hidden.producer: Split((rows,), (rows,)),
         product.producer: Split((rows, rows), (Total.SUM,)),
     }
-    phases = [
-        Phase(False, {}, [], [], {}),
-        Phase(True, splits, [Need(x, rows)], [total, Need(hidden, rows)], {total: (4, 4)}),
-        Phase(False, {result.producer: None}, [Need(product)], [Need(result)], {}),
+    sections = [
+        Section(False, {}, [], [], {}),
+        Section(True, splits, [Need(x, rows)], [total, Need(hidden, rows)], {total: (4, 4)}),
+        Section(False, {result.producer: None}, [Need(product)], [Need(result)], {}),
     ]
     marked = {"guessed": (), **dict.fromkeys(options, (hidden,))}
-    found = Splitting(phases=phases, sizes={}, tables=(), draws={}, **marked)
+    found = Splitting(sections=sections, sizes={}, tables=(), draws={}, **marked)
     return split(add.program([x], [result, hidden]), found)
 
 

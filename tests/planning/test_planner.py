@@ -1,18 +1,46 @@
 """The planner's rules, on generated jobs whose costs are simple formulas."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard import Policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak
-from oomguard._planning.plan import Plan, Split, StepTraits, Stop
+from oomguard._planning.plan import Plan, Sizing, StepTraits, Stop
 from oomguard._planning.planner import block_to_reserve, next_plan
+from oomguard._planning.recompute.dataflow import Bottleneck
+from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.situation import Situation
+from oomguard._planning.tiles import Axis, Tileable
 
 thorough = settings(max_examples=300)
+
+
+SIDE = Axis(1000, stride=4, overlap=8, most_cut=988)
+
+
+@dataclass(frozen=True)
+class FormulaScheduler:
+    """Has a schedule for any peak from `least` to `most`, which is slower the lower that is."""
+
+    least: int
+    most: int
+
+    @property
+    def flow(self):
+        return SimpleNamespace(bottleneck=Bottleneck("an operation", self.least))
+
+    def cheapest(self, limit, host_limit):
+        peak = min(limit, self.most)
+        return Schedule(peak, peak, 0, 2 - peak / self.most) if peak >= max(self.least, 1) else None
+
+    def tightest(self, host_limit):
+        return Schedule(self.least, self.least, 0, 2)
 
 
 @dataclass(frozen=True)
@@ -21,6 +49,7 @@ class Formula(Costs):
     gradients: int = 0
     sample: int | None = 10
     host_budget: int = 0
+    least_share: float = 1
 
     @property
     def guard_overhead(self):
@@ -38,10 +67,18 @@ class Formula(Costs):
     def step(self, plan):
         if self.sample is None:
             raise ValueError("an op that cannot be sized")
-        return StepPeak(self.gradients + round(self.sample * plan.micro_batch_size * plan.scale**2))
+        if plan.recompute:
+            return StepPeak(plan.recompute.peak)
+        samples = math.prod(plan.tile) / SIDE.length if plan.tile else plan.micro_batch_size
+        return StepPeak(self.gradients + round(self.sample * samples * plan.scale**2))
+
+    def scheduler(self, plan):
+        held = 0 if plan.offload.gradients else self.gradients
+        activations = self.sample * plan.micro_batch_size
+        return FormulaScheduler(held + round(activations * self.least_share), held + activations)
 
     def update(self, plan):
-        return 2 * self.gradients
+        return self.gradients // 4 if plan.offload.gradients else 2 * self.gradients
 
     def update_stage(self, plan):
         return self.gradients // 4
@@ -52,20 +89,29 @@ class Formula(Costs):
 
 def situation(costs, budget, step, policy=None):
     policy = policy or Policy()
+    if step.can_accumulate and step.why_split_is_inexact() is None:
+        step = replace(step, exact_passes=lambda: 1)
+    if step.tileable() is None:  # Only a forward pass is tiled, and that has no other remedy.
+        tileable = Tileable([Axis(step.batch_size, most_cut=step.batch_size - 1), SIDE])
+        forward = {"can_recompute": False, "why_not_offload": "it has no update"}
+        step = replace(step, tileable=lambda: tileable, **forward)
     return Situation((), MemoryModel(costs, step.batch_size, policy.headroom), budget, step, policy)
 
 
 amounts = st.integers(0, 2000)
 situations = st.builds(
     situation,
-    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts),
+    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts, st.floats(0.02, 1)),
     st.integers(0, 20_000),
     st.builds(
         StepTraits,
         batch_size=st.integers(1, 300),
-        split=st.sampled_from(Split),
+        sizing=st.sampled_from(Sizing),
         why_not_split=st.sampled_from([None, None, "it is stateful"]),
         why_not_offload=st.sampled_from([None, "it runs eagerly"]),
+        can_recompute=st.booleans(),
+        why_split_is_inexact=st.sampled_from([lambda: None, lambda: "it has BatchNorm"]),
+        tileable=st.sampled_from([Tileable, Tileable, Tileable, lambda: None]),
         can_accumulate=st.booleans(),
         must_accumulate=st.booleans(),
         can_run_unguarded=st.booleans(),
@@ -82,6 +128,7 @@ situations = st.builds(
         cpu_fallback=st.booleans(),
         offload=st.booleans(),
         approximate=st.booleans(),
+        recompute=st.booleans(),
     ),
 )
 
@@ -100,6 +147,57 @@ def attempts(now):
             now = replace(now, step=step, failed=[*now.failed, plan])
 
 
+def moves_of(plan, now):
+    is_split = plan.micro_batch_size < now.step.batch_size and not plan.tile
+    made = {
+        "split": is_split,
+        "evict": plan.recompute and plan.recompute.evicts,
+        "tile": plan.tile,
+        "slots": plan.offload.slot_bytes,
+        "gradients": plan.offload.gradients,
+        "inexact": is_split and now.step.why_split_is_inexact(),
+        "no-margin": now.estimate(plan) <= now.budget < now.peak(plan),
+        "unguarded": not plan.guarded,
+        "downscale": plan.scale < now.step.scale,
+        "cpu": plan.cpu_fallback,
+    }
+    return {name: bool(is_made) for name, is_made in made.items()}
+
+
+def test_the_generated_jobs_reach_each_kind_of_move():
+    seen = Counter()
+
+    @settings(max_examples=1000)
+    @given(situations)
+    def count(start):
+        for attempt in attempts(start):
+            seen.update(moves_of(*attempt))
+
+    count()
+    assert all(seen.values()), seen
+
+
+@pytest.mark.parametrize(
+    ("moves", "costs"),
+    [
+        ("split evict", Formula(sample=1000, least_share=0.1)),
+        ("split slots", Formula(slots=4000, sample=100)),
+        ("split evict slots", Formula(slots=4000, sample=1000, least_share=0.1)),
+        ("split evict gradients", Formula(gradients=1000, sample=1000, least_share=0.1)),
+        (
+            "split evict slots gradients no-margin",
+            Formula(slots=4000, gradients=1000, sample=1000, least_share=0.48),
+        ),
+    ],
+)
+def test_moves_combine(moves, costs):
+    step = StepTraits(batch_size=17, can_recompute=True, why_not_offload=None)
+    now = situation(replace(costs, host_budget=10**6), 500, step)
+    made = moves_of(next_plan(now), now)
+
+    assert {name for name in made if made[name]} == set(moves.split())
+
+
 @thorough
 @given(situations)
 def test_it_terminates_and_never_repeats_a_failed_plan(start):
@@ -113,8 +211,10 @@ def test_it_terminates_and_never_repeats_a_failed_plan(start):
 def test_it_respects_the_policy_and_the_step(start):
     policy, step = start.policy, start.step
     for plan, _ in attempts(start):
-        is_split = plan.micro_batch_size < step.batch_size
-        assert min(policy.min_batch_size, step.batch_size) <= plan.micro_batch_size
+        is_split = plan.micro_batch_size < step.batch_size and not plan.tile
+        assert plan.tile or min(policy.min_batch_size, step.batch_size) <= plan.micro_batch_size
+        assert not plan.recompute or plan.offload.gradients or start.can_recompute
+        assert not (is_split and step.why_split_is_inexact()) or start.why_split_is_refused is None
         assert plan.micro_batch_size <= step.batch_size
         assert (1 if step.why_not_downscale else policy.min_scale) <= plan.scale <= 1
         assert not plan.cpu_fallback or (policy.cpu_fallback and step.host_budget is not None)
@@ -125,9 +225,9 @@ def test_it_respects_the_policy_and_the_step(start):
         if is_split:
             wanted = policy.accumulate or step.must_accumulate
             assert plan.accumulate == (wanted and step.can_accumulate)
-            is_asked_for = policy.approximate or not wanted or step.split is Split.RESTART
+            is_asked_for = policy.approximate or not wanted or step.sizing is Sizing.RESTART
             assert plan.accumulate or is_asked_for
-        if step.split is Split.EQUAL:
+        if step.sizing is Sizing.EQUAL and is_split:
             assert step.batch_size % plan.micro_batch_size == 0
 
 
@@ -143,7 +243,7 @@ def test_it_changes_the_result_only_when_no_exact_plan_is_expected_to_fit(start)
 @given(situations)
 def test_the_first_plan_has_the_fewest_micro_batches_that_leave_the_headroom(now):
     fitting = [size for size in now.sizes if now.peak(now.plan(size)) <= now.budget]
-    if fitting:
+    if fitting and not now.avoids_splitting:
         plan = next_plan(now)
         variables = now.memory.variables(plan)
         assert plan == now.plan(max(fitting))
@@ -248,11 +348,18 @@ def test_slots_too_small_to_matter_are_not_offloaded_after_a_failure():
     assert not any(plan.offload for plan, _ in attempts(start))
 
 
-def test_a_failure_without_the_margin_does_not_rule_out_a_small_offload():
+def test_an_offload_with_its_margin_comes_before_a_plan_without():
     costs = Formula(slots=400, gradients=20, sample=1110, host_budget=10**6)
     coupled = {"can_recompute": True, "why_split_is_inexact": lambda: "it has BatchNorm"}
-    start = situation(costs, 10_000, StepTraits(batch_size=8, why_not_offload=None, **coupled))
-    first, second, *_ = (plan for plan, _ in attempts(start))
+    now = situation(costs, 10_000, StepTraits(batch_size=8, why_not_offload=None, **coupled))
+    plan = next_plan(now)
 
-    assert first == start.whole and start.peak(first) > start.budget
-    assert second.micro_batch_size == 8 and second.offload.slot_bytes == 400
+    assert now.estimate(now.whole) < now.budget < now.peak(now.whole)
+    assert (plan.micro_batch_size, plan.offload.slot_bytes) == (8, 300)
+
+
+def test_gradients_are_offloaded_at_a_size_that_does_not_divide_the_batch():
+    costs = Formula(gradients=2000, sample=100, host_budget=10**6)
+    plan = next_plan(situation(costs, 700, StepTraits(batch_size=17, why_not_offload=None)))
+
+    assert plan.offload.gradients and plan.micro_batch_size == 6

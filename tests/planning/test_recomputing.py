@@ -6,7 +6,7 @@ import pytest
 
 from oomguard import Policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak
-from oomguard._planning.plan import Split, StepTraits, Stop
+from oomguard._planning.plan import Sizing, StepTraits, Stop
 from oomguard._planning.planner import next_plan
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._planning.situation import Situation
@@ -20,6 +20,7 @@ APPROXIMATE = Policy(approximate=True)
 @dataclass(frozen=True)
 class Chain(Costs):
     flow: object = CHAIN
+    samples_for_free: int = 1
 
     def step(self, plan):
         if plan.recompute:
@@ -28,7 +29,9 @@ class Chain(Costs):
 
     def scheduler(self, plan):
         sizes = {tensor: size * plan.micro_batch_size for tensor, size in self.flow.sizes.items()}
-        return Scheduler(lambda: replace(self.flow, sizes=sizes))
+        work = max(plan.micro_batch_size, self.samples_for_free)
+        operations = [replace(op, cost=op.cost * work) for op in self.flow.operations]
+        return Scheduler(lambda: replace(self.flow, operations=operations, sizes=sizes))
 
 
 def situation(samples_that_fit, policy=None, **traits):
@@ -58,6 +61,14 @@ def test_the_first_plan(now, size, recomputes):
     assert (plan.micro_batch_size, bool(plan.recompute), plan.scale) == (size, recomputes, 1)
 
 
+def test_micro_batches_that_recompute_grow_where_each_has_a_fixed_cost():
+    def size(costs):
+        plan = next_plan(replace(situation(0.9), memory=MemoryModel(costs, 32, 0.1)))
+        return plan.recompute and plan.micro_batch_size
+
+    assert [size(Chain()), size(Chain(samples_for_free=8))] == [1, 2]
+
+
 def attempts(now):
     while not isinstance(plan := next_plan(now), Stop):
         yield plan
@@ -82,7 +93,7 @@ def test_each_failure_makes_the_schedule_tighter_before_the_batch_is_split():
         ({}, BATCH_NORM),
         ({"min_scale": 0.1}, BATCH_NORM | {"why_not_downscale": None}),
         ({"accumulate": False}, {}),
-        ({}, {"split": Split.RESTART}),
+        ({}, {"sizing": Sizing.RESTART}),
     ],
 )
 def test_require_exact_stops_instead_and_what_it_advises_would_run_whole(settings, traits):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomguard._planning.calibration import Failure
-from oomguard._planning.plan import Split
+from oomguard._planning.plan import Sizing
 from oomguard._planning.sizes import (
     allowed_sizes,
     even_bounds,
@@ -28,7 +28,7 @@ def test_micro_batches_cover_the_batch_evenly(size, data):
 
 @given(sizes, st.integers(1, 100))
 def test_no_micro_batch_is_below_the_minimum(size, least):
-    for allowed in allowed_sizes(size, Split.EVEN, least):
+    for allowed in allowed_sizes(size, Sizing.EVEN, least):
         bounds = even_bounds(size, micro_batch_count(size, allowed))
         assert min(stop - start for start, stop in bounds) >= min(least, size)
         assert bounds[0][1] == allowed
@@ -36,7 +36,7 @@ def test_no_micro_batch_is_below_the_minimum(size, least):
 
 @given(sizes, st.integers(0, 5000), sizes)
 def test_the_search_finds_the_largest_size_in_logarithmic_time(size, largest, guess):
-    candidates, asked = allowed_sizes(size, Split.EVEN, 1), []
+    candidates, asked = allowed_sizes(size, Sizing.EVEN, 1), []
 
     def fits(candidate):
         asked.append(candidate)

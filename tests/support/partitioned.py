@@ -1,15 +1,22 @@
 """Running one step whole and by its partition, with no planner and no cap in between."""
 
+from contextlib import suppress
+
 import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.keras.models import optimizers_of, uses_autograph
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.splitter import Splitter
+from oomguard._execution.rewriting import StalePlanError
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.step import Step
 from oomguard._execution.traces import traces_for
 from oomguard._ir.verify import verify
+from oomguard._passes.accumulate import accumulate
+from oomguard._passes.split import split
+from oomguard._runtime.draws import stream_of
+from oomguard._runtime.run import Runner
 from tests.support.jobs import keras
 
 SAMPLES = 13
@@ -27,6 +34,25 @@ def model_of(shape, body, loss="mse", dtype=None, **options):
     model = keras.Model(inputs, body(inputs))
     model.compile(keras.optimizers.SGD(0.1), loss, **options)
     return model
+
+
+def streams_for(partition):
+    draws = partition.split_draws.items()
+    return {node: stream_of(node, rows, "/CPU:0", False) for node, rows in draws}
+
+
+def staged(program, partition, edges):
+    """Returns `program` as loops over the chunks between `edges`, and its further arguments."""
+    splitting = partition.splitting(streams_for(partition))
+    made = accumulate(split(program, splitting), {})
+    verify(made)
+    return made, [np.array(edges), np.array(0), *partition.extents(splitting)]
+
+
+def in_chunks(program, partition, arguments):
+    """Runs `program` on all samples but one, and then on that one."""
+    made, extents = staged(program, partition, [0, partition.samples - 1, partition.samples])
+    return Runner(made)([*arguments, *map(tf.constant, extents)])
 
 
 def checked_partition(model, *data, count=3, xla=False):
@@ -57,17 +83,19 @@ def checked_partition(model, *data, count=3, xla=False):
             flat = (tf.nest.flatten(group, expand_composites=True) for group in groups)
             return [[np.asarray(it, "float64") for it in group if it is not None] for group in flat]
 
-    whole, split = (
-        effects(lambda: trace(batch.tensors)),
-        effects(lambda: splitter.passes(batch, count)),
-    )
+    def in_passes():
+        while True:
+            with suppress(StalePlanError):
+                return splitter.passes(batch, count)
+
+    whole, parts = effects(lambda: trace(batch.tensors)), effects(in_passes)
     verify(splitter.passes.chunked(batch).runner(None, step.device).program)
     caveats = splitter.caveats(batch, partitioned=True)
     # A gradient that should be zero is all rounding, so the largest sets the scale for each.
     scale = max(
         (np.abs(np.nan_to_num(it)).max(initial=0) for it in whole[0] if it.ndim > 1), default=0
     )
-    for expected, found, floor in zip(whole, split, (1e-4 * scale, 0, 0), strict=True):
+    for expected, found, floor in zip(whole, parts, (1e-4 * scale, 0, 0), strict=True):
         assert [it.shape for it in found] == [it.shape for it in expected]
         for wanted, got in zip(expected, found, strict=True):
             tolerance = floor + 1e-6 + 1e-4 * np.abs(np.nan_to_num(wanted)).max(initial=0)

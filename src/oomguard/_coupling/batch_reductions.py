@@ -10,7 +10,7 @@ def first_batch_reduction(placement: Placement) -> Node | None:
     """Returns the first operation that combines samples, upstream of the largest whole tensor."""
     shapes, splits = placement.shapes, placement.splits
     origins: dict[Node, Node | None] = {}
-    from_samples = set(placement.batch)
+    from_samples = set(placement.start)
     for node in placement.nodes:
         reads = [it for it in node.inputs if it in from_samples and it not in placement.sizes]
         if reads and not rule_of(node).returns_shapes:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from oomguard._coupling.shapes import Shapes
-from oomguard._ir.layout import Phase
+from oomguard._ir.layout import Section
 from oomguard._ir.program import Value
 from oomguard._ops.rule import Storage
 from oomguard._ops.rules import rule_of
@@ -12,27 +12,31 @@ from oomguard._ops.rules import rule_of
 class WholeBatchMemory:
     """Leaves out weights and their gradients, which no split changes, and what is `on_host`."""
 
-    def __init__(self, shapes: Shapes, phases: Sequence[Phase], on_host: Collection[Value]) -> None:
-        self._shapes, self._phases, self._on_host = shapes, phases, on_host
+    def __init__(
+        self, shapes: Shapes, sections: Sequence[Section], on_host: Collection[Value]
+    ) -> None:
+        self._shapes, self._sections, self._on_host = shapes, sections, on_host
         self._outputs = set(shapes.program.outputs)
 
     def during_passes(self) -> int:
-        passes = (index for index, phase in enumerate(self._phases) if phase.is_pass)
+        passes = (index for index, section in enumerate(self._sections) if section.is_pass)
         return max(map(self._kept_after, passes), default=0)
 
     def during_stages(self) -> int:
         return max(
-            self._kept_after(index - 1) + self._peak(phase)
-            for index, phase in enumerate(self._phases)
-            if not phase.is_pass
+            self._kept_after(index - 1) + self._peak(section)
+            for index, section in enumerate(self._sections)
+            if not section.is_pass
         )
 
     def _kept_after(self, index: int) -> int:
-        made = {need.tensor for phase in self._phases[: index + 1] for need in phase.results}
-        used = {need.tensor for phase in self._phases[index + 1 :] for need in phase.arguments}
+        made = {need.tensor for section in self._sections[: index + 1] for need in section.results}
+        used = {
+            need.tensor for section in self._sections[index + 1 :] for need in section.arguments
+        }
         return sum(map(self._bytes, made & (used | self._outputs)))
 
-    def _peak(self, stage: Phase) -> int:
+    def _peak(self, stage: Section) -> int:
         last_use = {tensor: node for node in stage.nodes for tensor in node.inputs}
         kept = {need.tensor for need in stage.results}
         live: dict[Value, int] = {}

@@ -5,25 +5,30 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
+import numpy as np
+
 from oomguard._coupling import batch_reductions
 from oomguard._coupling.memory import WholeBatchMemory
-from oomguard._coupling.phases import phases_of
 from oomguard._coupling.placement import Placement
+from oomguard._coupling.sections import sections_of
 from oomguard._coupling.shapes import Shapes
-from oomguard._ir.layout import Phase, Rows
+from oomguard._ir.layout import Rows, Section, Stream
 from oomguard._ir.program import Node, Program, Value
+from oomguard._ops.facts import Input
 from oomguard._ops.rules import rule_of
-from oomguard._types import Array, Shape
+from oomguard._passes.split import Splitting
+from oomguard._types import Array
 
 
 @dataclass(frozen=True)
 class Partition:
-    """Running these phases in order gives the whole batch's result, for any micro-batch size.
+    """Running these sections in order gives the whole batch's result, for any micro-batch size.
 
     Attributes:
+        samples: The length of the axis that is split.
         sizes: The tensors computed from shapes alone, and their values. One that counts masked rows
             also has their `Rows`, and its value assumes that the mask selects everything.
-        shapes: The shapes of what passes between phases, of what was guessed, and of the tables
+        shapes: The shapes of what passes between sections, of what was guessed, and of the tables
             that samples index.
         tables: Those tables, each with the axis that is indexed.
         model_passes: How often the most repeated part of the model runs on each micro-batch.
@@ -35,7 +40,8 @@ class Partition:
         split_draws: The random operations that run on micro-batches.
     """
 
-    phases: list[Phase]
+    samples: int
+    sections: list[Section]
     sizes: Mapping[Value, tuple[Array, Rows | None]]
     shapes: Mapping[Value, tuple[int | None, ...]]
     tables: Sequence[tuple[Value, int]]
@@ -49,42 +55,74 @@ class Partition:
 
     @cached_property
     def longest_pass(self) -> int:
-        """The index of the phase that has the gradients, if the step has any."""
+        """The index of the section that has the gradients, if the step has any."""
         passes = (
-            index for index, phase in enumerate(self.phases) if phase.is_pass and phase.results
+            index
+            for index, section in enumerate(self.sections)
+            if section.is_pass and section.results
         )
-        return max(passes, key=lambda index: len(self.phases[index].nodes))
+        return max(passes, key=lambda index: len(self.sections[index].nodes))
+
+    def splitting(
+        self, draws: Mapping[Node, Stream | None], on_host: Collection[Value] = ()
+    ) -> Splitting:
+        """Returns the part of it that `split` needs, which holds for other shapes too."""
+        guessed = (value for node in self.guessed for value in node.outputs)
+        return Splitting(
+            sections=self.sections,
+            sizes={value: rows for value, (_, rows) in self.sizes.items()},
+            tables=self.tables,
+            guessed={value for value in guessed if self.shapes[value][:1] == (self.samples,)},
+            draws=draws,
+            on_host=on_host,
+        )
+
+    def extents(self, splitting: Splitting) -> list[Array]:
+        """Returns the last inputs of the program that `splitting` gave, for these shapes."""
+        sizes = (np.asarray(self.sizes[it][0], it.dtype.numpy) for it in splitting.sizes)
+        lengths = (np.array(self.shapes[table][axis], np.int64) for table, axis in splitting.tables)
+        return [*sizes, *lengths]
 
 
 def partition(
     program: Program,
-    inputs: Sequence[Shape],
+    inputs: Sequence[Input],
     samples: int,
     *,
+    start: Mapping[Value, int] | None = None,
     distrusted: Collection[Node] = (),
     on_host: Collection[Value] = (),
 ) -> Partition:
-    """Analyses a step for a batch of `samples`, whose tensors have the shapes `inputs`.
+    """Finds how `program` runs in chunks of an axis of length `samples`, given its `inputs`.
 
     Args:
+        start: The tensors from which the split grows, each with that axis. By default they are the
+            inputs whose first axis has that length, as a batch's do.
         distrusted: The nodes about which an assumption has proved wrong.
         on_host: The tensors that are joined in host memory.
     """
     shapes = Shapes.infer(program, inputs, samples, distrusted)
-    placement = Placement(shapes)
-    phases = phases_of(placement)
-    memory = WholeBatchMemory(shapes, phases, on_host)
+    return partition_by(Placement(shapes, start), on_host)
 
-    passes = [phase.nodes for phase in phases if phase.is_pass]
+
+def partition_by(placement: Placement, on_host: Collection[Value] = ()) -> Partition:
+    """Cuts a program into sections around the nodes that `placement` splits, and sizes them."""
+    shapes, program, sections = placement.shapes, placement.program, sections_of(placement)
+    memory = WholeBatchMemory(shapes, sections, on_host)
+
+    passes = [section.nodes for section in sections if section.is_pass]
     model = placement.learned.intersection(placement.splits)
     operands = (layout for split in placement.splits.values() for layout in split.operands)
     tables = list(
         dict.fromkeys(it.indexes for it in operands if isinstance(it, Rows) and it.indexes)
     )
     guessed = [it for node in shapes.guessed for it in node.outputs]
-    used = {need.tensor for phase in phases for need in phase.arguments}.union(program.outputs)
+    used = {need.tensor for section in sections for need in section.arguments}.union(
+        program.outputs
+    )
     return Partition(
-        phases,
+        shapes.samples,
+        sections,
         sizes={
             tensor: (cast(Array, shapes.at_most(tensor).value), rows)
             for tensor, rows in placement.sizes.items()

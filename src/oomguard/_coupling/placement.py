@@ -5,7 +5,7 @@ whatever is split after such a join costs another pass over the model. So this s
 splittable node split, and takes splits back until each one that is left pays for itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from oomguard._coupling.flow import Flow, layout_of, reading_shapes, whole
 from oomguard._coupling.shapes import Shapes
@@ -26,7 +26,7 @@ class Placement:
     """Splits the model's forward and backward pass, and keeps whole a loss that joins samples.
 
     Attributes:
-        batch: The step's inputs that have a row for each sample.
+        start: The tensors from which the split grows, each with the axis that it cuts.
         layouts: How micro-batches could hold each tensor.
         separable: The nodes that could run on micro-batches with nothing joined for them.
         splits: The nodes that do run on each micro-batch.
@@ -37,12 +37,13 @@ class Placement:
         after_join: The nodes that depend on a join of learned tensors. Splitting one takes a pass.
     """
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, start: Mapping[Value, int] | None = None) -> None:
         self.shapes, self.program = shapes, shapes.program
         self.nodes, flow = self.program.nodes, Flow(shapes)
         given = [it for it in self.program.inputs if not (it.is_resource or it.is_container)]
-        self.batch = [it for it in given if (shapes.of(it) or ())[:1] == (shapes.samples,)]
-        flow.spread((tensor, Rows(0)) for tensor in self.batch)
+        batch = (it for it in given if (shapes.of(it) or ())[:1] == (shapes.samples,))
+        self.start = start or dict.fromkeys(batch, 0)
+        flow.spread((tensor, Rows(axis)) for tensor, axis in self.start.items())
         self.layouts = flow.layouts
         self.separable = {
             node
@@ -96,7 +97,7 @@ class Placement:
                 is_direct = node in self.splits and origin is need.tensor and self.is_made(need)
                 is_mask = node in self.splits and origin is self.splits[node].selection
                 joins = source in self.splits and not (is_direct and (need.layout or not is_mask))
-                # Selected rows are counted between phases, so a stage cannot count its own mask's.
+                # Selected rows are counted between sections, so a stage cannot count its own.
                 counts = origin is not need.tensor and node not in self.splits
                 yield source, joins or counts
 

@@ -11,7 +11,7 @@ from oomguard._coupling.counts import Count, Mask, counts_in, infer_with_counts,
 from oomguard._footprint.shapes import ShapeInference
 from oomguard._ir.effects import has_outside_effect
 from oomguard._ir.program import BRANCHES, LOOPS, Node, Program, Value
-from oomguard._ops.facts import UNKNOWN, Fact, Sized
+from oomguard._ops.facts import UNKNOWN, Fact, Input, Sized, as_fact
 from oomguard._ops.indexing import mask_of
 from oomguard._ops.lists import NEW_LISTS
 from oomguard._ops.rules import rule_of
@@ -38,10 +38,10 @@ class Shapes:
 
     @staticmethod
     def infer(
-        program: Program, inputs: Sequence[Shape], samples: int, distrusted: Collection[Node] = ()
+        program: Program, inputs: Sequence[Input], samples: int, distrusted: Collection[Node] = ()
     ) -> "Shapes":
         inference = _CertainShapes(program, samples, distrusted)
-        sized = inference.size(program, [Fact(tuple(shape)) for shape in inputs])
+        sized = inference.size(program, list(map(as_fact, inputs)))
         return Shapes(sized, samples, distrusted, inference.guessed)
 
     @property

@@ -26,7 +26,8 @@ from oomguard._execution.traces import Traces, traces_for
 from oomguard._execution.transaction import Transaction
 from oomguard._execution.update import cut_short_on_oom
 from oomguard._execution.updater import Updater
-from oomguard._footprint.peak import FunctionSizer, Input
+from oomguard._footprint.peak import FunctionSizer
+from oomguard._ops.facts import Input
 from oomguard._planning.calibration import Calibration
 from oomguard._planning.plan import Plan, Rewrite
 from oomguard._planning.recompute.schedule import Schedule

@@ -25,7 +25,7 @@ from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.slots import Moves
 from oomguard._execution.regions import largest_tried, reserve
-from oomguard._execution.rewriting import RewriteError
+from oomguard._execution.rewriting import RewriteError, StalePlanError
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
 from oomguard._execution.update import UpdateCutShortError
@@ -168,6 +168,8 @@ class GuardedStep:
                 outputs = self._run(adopted, batch, attempts.done)
         except (_TryAgainError, _StepsOwnError):
             raise
+        except StalePlanError:
+            self._forget_plans(key)
         except NonFiniteSplitError as error:
             self._stop_splitting(str(error), batch)
         except UpdateCutShortError as error:

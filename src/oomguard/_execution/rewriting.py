@@ -31,12 +31,16 @@ class RewriteError(Exception):
         return isinstance(self.cause, tf.errors.OpError)
 
 
+class StalePlanError(Exception):
+    """The analysis behind a plan has proved wrong, and is corrected. Nothing else has changed."""
+
+
 @contextmanager
 def rewriting(rewrite: Rewrite) -> Iterator[None]:
     """Raises `RewriteError` for each error in the block that another plan might avoid."""
     try:
         yield
-    except RewriteError:
+    except (RewriteError, StalePlanError):
         raise
     except Exception as error:
         is_about_memory = is_out_of_memory(error) or may_hide_out_of_memory(error)

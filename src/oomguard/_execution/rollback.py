@@ -67,12 +67,12 @@ class State(NamedTuple):
     Attributes:
         tallies: Their changes add up, over replicas and micro-batches alike, as metrics' do.
         random: They hold a generator's state, which moves on with each draw.
-        paced: They should move once a batch, as moving statistics and step counters do.
+        moving: They should move once a batch, as moving statistics and step counters do.
     """
 
     tallies: list[tf.Variable]
     random: list[tf.Variable]
-    paced: list[tf.Variable]
+    moving: list[tf.Variable]
 
 
 def state_among(variables: Sequence[tf.Variable]) -> State:
@@ -83,7 +83,7 @@ def state_among(variables: Sequence[tf.Variable]) -> State:
         elif variable.dtype.is_integer and variable.shape.rank == 1:
             state.random.append(variable)
         elif variable.dtype.is_floating or variable.dtype.is_integer:
-            state.paced.append(variable)
+            state.moving.append(variable)
     return state
 
 

@@ -11,15 +11,12 @@ from oomguard._memory.allocator import Buffer, allocator_peak, fragmented_pool, 
 from oomguard._memory.threads import TYPICAL_BATCH, spread_over_threads
 from oomguard._memory.timeline import Order, Timeline
 from oomguard._messages import logger
-from oomguard._ops.facts import Fact, Sized
+from oomguard._ops.facts import Fact, Input, Sized, as_fact
 from oomguard._runtime.read import read_function
 from oomguard._types import ConcreteFunction, Shape
 
 # No built-in optimizer's update takes more copies of the gradients than this.
 _MOST_COPIES_IN_AN_UPDATE = 12
-
-Input = Sequence[int] | Fact
-"""A full shape or, for an input that holds sizes, its value too."""
 
 
 class StepMemory:
@@ -82,8 +79,7 @@ class StepMemory:
 
     def sized(self, shapes: Iterable[Input], samples: int | None = None) -> Sized:
         """Returns the program with the shape of each of its tensors, given those of its inputs."""
-        inputs = [it if isinstance(it, Fact) else Fact(tuple(map(int, it))) for it in shapes]
-        return self._inference.size(self.program, inputs, samples)
+        return self._inference.size(self.program, list(map(as_fact, shapes)), samples)
 
     @staticmethod
     def _at_typical_batch(tensor: Value, shape: Input) -> Input:

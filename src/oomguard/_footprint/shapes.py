@@ -14,7 +14,7 @@ from oomguard._ops.rules import folded, rule_of
 from oomguard._runtime.read import shape_of
 
 # A loop whose condition still holds after this many iterations is taken to have no counter.
-_MOST_TURNS = 2**30
+_MOST_ITERATIONS = 2**30
 
 
 class ShapeInference:
@@ -52,10 +52,10 @@ class ShapeInference:
             else:
                 found = self._run(node, given)
             if node.op == "LoopCond":
-                turns = tf1_loops.count_turns(node.inputs[0], facts)
-                sized.tf1_turns.update(turns)
+                iterations = tf1_loops.count_iterations(node.inputs[0], facts)
+                sized.tf1_iterations.update(iterations)
                 # A gradient's loop counts backwards, and stores nothing for later.
-                if not turns and "b_count" not in node.name:
+                if not iterations and "b_count" not in node.name:
                     self.unsized[f"{node.name} (a loop of unknown length)"] = None
             for tensor, fact in zip(node.outputs, found, strict=True):
                 if not fact.known:
@@ -134,27 +134,29 @@ class ShapeInference:
         condition, body = node.bodies
         first = self._size(body, given).results
 
-        def after(turns: int) -> list[Fact]:
-            return [_extrapolated(*pair, turns) for pair in zip(given, first, strict=True)]
+        def after(iterations: int) -> list[Fact]:
+            return [_extrapolated(*pair, iterations) for pair in zip(given, first, strict=True)]
 
-        turns = self._count_turns(condition, after)
-        if turns is None:
+        iterations = self._count_iterations(condition, after)
+        if iterations is None:
             self.unsized[f"{node.name} (a loop of unknown length)"] = None
-            turns = 1
-        last = self._size(body, after(max(turns - 1, 0)))
-        sized.inner[node] = [last], max(turns, 1)
+            iterations = 1
+        last = self._size(body, after(max(iterations - 1, 0)))
+        sized.inner[node] = [last], max(iterations, 1)
         return [
-            fact._replace(length=fact.length or turns) if fact.element else fact
+            fact._replace(length=fact.length or iterations) if fact.element else fact
             for fact in last.results
         ]
 
-    def _count_turns(self, condition: Program, after: Callable[[int], list[Fact]]) -> int | None:
-        def stops(turns: int) -> bool:
-            return _is_false(self._size(condition, after(turns)), condition.outputs[0])
+    def _count_iterations(
+        self, condition: Program, after: Callable[[int], list[Fact]]
+    ) -> int | None:
+        def stops(iterations: int) -> bool:
+            return _is_false(self._size(condition, after(iterations)), condition.outputs[0])
 
         low, high = -1, 1
         while not stops(high):
-            if high >= _MOST_TURNS:
+            if high >= _MOST_ITERATIONS:
                 return None
             low, high = high, high * 2
         return bisect_left(range(high), True, low + 1, key=stops)
@@ -208,20 +210,22 @@ def _with_a_row_per_sample(fact: Fact, samples: int | None) -> Fact:
     return fact
 
 
-def _extrapolated(start: Fact, next_turn: Fact, turns: int) -> Fact:
-    """A loop variable after `turns` iterations, if its value or its shape changes linearly."""
-    if turns == 0:
+def _extrapolated(start: Fact, following: Fact, iterations: int) -> Fact:
+    """A loop variable after `iterations` iterations, if its value or its shape changes linearly."""
+    if iterations == 0:
         return start
-    if start.value is not None and next_turn.value is not None and start.shape == next_turn.shape:
-        if np.array_equal(start.value, next_turn.value):
+    if start.value is not None and following.value is not None and start.shape == following.shape:
+        if np.array_equal(start.value, following.value):
             return start
         if start.value.dtype.kind == "i":
-            return of_value(start.value + (next_turn.value - start.value).astype(np.int64) * turns)
-    if start.known and next_turn.known and len(start.shape or ()) == len(next_turn.shape or ()):
-        sizes: Any = zip(start.shape or (), next_turn.shape or (), strict=True)
-        shape = tuple(max(a + (b - a) * turns, b) for a, b in sizes)
-        return next_turn._replace(shape=shape, value=None)
-    return next_turn._replace(value=None)
+            return of_value(
+                start.value + (following.value - start.value).astype(np.int64) * iterations
+            )
+    if start.known and following.known and len(start.shape or ()) == len(following.shape or ()):
+        sizes: Any = zip(start.shape or (), following.shape or (), strict=True)
+        shape = tuple(max(a + (b - a) * iterations, b) for a, b in sizes)
+        return following._replace(shape=shape, value=None)
+    return following._replace(value=None)
 
 
 def _is_false(sized: Sized, condition: Value) -> bool:

@@ -1,1 +1,1 @@
-"""Walking, slicing and replaying TensorFlow graphs."""
+"""Walking TensorFlow graphs, and digests of what a graph and its Python objects compute."""

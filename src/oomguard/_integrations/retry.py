@@ -12,7 +12,7 @@ from oomguard._diagnosis.explain import diagnose
 from oomguard._diagnosis.result import Diagnosis
 from oomguard._messages import caveat
 from oomguard._planning.memory import Costs, MemoryModel
-from oomguard._planning.plan import Plan, Split, StepTraits, Stop
+from oomguard._planning.plan import Plan, Sizing, StepTraits, Stop
 from oomguard._planning.planner import next_plan
 from oomguard._planning.situation import Situation
 from oomguard._policy import Policy, policy_or_default
@@ -89,7 +89,7 @@ def _restart_until_it_fits(
     from oomguard._integrations.retry_cleanup import Leftovers
 
     # The function is opaque, so nothing can be estimated, and only failures decide.
-    traits = StepTraits(batch_size=asked, split=Split.RESTART)
+    traits = StepTraits(batch_size=asked, sizing=Sizing.RESTART)
     memory = MemoryModel(Costs(), asked, policy.headroom)
     plan, leftovers = Plan(asked), Leftovers()
     failed: list[Plan] = []

@@ -88,12 +88,12 @@ class Need(NamedTuple):
 
 
 @dataclass
-class Phase:
+class Section:
     """A stage or a pass.
 
     Attributes:
         nodes: What it runs, in order, each with its split if it has one.
-        arguments: What it takes from the batch and from earlier phases.
+        arguments: What it takes from the batch and from earlier sections.
         results: What it leaves for later ones, in the layouts in which it makes them.
         sums: The shapes of the results that are added up in place, as gradients are.
     """

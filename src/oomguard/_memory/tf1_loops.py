@@ -39,11 +39,11 @@ def frame_of(tensor: Value) -> bytes | None:
     return node.attributes["frame_name"] if node and node.op == "Enter" else None
 
 
-def count_turns(condition: Value, facts: Mapping[Value, Fact]) -> dict[bytes | None, int]:
+def count_iterations(condition: Value, facts: Mapping[Value, Fact]) -> dict[bytes | None, int]:
     """Reads `counter < limit` in a loop's condition. Returns the iterations by the loop's name."""
     node = condition.producer
     if node and node.op == "LogicalAnd":
-        counts = [count_turns(term, facts) for term in node.inputs]
+        counts = [count_iterations(term, facts) for term in node.inputs]
         return min(filter(None, counts), key=lambda count: min(count.values()), default={})
     if node and node.op == "Less":
         start, limit = (facts[tensor].value for tensor in node.inputs)

@@ -88,7 +88,9 @@ def _race(
 def duration(node: Node, sized: Sized, device: DeviceModel) -> float:
     """Returns roughly how long `node` takes, in passes over one element."""
     if node.bodies:
-        bodies, turns = sized.inner[node]
-        return turns * max(sum(duration(n, it, device) for n in it.program.nodes) for it in bodies)
+        bodies, iterations = sized.inner[node]
+        return iterations * max(
+            sum(duration(n, it, device) for n in it.program.nodes) for it in bodies
+        )
     facts = [sized.facts[tensor] for tensor in (*node.inputs, *node.outputs)]
     return rule_of(node).cost(Kernel(node, facts, device))

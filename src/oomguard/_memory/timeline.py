@@ -128,11 +128,11 @@ class Timeline:
         until = max(
             self._finish[user] for user in tf1_loops.users_of(tf1_loops.store_behind(handle))
         )
-        turns = self.sized.tf1_turns.get(tf1_loops.frame_of(handle), 1)
+        iterations = self.sized.tf1_iterations.get(tf1_loops.frame_of(handle), 1)
         held = self._held[item]
         if node.op == "TensorArrayScatterV3" or not held or held[0] not in self._stored:
             self._stored.update(held)
-            self._allocate(self._bytes(item) * turns, self._start[node], item).freed = until
+            self._allocate(self._bytes(item) * iterations, self._start[node], item).freed = until
 
     def _storage(self, node: Node, index: int, tensor: Value) -> Iterable[Buffer]:
         op, storage, size = node.op, rule_of(node).storage, self._bytes(tensor)
@@ -195,7 +195,7 @@ class Timeline:
 
     def _run_bodies(self, node: Node) -> None:
         """Counts a loop or a conditional as one node: the buffers that it keeps, plus its peak."""
-        candidates, turns = self.sized.inner[node]
+        candidates, iterations = self.sized.inner[node]
         inner = max((Timeline(it, self._device) for it in candidates), key=lambda it: it.peak)
         body = inner.sized.program
         arguments = node.inputs[len(node.inputs) - len(body.inputs) :]
@@ -222,13 +222,13 @@ class Timeline:
         for tensor, held in zip(node.outputs, kept, strict=True):
             for buffer in held:
                 if buffer not in outside:
-                    size = buffer.size * (turns if buffer in listed and buffer.reusable else 1)
+                    size = buffer.size * (iterations if buffer in listed and buffer.reusable else 1)
                     outside[buffer] = (self._allocate(size, self._start[node], tensor),)
                     own += buffer.size
             self._hold(tensor, [outer for buffer in held for outer in outside[buffer]])
         starts_xla = body.compiled and not self.sized.program.compiled
         peak = allocator_peak(inner.buffers, body) if starts_xla else inner.peak
-        working = peak - (own if turns == 1 else 0)
+        working = peak - (own if iterations == 1 else 0)
         if working > 0:
             largest = max(inner.buffers, key=lambda buffer: buffer.size)
             self._allocate(working, self._start[node], largest.tensor).freed = self._finish[node]

@@ -105,7 +105,7 @@ RULES = {
     "Cast": _SUM.but(fold=plain(np.asarray), storage=Storage.NEW, linear_in=slice(1)),
     "Ceil": _CHEAP.but(fold=plain(np.ceil)),
     "Equal": _CHEAP.but(fold=plain(np.equal)),
-    "Exit": _IDENTITY.but(shape=lambda _node, last_turn: [last_turn._replace(value=None)]),
+    "Exit": _IDENTITY.but(shape=lambda _node, last: [last._replace(value=None)]),
     "Floor": _CHEAP.but(fold=plain(np.floor)),
     "FloorDiv": _MAP.but(fold=plain(np.floor_divide)),
     "FloorMod": _MAP.but(fold=plain(np.mod)),

@@ -42,11 +42,19 @@ class Sized:
     program: Program
     facts: dict[Value, Fact]
     inner: dict[Node, tuple[list["Sized"], int]] = field(default_factory=dict)
-    tf1_turns: dict[bytes | None, int] = field(default_factory=dict)
+    tf1_iterations: dict[bytes | None, int] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Fact]:
         return [self.facts[tensor] for tensor in self.program.outputs]
+
+
+Input = Sequence[int] | Fact
+"""A full shape or, for an input that holds sizes, its value too."""
+
+
+def as_fact(given: Input) -> Fact:
+    return given if isinstance(given, Fact) else Fact(tuple(map(int, given)))
 
 
 def of_value(value: "Array | np.generic | int") -> Fact:

@@ -57,7 +57,9 @@ class Chunker:
         effects, copies = set(filter(has_outside_effect, nodes)), dict[Node, Node]()
         waits = running_alone(list(nodes), effects) if effects else {}
         for node, split in nodes.items():
-            if node.operation is None:  # It only ordered others, which tracing does anew.
+            if (
+                node.operation is None and not node.outputs
+            ):  # It only ordered others, which tracing does anew.
                 continue
             operands = split.operands if split else [None] * len(node.inputs)
             inputs = [values[Need(*need)] for need in zip(node.inputs, operands, strict=True)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from oomguard._ir.layout import Chunks, Phase, Rows, Stream
+from oomguard._ir.layout import Chunks, Rows, Section, Stream
 from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value
 from oomguard._passes.chunk import Chunker
 
@@ -17,7 +17,7 @@ _NUMBERS = Value(DType("int64"), None)
 
 @dataclass(frozen=True, kw_only=True)
 class Splitting:
-    """What the analysis of a step has found. It serves every shape of batch with these `phases`.
+    """What the analysis of a step has found. It serves every shape of batch with these `sections`.
 
     Attributes:
         sizes: The values that follow from shapes alone, each with the selected rows that it counts.
@@ -27,7 +27,7 @@ class Splitting:
         on_host: The results that are joined in host memory.
     """
 
-    phases: Sequence[Phase]
+    sections: Sequence[Section]
     sizes: Mapping[Value, Rows | None]
     tables: Sequence[tuple[Value, int]]
     guessed: Collection[Value]
@@ -57,14 +57,14 @@ def split(program: Program, found: Splitting) -> Program:
                 ).outputs
         return values[value]
 
-    for phase in found.phases:
-        results = [need.tensor for need in phase.results]
-        if not phase.is_pass:
-            body = Chunker((), {}, program.compiled and _needs_xla(phase))
-            stage = body.program(phase.nodes, phase.arguments, phase.results)
-            made = new.stage(stage, [whole(need.tensor) for need in phase.arguments])
+    for section in found.sections:
+        results = [need.tensor for need in section.results]
+        if not section.is_pass:
+            body = Chunker((), {}, program.compiled and _needs_xla(section))
+            stage = body.program(section.nodes, section.arguments, section.results)
+            made = new.stage(stage, [whole(need.tensor) for need in section.arguments])
         elif results:
-            loop, chunks, needs = _loop_body(phase, found.draws, program.compiled)
+            loop, chunks, needs = _loop_body(section, found.draws, program.compiled)
             tables = (
                 lengths[it.indexes] for it in chunks.operands if isinstance(it, Rows) and it.indexes
             )
@@ -83,35 +83,37 @@ def split(program: Program, found: Splitting) -> Program:
 
 
 def _loop_body(
-    phase: Phase, draws: Mapping[Node, Stream | None], jit_compile: bool
+    section: Section, draws: Mapping[Node, Stream | None], jit_compile: bool
 ) -> tuple[Program, Chunks, list[Value]]:
     """Also returns the whole batch's values that the body's operands are cut from."""
-    selections = (split.selection for split in phase.nodes.values() if split)
+    selections = (split.selection for split in section.nodes.values() if split)
     masks = tuple(dict.fromkeys(filter(None, selections)))
     # XLA would compile the body again for each number of selected rows.
-    chunker = Chunker(masks, draws, jit_compile and (not masks or _needs_xla(phase)))
+    chunker = Chunker(masks, draws, jit_compile and (not masks or _needs_xla(section)))
     body = chunker.program(
-        phase.nodes, phase.arguments, phase.results, [chunker.sizes, chunker.starts]
+        section.nodes, section.arguments, section.results, [chunker.sizes, chunker.starts]
     )
     indexing = {
-        place: next(it for it, split in phase.nodes.items() if split and rows in split.operands)
-        for place, (_, rows) in enumerate(phase.arguments)
+        place: next(it for it, split in section.nodes.items() if split and rows in split.operands)
+        for place, (_, rows) in enumerate(section.arguments)
         if isinstance(rows, Rows) and rows.indexes
     }
     operands, results = (
-        tuple(it.layout for it in needs) for needs in (phase.arguments, phase.results)
+        tuple(it.layout for it in needs) for needs in (section.arguments, section.results)
     )
-    sums = {at: phase.sums[need] for at, need in enumerate(phase.results) if need in phase.sums}
+    sums = {
+        at: section.sums[need] for at, need in enumerate(section.results) if need in section.sums
+    }
     return (
         body,
         Chunks(operands, results, masks, indexing, sums),
-        [it.tensor for it in phase.arguments],
+        [it.tensor for it in section.arguments],
     )
 
 
-def _needs_xla(phase: Phase) -> bool:
+def _needs_xla(section: Section) -> bool:
     """Whether only XLA draws the numbers that the plain step would.
 
     Otherwise a stage is better off without it, since XLA would keep all its gradients twice.
     """
-    return any(_DIFFERS_UNDER_XLA.fullmatch(node.op) for node in phase.nodes)
+    return any(_DIFFERS_UNDER_XLA.fullmatch(node.op) for node in section.nodes)

@@ -93,7 +93,7 @@ class Rewrite(enum.Enum):
     TILES = "tiles"
 
 
-class Split(enum.Enum):
+class Sizing(enum.Enum):
     """Which smaller sizes a step can run at."""
 
     EVEN = enum.auto()  # Micro-batches that differ by at most one sample.
@@ -127,7 +127,7 @@ class StepTraits:
     """
 
     batch_size: int
-    split: Split = Split.EVEN
+    sizing: Sizing = Sizing.EVEN
     why_not_split: str | None = None
     why_split_is_inexact: Callable[[], str | None] = lambda: None
     exact_passes: Callable[[], int] = lambda: 0

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from oomguard._planning.last_resorts import against_the_estimate, cpu_fallback, downscale, unguarded
 from oomguard._planning.offload import fetching_ahead, leanest_offloads, why_offload_was_no_help
 from oomguard._planning.plan import Plan, Stop
-from oomguard._planning.remedies import REMEDIES, cpu_fallback, inexact_micro_batches
+from oomguard._planning.search import Terms, search
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import largest_that_fits
 from oomguard._policy import Policy
@@ -16,7 +17,7 @@ _WORTH_BEING_EXACT = 2
 
 
 def next_plan(now: Situation) -> Plan | Stop:
-    """Returns the plan of the first remedy that has one which has not failed.
+    """Returns the best plan that has not failed, or why there is none.
 
     If the plan has another scale or device than the step, the caller moves there and asks again.
 
@@ -31,17 +32,28 @@ def next_plan(now: Situation) -> Plan | Stop:
     >>> first.micro_batch_size, next_plan(replace(now, failed=[first])).micro_batch_size
     (22, 11)
     """
-    plans = (remedy(now) for remedy in REMEDIES)
-    plan = next((plan for plan in plans if plan and plan not in now.failed), None)
+    plan = next((plan for plan in _candidates(now) if plan and plan not in now.failed), None)
     return fetching_ahead(_approximated_if_slow(plan, now), now) if plan else stop_for(now)
+
+
+def _candidates(now: Situation) -> Iterator[Plan | None]:
+    """Yields plans from the best down: a failed attempt can be undone, an inexact update cannot."""
+    yield search(now, Terms())
+    yield unguarded(now)
+    yield search(now, Terms(margin=False))
+    yield search(now, Terms(approximate=True))
+    yield search(now, Terms(approximate=True, margin=False))
+    yield downscale(now)
+    yield against_the_estimate(now)
+    yield cpu_fallback(now)
 
 
 def _approximated_if_slow(plan: Plan, now: Situation) -> Plan:
     if not now.policy.approximate or plan.slowdown <= _WORTH_BEING_EXACT:
         return plan
-    inexact = inexact_micro_batches(now)
+    inexact = search(now, Terms(approximate=True))
     is_faster = inexact and plan.slowdown > _WORTH_BEING_EXACT * inexact.slowdown
-    return inexact if inexact and is_faster and inexact not in now.failed else plan
+    return inexact if inexact and is_faster else plan
 
 
 def block_to_reserve(plan: Plan, now: Situation, reserved: int) -> int:
@@ -73,7 +85,7 @@ def why_it_does_not_fit(now: Situation) -> str:
 def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     """Says what does not fit, how much memory would be enough, and what else would help."""
     memory, smallest = now.memory, now.smallest
-    recomputing = map(memory.tightest, now.exact_bases) if now.can_recompute else ()
+    recomputing = map(memory.tightest, now.leanest_bases) if now.can_recompute else ()
     plans = [smallest, now.whole, *filter(None, recomputing), *leanest_offloads(now)]
     plans += now.tiled[-1:]
     step, needed = memory.step(smallest), min(map(memory.peak, plans))

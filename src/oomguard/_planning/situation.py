@@ -1,4 +1,4 @@
-"""Everything that the planner knows about one batch, in the terms that remedies ask about."""
+"""Everything that the planner knows about one batch, in the terms that its search asks about."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from oomguard._planning.memory import MemoryModel
-from oomguard._planning.plan import Offload, Plan, Split, StepTraits
+from oomguard._planning.plan import Offload, Plan, Sizing, StepTraits
 from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._planning.tiles import MOST_WORK, tile_shapes, work_ratio
 from oomguard._policy import Policy
@@ -25,6 +25,7 @@ class Situation:
     Attributes:
         failed: The plans that have run out of memory on this batch.
         budget: The free bytes on the device.
+        exports_gradients: Whether its plans send each gradient to the host as it is produced.
     """
 
     failed: Sequence[Plan]
@@ -32,6 +33,7 @@ class Situation:
     budget: int
     step: StepTraits
     policy: Policy
+    exports_gradients: bool = False
 
     def plan(self, size: int) -> Plan:
         """Returns the guarded plan for micro-batches of `size`, at the present scale and device."""
@@ -45,7 +47,7 @@ class Situation:
             two_pass=passes > 1,
             scale=step.scale,
             cpu_fallback=step.cpu_fallback,
-            offload=Offload(step.offloaded),
+            offload=Offload(step.offloaded, self.exports_gradients),
         )
 
     @property
@@ -96,6 +98,10 @@ class Situation:
         """Whether no failure rules that out. Unlike `sizes`, it needs no analysis of the step."""
         return not (self.failed or self.step.failed_size) or self.step.batch_size in self.sizes
 
+    @property
+    def fits_whole(self) -> bool:
+        return self.may_run_whole and self.peak(self.whole) <= self.budget
+
     def largest(self, need: Callable[[Plan], int], limit: float) -> Plan | None:
         """Returns the plan with the largest micro-batches whose `need` is within `limit`."""
         sizes = [size for size in self.sizes if size < self.step.batch_size]
@@ -121,11 +127,19 @@ class Situation:
         return self.can_recompute and self.why_split_is_inexact is not None
 
     @property
-    def exact_bases(self) -> list[Plan]:
-        """The plans to which recomputation can be added with no change to the result."""
-        # A whole batch needs no sums of gradients, so it may fit where one sample does not.
-        plans = [self.whole] if self.why_split_is_inexact else [self.smallest, self.whole]
-        return list(dict.fromkeys(plans))
+    def exact_sizes(self) -> list[int]:
+        """The sizes at which a step can run in stages with no change to the result."""
+        if self.exports_gradients:  # Only a partitioned step adds up its gradients on the host.
+            splits = self.plan(1).partitioned
+        else:
+            splits = self.why_split_is_inexact is None
+        return self.allowed_sizes if splits else [self.step.batch_size]
+
+    @property
+    def leanest_bases(self) -> list[Plan]:
+        """The smallest micro-batches, and the whole batch, which needs no sums of gradients."""
+        plans = map(self.plan, dict.fromkeys([self.exact_sizes[-1], self.step.batch_size]))
+        return [it for it in plans if not self.exports_gradients or self.host_has_room(it)]
 
     def recomputing(self, plan: Plan) -> Plan | None:
         """Returns `plan` with the least recomputation that fits, and is below what has failed."""
@@ -158,6 +172,9 @@ class Situation:
         """Returns the situation with more slots on the host, where earlier failures say little."""
         step = replace(self.step, offloaded=slot_bytes, failed_size=None, failed_pool=None)
         return self if slot_bytes == self.step.offloaded else replace(self, step=step)
+
+    def with_gradients_exported(self) -> "Situation":
+        return replace(self, step=replace(self.step, failed_pool=None), exports_gradients=True)
 
     @cached_property
     def tiled(self) -> list[Plan]:
@@ -198,7 +215,7 @@ class Situation:
         if policy.approximate or step.batch_size == 1:
             return None
         # These two are requests for a smaller batch.
-        if step.split is Split.RESTART or not (policy.accumulate or step.must_accumulate):
+        if step.sizing is Sizing.RESTART or not (policy.accumulate or step.must_accumulate):
             return "training would go on with a smaller batch" if policy.require_exact else None
         if not self.plan(1).accumulate:
             return "each micro-batch would make an update of its own"
@@ -208,4 +225,4 @@ class Situation:
     def allowed_sizes(self) -> list[int]:
         if self.step.why_not_split or self.why_split_is_refused:
             return [self.step.batch_size]
-        return allowed_sizes(self.step.batch_size, self.step.split, self.policy.min_batch_size)
+        return allowed_sizes(self.step.batch_size, self.step.sizing, self.policy.min_batch_size)

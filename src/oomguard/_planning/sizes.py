@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from oomguard._planning.plan import Split
+from oomguard._planning.plan import Sizing
 
 
 def micro_batch_count(batch_size: int, micro_batch_size: int) -> int:
@@ -21,21 +21,21 @@ def even_bounds(batch_size: int, count: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(i * length + min(i, longer) for i in range(count + 1)))
 
 
-def allowed_sizes(batch_size: int, split: Split, least: int) -> list[int]:
+def allowed_sizes(batch_size: int, sizing: Sizing, least: int) -> list[int]:
     """Returns the batch size, then each smaller size that leaves no micro-batch under `least`.
 
-    >>> [allowed_sizes(10, split, least=2) for split in Split]
+    >>> [allowed_sizes(10, sizing, least=2) for sizing in Sizing]
     [[10, 5, 4, 3, 2], [10, 5, 2], [10, 5, 2]]
     """
     sizes = [batch_size]
     while sizes[-1] > least:
-        if split is Split.RESTART:
+        if sizing is Sizing.RESTART:
             sizes.append(max(sizes[-1] // 2, least))
         elif batch_size // (count := micro_batch_count(batch_size, sizes[-1] - 1)) >= least:
             sizes.append(math.ceil(batch_size / count))
         else:
             break
-    return [size for size in sizes if split is not Split.EQUAL or batch_size % size == 0]
+    return [size for size in sizes if sizing is not Sizing.EQUAL or batch_size % size == 0]
 
 
 def largest_that_fits(

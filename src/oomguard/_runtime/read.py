@@ -192,8 +192,8 @@ def _awaited(operation: tf.Operation) -> list[tf.Operation]:
     if operation.type != "Exit":
         return operation.control_inputs
     merge = operation.inputs[0].op.inputs[0].op
-    turns = [tensor.op for tensor in merge.inputs if tensor.op.type == "NextIteration"]
-    return operation.control_inputs + turns
+    iterations = [tensor.op for tensor in merge.inputs if tensor.op.type == "NextIteration"]
+    return operation.control_inputs + iterations
 
 
 def _in_dependency_order(

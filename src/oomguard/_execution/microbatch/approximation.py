@@ -36,15 +36,15 @@ class Approximation:
         trace = self._trace
         self._totals: Totals | None = None
         self._adders: dict[TracedStep, ConcreteFunction] = {}
-        self.paced = trace.state.paced
-        paced = set(map(id, self.paced))
-        self._unpaced = [variable for variable in trace.written if id(variable) not in paced]
+        self.moving = trace.state.moving
+        moving = set(map(id, self.moving))
+        self._others = [variable for variable in trace.written if id(variable) not in moving]
         dense = [
             (weight, spec.dtype)
             for weight, spec in zip(trace.weights, trace.gradient_specs, strict=True)
             if isinstance(spec, tf.TensorSpec)
         ]
-        moves = [(v, v.dtype if v.dtype.is_floating else tf.float64) for v in self.paced]
+        moves = [(v, v.dtype if v.dtype.is_floating else tf.float64) for v in self.moving]
         self._sums = [
             # A mirrored variable is on every replica's device.
             RunningSum(v.shape, dtype, trace.step.device if hasattr(v, "values") else v.device)
@@ -72,7 +72,7 @@ class Approximation:
                 )
                 # XLA frees the buffers of variables that it fails to write, unless they are shared.
                 # Earlier micro-batches made new ones, which the caller's snapshot does not hold.
-                shared = Snapshot(self._unpaced)
+                shared = Snapshot(self._others)
                 slices, output = self.adder(self._traces.for_micro_batch(part))(
                     part.tensors, factors
                 )
@@ -117,10 +117,10 @@ class Approximation:
         self, trace: TracedStep, tensors: list[AnyTensor], factors: tf.Tensor
     ) -> tuple[list[Gradient], Nest]:
         share, factor = tf.unstack(factors)
-        starts = [shared_value(variable) for variable in self.paced]
+        starts = [shared_value(variable) for variable in self.moving]
         result = trace(tensors)
 
-        for variable, start, total in zip(self.paced, starts, self._move_sums, strict=True):
+        for variable, start, total in zip(self.moving, starts, self._move_sums, strict=True):
             end = shared_value(variable)
             move = tf.where(end == start, tf.zeros_like(end), end - start)  # Either may be −inf.
             total.add(_times(tf.cast(move, total.dtype), share))
@@ -137,7 +137,7 @@ class Approximation:
     @functools.cached_property
     def _finish(self) -> ConcreteFunction:
         def finish() -> tuple[list[tf.Tensor], tf.Tensor]:
-            for variable, total in zip(self.paced, self._move_sums, strict=True):
+            for variable, total in zip(self.moving, self._move_sums, strict=True):
                 move = total.take() if variable.dtype.is_floating else tf.round(total.take())
                 restore_value(variable, shared_value(variable) + tf.cast(move, variable.dtype))
             sums = [total.take() for total in self._gradient_sums]

@@ -49,7 +49,7 @@ class Chunked:
         """Returns what is known of that loop's operands, for a chunk of `size` with full masks."""
         chunks: Chunks = self._longest.attributes["chunks"]
         facts = []
-        for value, layout in self.found.phases[partition.longest_pass].arguments:
+        for value, layout in self.found.sections[partition.longest_pass].arguments:
             shape = [1 if it is None else it for it in partition.shapes[value]]
             if isinstance(layout, Rows):
                 shape[layout.axis] = shape[layout.axis] * size // samples
@@ -61,7 +61,7 @@ class Chunked:
 
     @cached_property
     def _longest(self) -> Node:
-        passes = [phase for phase in self.found.phases if phase.is_pass and phase.results]
+        passes = [section for section in self.found.sections if section.is_pass and section.results]
         loops = (node for node in self.program.nodes if node.op == LOOP)
         return max(zip(passes, loops, strict=True), key=lambda pair: len(pair[0].nodes))[1]
 

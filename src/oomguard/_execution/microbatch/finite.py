@@ -17,7 +17,7 @@ from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._execution.traces import Traces
 from oomguard._types import Nest
 
-Rows = tuple[int, int]
+Bounds = tuple[int, int]
 _MOST_PARTNERS = 3
 
 
@@ -42,10 +42,10 @@ def is_healthy(trace: TracedStep, result: StepResult) -> bool:
     return bool(all_finite([result.gradients, trained]))
 
 
-def refuse_if_split_is_to_blame(traces: Traces, batch: Batch, bounds: Sequence[Rows]) -> None:
+def refuse_if_split_is_to_blame(traces: Traces, batch: Batch, bounds: Sequence[Bounds]) -> None:
     """Raises `NonFiniteSplitError`, unless the whole batch would not be finite either."""
 
-    def is_finite(*runs: Rows) -> bool:
+    def is_finite(*runs: Bounds) -> bool:
         trial = Batch.joined([batch.slice(*rows) for rows in runs])
         trace = traces.for_micro_batch(trial)
         try:
@@ -65,7 +65,7 @@ def refuse_if_split_is_to_blame(traces: Traces, batch: Batch, bounds: Sequence[R
         )
 
 
-def split_is_to_blame(bounds: Sequence[Rows], is_finite: Callable[..., bool]) -> bool:
+def split_is_to_blame(bounds: Sequence[Bounds], is_finite: Callable[..., bool]) -> bool:
     """Whether some micro-batch is not finite, and each half of those is with half of another."""
     bad = [rows for rows in bounds if not is_finite(rows)]
     partners = sorted(set(bounds) - set(bad)) or list(bounds)
@@ -77,7 +77,7 @@ def split_is_to_blame(bounds: Sequence[Rows], is_finite: Callable[..., bool]) ->
     )
 
 
-def _halves(rows: Rows) -> list[Rows]:
+def _halves(rows: Bounds) -> list[Bounds]:
     start, stop = rows
     middle = (start + stop) // 2
     return [(start, middle), (middle, stop)] if middle > start else [rows]

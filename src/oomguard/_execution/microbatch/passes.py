@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +13,12 @@ from oomguard._compat.tensorflow.functions import packed_outputs, without_consta
 from oomguard._coupling.partition import Partition, partition
 from oomguard._execution.batch import Batch
 from oomguard._execution.microbatch.chunked import Chunked
+from oomguard._execution.rewriting import StalePlanError
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._ir.program import LOOP, Node, Value
 from oomguard._ops.rules import is_stateful_draw
-from oomguard._passes.split import CHECK, Splitting
+from oomguard._passes.split import CHECK
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.sizes import even_bounds
 from oomguard._runtime.draws import stream_of
@@ -29,10 +30,10 @@ _MOST_PROGRAMS = 8
 
 
 class _Prepared(NamedTuple):
-    """What batches of one shape share. `numbers` gathers the inputs that follow from that shape."""
+    """What batches of one shape share. `extents` is filled by the first to run."""
 
     partition: Partition
-    numbers: list[Any]
+    extents: list[tf.Tensor]
 
 
 class Passes:
@@ -43,6 +44,7 @@ class Passes:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._chunked: list[Chunked] = []
         self._distrusted: set[Node] = set()
+        self._suspected: set[Node] = set()  # Distrusted, until an error turns out to be the step's.
         self._runner: Runner | None = None
 
     def partition(self, batch: Batch) -> Partition:
@@ -50,10 +52,12 @@ class Passes:
 
     def chunked(self, batch: Batch) -> Chunked:
         found = self.partition(batch)
-        # Shapes that partition alike share one list of phases.
-        chunked = next((it for it in self._chunked if it.found.phases is found.phases), None)
+        # Shapes that partition alike share one list of sections.
+        chunked = next((it for it in self._chunked if it.found.sections is found.sections), None)
         if chunked is None:
-            chunked = Chunked(self.trace.program, self._splitting(found, batch.size))
+            step, draws = self.trace.step, found.split_draws
+            streams = {it: stream_of(it, draws[it], step.device, step.jit_compile) for it in draws}
+            chunked = Chunked(self.trace.program, found.splitting(streams, self._on_host))
             self._chunked = [*self._chunked[1 - _MOST_PROGRAMS :], chunked]
         return chunked
 
@@ -64,36 +68,37 @@ class Passes:
 
     def __call__(self, batch: Batch, count: int, schedule: Schedule | None = None) -> StepResult:
         """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
-        distrusted_before = set(self._distrusted)
-        while True:
-            try:
-                with Snapshot(self.trace.written).restored_on_error():
-                    return self._run(batch, count, schedule)
-            except WrongGuessError as wrong:
-                self._distrust(self._distrusted | {wrong.args[0]})
-            except tf.errors.InvalidArgumentError:
-                # A size may rest on a wrong guess. Any other error comes again without one.
-                unchecked = self._unchecked_guesses()
-                self._distrust(self._distrusted | unchecked if unchecked else distrusted_before)
-                if not unchecked:
-                    raise
+        suspected, self._suspected = self._suspected, set()
+        try:
+            with Snapshot(self.trace.written).restored_on_error():
+                return self._run(batch, count, schedule)
+        except WrongGuessError as wrong:
+            self._suspected = suspected
+            self._distrust(self._distrusted | {wrong.args[0]})
+        except tf.errors.InvalidArgumentError:
+            # A size may rest on a wrong guess. Any other error comes again without one.
+            if not (unchecked := self._unchecked_guesses()):
+                self._distrust(self._distrusted - suspected)
+                raise
+            self._suspected = suspected | unchecked
+            self._distrust(self._distrusted | unchecked)
+        raise StalePlanError
 
     def _run(self, batch: Batch, count: int, schedule: Schedule | None) -> StepResult:
-        (found, numbers), chunked = self._prepare(batch), self.chunked(batch)
-        # After a wrong guess, the schedule is for another program. The next failure replaces it.
-        schedule = schedule if schedule and chunked.recomputation.has_found(schedule) else None
+        (found, extents), chunked = self._prepare(batch), self.chunked(batch)
+        if schedule and not chunked.recomputation.has_found(schedule):
+            raise StalePlanError
         self._runner = None
         self._runner = chunked.runner(schedule, self.trace.step.device)
-        if not numbers:
-            numbers += (tf.constant(found.sizes[it][0], it.dtype) for it in chunked.found.sizes)
-            numbers += (found.shapes[table][axis] for table, axis in chunked.found.tables)
+        if not extents:
+            extents += map(tf.constant, found.extents(chunked.found))
         stops = (stop for _, stop in even_bounds(batch.size, count))
         with tf.device("CPU"):
             edges = tf.constant(np.array([0, *stops], np.int64))
         function, seed = self.trace.function, int(self._seeds.integers(2**62))
         # A regularizer's gradient would fold into a constant as large as its weight.
         with without_constant_folding() if schedule and schedule.exports else nullcontext():
-            given = [*batch.components, *function.captured_inputs, edges, seed, *numbers]
+            given = [*batch.components, *function.captured_inputs, edges, seed, *extents]
             return StepResult(*packed_outputs(function, list(self._runner(given))))
 
     def _unchecked_guesses(self) -> set[Node]:
@@ -130,19 +135,7 @@ class Passes:
                 distrusted=self._distrusted,
                 on_host=self._on_host,
             )
-            known = {id(it.phases): it.phases for it, _ in self._prepared.values()}
-            phases = next((it for it in known.values() if it == found.phases), found.phases)
-            self._prepared[batch.shapes] = _Prepared(replace(found, phases=phases), [])
+            known = {id(it.sections): it.sections for it, _ in self._prepared.values()}
+            sections = next((it for it in known.values() if it == found.sections), found.sections)
+            self._prepared[batch.shapes] = _Prepared(replace(found, sections=sections), [])
         return self._prepared[batch.shapes]
-
-    def _splitting(self, found: Partition, samples: int) -> Splitting:
-        step, draws = self.trace.step, found.split_draws
-        guessed = (value for node in found.guessed for value in node.outputs)
-        return Splitting(
-            phases=found.phases,
-            sizes={value: rows for value, (_, rows) in found.sizes.items()},
-            tables=found.tables,
-            guessed={value for value in guessed if found.shapes[value][:1] == (samples,)},
-            draws={it: stream_of(it, draws[it], step.device, step.jit_compile) for it in draws},
-            on_host=self._on_host,
-        )

@@ -80,9 +80,9 @@ class Splitter:
             found.append(caveat("deferred-updates"))
         if trace.has_seeded_kernel or trace.state.random:
             found.append(caveat("random-draws"))
-        if not trace.updates_by_itself and (paced := self.approximation.paced):
+        if not trace.updates_by_itself and (moving := self.approximation.moving):
             how = "by the micro-batches' mean change"
-            found.append(caveat("moving-state", name=paced[0].name, how=how))
+            found.append(caveat("moving-state", name=moving[0].name, how=how))
         return found
 
     def _draws_other_numbers(self, partition: Partition) -> bool:

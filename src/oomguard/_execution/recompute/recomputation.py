@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from oomguard._footprint.peak import Input, StepMemory
+from oomguard._footprint.peak import StepMemory
 from oomguard._ir.effects import has_seeded_kernel
 from oomguard._memory.step_graph import StepGraph
-from oomguard._ops.facts import Fact
+from oomguard._ops.facts import Input, as_fact
 from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.recompute.scheduler import Scheduler
@@ -59,5 +59,5 @@ class Recomputation:
 
 
 def _covers(larger: Input, other: Input) -> bool:
-    shapes = (it.shape or () if isinstance(it, Fact) else it for it in (larger, other))
+    shapes = (as_fact(it).shape or () for it in (larger, other))
     return all((large or 0) >= (size or 0) for large, size in zip(*shapes, strict=True))

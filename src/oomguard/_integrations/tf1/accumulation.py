@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from oomguard._graph.walk import ancestors
 from oomguard._integrations.tf1.batch import Feeds, Window
-from oomguard._integrations.tf1.gradients import GradientSums, Total
+from oomguard._integrations.tf1.gradients import GradientSums, Measured
 from oomguard._integrations.tf1.sketch import sample_of, sketches_agree
 
 Run = Callable[[Any, Feeds], Any]
 Bounds = Sequence[tuple[int, int]]
 
 # For each total, a micro-batch's value and its count.
-_Measures = dict[Total, tuple[Any, int]]
+_Measures = dict[Measured, tuple[Any, int]]
 
 
 class GraphAccumulation:
@@ -33,7 +33,7 @@ class GraphAccumulation:
         read = ancestors(sums.micro_batch_ends, {*window.inputs, *fed})
         read |= ancestors([total.value for total in self._totals], {*window.inputs, *fed})
         self._needed = [total for total in self._totals if total.reduction.op in read]
-        rounds: dict[int, list[Total]] = {}
+        rounds: dict[int, list[Measured]] = {}
         for total in self._totals:
             if total in self._needed or total.reduction.is_mean:
                 depth = len(ancestors([total.value], window.inputs) & fed)
@@ -124,17 +124,17 @@ class GraphAccumulation:
         )
 
 
-def _fetches(totals: Sequence[Total]) -> list[tuple[tf.Tensor, tf.Tensor]]:
+def _fetches(totals: Sequence[Measured]) -> list[tuple[tf.Tensor, tf.Tensor]]:
     return [(total.value, total.count) for total in totals]
 
 
-def _parts(total: Total, measures: list[_Measures]) -> list[float]:
+def _parts(total: Measured, measures: list[_Measures]) -> list[float]:
     """Each micro-batch's part of a mean's values."""
     counts = [int(measured[total][1]) for measured in measures]
     return [count / max(sum(counts), 1) for count in counts]
 
 
-def _combined(totals: Sequence[Total], measures: list[_Measures]) -> Feeds:
+def _combined(totals: Sequence[Measured], measures: list[_Measures]) -> Feeds:
     """Returns each reduction's value for the whole batch."""
     feeds = {}
     for total in totals:

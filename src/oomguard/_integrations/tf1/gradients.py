@@ -21,7 +21,7 @@ from oomguard._types import Gradient, Nest, Variable
 
 
 @dataclass(frozen=True)
-class Total:
+class Measured:
     """A reduction, its value and count on a micro-batch, and its gradient's scale factor."""
 
     reduction: Reduction
@@ -50,7 +50,7 @@ class GradientSums:
         self._graph = tf.compat.v1.get_default_graph()
         self._inputs, self._fixed_size = inputs, fixed_size
         self.share = _feedable(1.0)
-        self.totals: dict[tf.Operation, Total] = {}
+        self.totals: dict[tf.Operation, Measured] = {}
         self.sums: list[tf.Variable] = []
         self.additions: list[tf.Operation] = []
         self.sparse: list[tuple[tf.IndexedSlices, tf.IndexedSlices]] = []
@@ -153,10 +153,12 @@ class GradientSums:
         self._results |= {result.op for result in results if result is not None}
         return tf.nest.pack_sequence_as(gradients, results)
 
-    def _total(self, reduction: Reduction) -> Total:
+    def _total(self, reduction: Reduction) -> Measured:
         if reduction.op not in self.totals:
             with tf.name_scope("oomguard/"), tf.compat.v1.colocate_with(reduction.op):
-                self.totals[reduction.op] = Total(reduction, *reduction.measures(), _feedable(1.0))
+                self.totals[reduction.op] = Measured(
+                    reduction, *reduction.measures(), _feedable(1.0)
+                )
         return self.totals[reduction.op]
 
     def _store(self, gradient: Gradient, variable: Variable) -> Variable | tf.IndexedSlices:

@@ -33,9 +33,8 @@ from oomguard._integrations.tf1.resizing import Resizing
 from oomguard._integrations.tf1.trial import Trial
 from oomguard._ir.effects import COLLECTIVES
 from oomguard._planning.memory import MemoryModel
-from oomguard._planning.plan import Plan, Split, StepTraits, Stop
+from oomguard._planning.plan import Plan, Sizing, StepTraits, Stop
 from oomguard._planning.planner import allow_inexact, next_plan, why_it_does_not_fit
-from oomguard._planning.remedies import whole_batch
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._policy import Policy
@@ -143,7 +142,7 @@ class GuardedRun:
             self._size_at,
             self._began_afresh,
         )
-        if not whole_batch(self._situation()):
+        if not self._situation().fits_whole:
             raise AbandonedError
 
     def _situation(self) -> Situation:
@@ -206,7 +205,7 @@ class GuardedRun:
         if attempt.layout.count == 1 or not (attempt.stage == "model" or is_about_shapes):
             return False
         release_tensors(error)
-        self._traits = replace(self._traits, split=Split.EQUAL)
+        self._traits = replace(self._traits, sizing=Sizing.EQUAL)
         now = self._situation()
         # The largest equal micro-batches that are no larger than those which were planned.
         planned = math.ceil(now.step.batch_size / attempt.layout.count)
@@ -221,7 +220,7 @@ class GuardedRun:
 
     def _split(self, plan: Plan) -> None:
         count = micro_batch_count(self._progress.batch_size or 0, plan.micro_batch_size)
-        is_fixed = self._traits.split is Split.EQUAL and count > 1
+        is_fixed = self._traits.sizing is Sizing.EQUAL and count > 1
         fixed_size = plan.micro_batch_size if is_fixed else None
         self._layout = replace(self._layout, count=count, fixed_size=fixed_size)
 

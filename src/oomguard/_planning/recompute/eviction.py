@@ -21,10 +21,10 @@ _STALE = 1.1
 _CROWDED_SHARE = 1 / 4
 # A source is kept past its last use if that takes back at most this share of an eviction's relief.
 _WORTH_HOLDING = 1 / 2
-_MOST_TURNS_EACH = 8
+_MOST_RUNS_EACH = 8
 
 
-class Turn(NamedTuple):
+class Run(NamedTuple):
     """One run of an operation. `fetched` are those of its inputs that come from the host."""
 
     operation: Operation
@@ -53,7 +53,7 @@ class _Offer(NamedTuple):
     sources: list[int] | None
 
 
-def play(flow: Dataflow, target: int, host_budget: int, most_cost: float) -> list[Turn] | None:
+def play(flow: Dataflow, target: int, host_budget: int, most_cost: float) -> list[Run] | None:
     """Returns the step's operations, some more than once, or None if they pass `most_cost`.
 
     Any result computes the step correctly. It stays under `target` where it can.
@@ -80,18 +80,18 @@ class _Player:
         self._held_until: defaultdict[int, list[int]] = defaultdict(list)
         self._push(flow.order)
 
-    def play(self, most_cost: float) -> list[Turn] | None:
-        turns, cost = [], 0.0
+    def play(self, most_cost: float) -> list[Run] | None:
+        runs, cost = [], 0.0
         while self._pending:
             op = self._pending[-1]
             if missing := self._missing_for(op):
                 self._push(missing)
                 continue
-            turns.append(self._run(op))
+            runs.append(self._run(op))
             cost += op.cost
-            if cost > most_cost or len(turns) > _MOST_TURNS_EACH * len(self._places):
+            if cost > most_cost or len(runs) > _MOST_RUNS_EACH * len(self._places):
                 return None
-        return turns
+        return runs
 
     def _push(self, operations: list[Operation]) -> None:
         for op in reversed(operations):
@@ -113,7 +113,7 @@ class _Player:
                 wanted += producer.inputs
         return sorted(missing, key=self._places.__getitem__)
 
-    def _run(self, op: Operation) -> Turn:
+    def _run(self, op: Operation) -> Run:
         flow = self._flow
         fetched = tuple(tensor for tensor in op.inputs if tensor in self._on_host)
         self._make_room(flow.bytes_of(fetched) + flow.bytes_of(op.outputs) + op.scratch, op)
@@ -128,7 +128,7 @@ class _Player:
                 self._leave(tensor)
             elif offer := self._offer(tensor):
                 heapq.heappush(self._queue, (offer.price, tensor))
-        return Turn(op, fetched)
+        return Run(op, fetched)
 
     def _arrive(self, tensor: int) -> None:
         size = self._flow.sizes[tensor]
@@ -177,7 +177,7 @@ class _Player:
                 self._held_until[due].append(source)
 
     def _offer(self, tensor: int) -> _Offer | None:
-        """Returns the cheapest way to evict `tensor`, priced in time per byte and turn freed."""
+        """Returns the cheapest way to evict `tensor`, priced in time over bytes and runs saved."""
         flow = self._flow
         if tensor not in self._on_device or tensor in flow.small or tensor in flow.results:
             return None

@@ -60,6 +60,7 @@ class Schedule:
         slowdown: The expected time, as a multiple of the plain step's.
         exports: Whether it returns gradients on the host.
         gaps: What is set aside for small tensors before the first stage. `pool` includes it.
+        duration: The expected time, in the units of `OpRule.cost`.
         program: That of its `Dataflow`. Its numbers mean nothing in any other.
     """
 
@@ -70,6 +71,7 @@ class Schedule:
     stages: tuple[Stage, ...] = field(default=(), repr=False, hash=False)
     exports: bool = False
     gaps: Gaps = field(default=Gaps(), repr=False)
+    duration: float = field(default=0, compare=False)
     program: object = field(default=None, repr=False, compare=False)
 
     @property

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
-from oomguard._planning.recompute.eviction import Turn
+from oomguard._planning.recompute.eviction import Run
 from oomguard._planning.recompute.placement import gaps_needed, pool_needed
 from oomguard._planning.recompute.schedule import Schedule, Stage
 
@@ -23,8 +23,8 @@ _EXPORTING_STAGE_SHARE = 1 / 2
 _LONGEST_STAGE = 512
 
 
-class _Fate(Enum):
-    """What becomes of a tensor after a turn that reads or writes it."""
+class _AfterUse(Enum):
+    """What becomes of a tensor after a run that reads or writes it."""
 
     KEPT = auto()
     OFFLOADED = auto()
@@ -38,16 +38,16 @@ class _Ending(NamedTuple):
     returned_bytes: int
 
 
-def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Schedule:
+def cut_into_stages(flow: Dataflow, runs: Sequence[Run], budget: int) -> Schedule:
     """Makes each stage as long as `budget` allows. A single operation may still pass it."""
     stages: list[Stage] = []
-    fated = list(zip(turns, _fates(flow, turns), strict=True))
+    annotated = list(zip(runs, _after_each_use(flow, runs), strict=True))
     start = held = peak = on_host = host_peak = 0
-    while start < len(turns):
-        ahead = fated[start : start + _LONGEST_STAGE]
+    while start < len(runs):
+        ahead = annotated[start : start + _LONGEST_STAGE]
         draft = _Draft(flow, held)
-        for turn, fate in ahead[: _stage_length(flow, ahead, held, budget)]:
-            draft.add(turn, fate)
+        for run, outcome in ahead[: _stage_length(flow, ahead, held, budget)]:
+            draft.add(run, outcome)
         stages.append(stage := draft.stage())
         start += len(stage.operations)
         held += flow.bytes_of(stage.fetched) + flow.bytes_of(stage.outputs)
@@ -55,16 +55,16 @@ def cut_into_stages(flow: Dataflow, turns: Sequence[Turn], budget: int) -> Sched
         checkpoints = [tensor for tensor in stage.offloaded if tensor not in flow.exported]
         on_host += flow.bytes_of(checkpoints) - flow.bytes_of(stage.fetched)
         peak, host_peak = max(peak, draft.peak), max(host_peak, on_host)
-    cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in turns)
+    cost = sum(op.cost + flow.bytes_of(fetched) * flow.copy_cost for op, fetched in runs)
     gaps, exports = gaps_needed(flow, stages), bool(flow.exported)
     pool = max(peak, pool_needed(flow, stages) + gaps.total)
     return Schedule(
-        peak, pool, host_peak, cost / flow.cost, tuple(stages), exports, gaps, flow.program
+        peak, pool, host_peak, cost / flow.cost, tuple(stages), exports, gaps, cost, flow.program
     )
 
 
 def _stage_length(
-    flow: Dataflow, ahead: list[tuple[Turn, dict[int, _Fate]]], held: int, budget: int
+    flow: Dataflow, ahead: list[tuple[Run, dict[int, _AfterUse]]], held: int, budget: int
 ) -> int:
     """Finds the longest stage that fits, then cuts its later half where the outputs are smallest.
 
@@ -75,10 +75,10 @@ def _stage_length(
     allowance = max(budget * share, 2 * flow.bottleneck.size)
     draft = _Draft(flow, held)
     endings: list[_Ending] = []
-    for turn, fates in ahead:
-        if endings and not draft.can_take(turn):
+    for run, after in ahead:
+        if endings and not draft.can_take(run):
             return len(endings)
-        draft.add(turn, fates)
+        draft.add(run, after)
         if endings and draft.peak > max(min(held + allowance, budget), endings[0].peak):
             later = [ending for ending in endings if 2 * ending.cost >= endings[-1].cost]
             return min(reversed(later), key=lambda ending: ending.returned_bytes).length
@@ -86,18 +86,18 @@ def _stage_length(
     return len(endings)
 
 
-def _fates(flow: Dataflow, turns: Sequence[Turn]) -> list[dict[int, _Fate]]:
-    """Reads the turns backwards, so that an evicted tensor goes right after its last use."""
-    next_needed = dict.fromkeys(flow.results, _Fate.KEPT)
-    next_needed.update(dict.fromkeys(flow.exported, _Fate.OFFLOADED))
-    fates = []
-    for op, fetched in reversed(turns):
-        fate = {tensor: next_needed.pop(tensor, _Fate.DROPPED) for tensor in op.outputs}
+def _after_each_use(flow: Dataflow, runs: Sequence[Run]) -> list[dict[int, _AfterUse]]:
+    """Reads the runs backwards, so that an evicted tensor goes right after its last use."""
+    next_needed = dict.fromkeys(flow.results, _AfterUse.KEPT)
+    next_needed.update(dict.fromkeys(flow.exported, _AfterUse.OFFLOADED))
+    after = []
+    for op, fetched in reversed(runs):
+        outcome = {tensor: next_needed.pop(tensor, _AfterUse.DROPPED) for tensor in op.outputs}
         for tensor in op.inputs:
-            fate[tensor] = next_needed.get(tensor, _Fate.DROPPED)
-            next_needed[tensor] = _Fate.OFFLOADED if tensor in fetched else _Fate.KEPT
-        fates.append(fate)
-    return fates[::-1]
+            outcome[tensor] = next_needed.get(tensor, _AfterUse.DROPPED)
+            next_needed[tensor] = _AfterUse.OFFLOADED if tensor in fetched else _AfterUse.KEPT
+        after.append(outcome)
+    return after[::-1]
 
 
 class _Draft:
@@ -110,7 +110,7 @@ class _Draft:
         self._operations: list[Operation] = []
         self._inputs: list[int] = []
         self._fetched: list[int] = []
-        self._fates: dict[int, _Fate] = {}
+        self._after: dict[int, _AfterUse] = {}
         self._born: dict[int, int] = {}
         self._temporaries = np.zeros(_LONGEST_STAGE, np.int64)
 
@@ -118,24 +118,26 @@ class _Draft:
     def peak(self) -> int:
         return self._held + self._own_peak
 
-    def can_take(self, turn: Turn) -> bool:
-        op = turn.operation
-        brings_back = any(tensor in self._fates for tensor in (*op.outputs, *turn.fetched))
+    def can_take(self, run: Run) -> bool:
+        op = run.operation
+        brings_back = any(tensor in self._after for tensor in (*op.outputs, *run.fetched))
         return not brings_back and op.compiled == self._operations[0].compiled
 
-    def add(self, turn: Turn, fates: dict[int, _Fate]) -> None:
-        op, flow, now = turn.operation, self._flow, len(self._operations)
+    def add(self, run: Run, after: dict[int, _AfterUse]) -> None:
+        op, flow, now = run.operation, self._flow, len(self._operations)
         self.cost += op.cost
         self._operations.append(op)
-        self._held += flow.bytes_of(turn.fetched)
-        self._fetched += turn.fetched
-        self._inputs += [tensor for tensor in op.inputs if tensor not in self._fates]
+        self._held += flow.bytes_of(run.fetched)
+        self._fetched += run.fetched
+        self._inputs += [tensor for tensor in op.inputs if tensor not in self._after]
         self._born.update(dict.fromkeys(op.outputs, now))
-        self._fates.update(fates)
+        self._after.update(after)
 
         self.returned_bytes += flow.bytes_of(op.outputs)
         running = self.returned_bytes + op.scratch
-        ended = [t for t, fate in fates.items() if fate is _Fate.DROPPED and t in self._born]
+        ended = [
+            t for t, outcome in after.items() if outcome is _AfterUse.DROPPED and t in self._born
+        ]
         self.returned_bytes -= flow.bytes_of(ended)
         if op.compiled:
             # XLA allocates all its results, and one block for its temporaries, before it starts.
@@ -147,14 +149,14 @@ class _Draft:
             self._own_peak = max(self._own_peak, running)
 
     def stage(self) -> Stage:
-        fates = self._fates
+        after = self._after
         return Stage(
             operations=tuple(op.number for op in self._operations),
             inputs=tuple(self._inputs),
-            outputs=tuple(t for t in self._born if fates[t] is not _Fate.DROPPED),
+            outputs=tuple(t for t in self._born if after[t] is not _AfterUse.DROPPED),
             fetched=tuple(self._fetched),
-            dropped=tuple(t for t in self._inputs if fates[t] is _Fate.DROPPED),
-            offloaded=tuple(t for t, fate in fates.items() if fate is _Fate.OFFLOADED),
+            dropped=tuple(t for t in self._inputs if after[t] is _AfterUse.DROPPED),
+            offloaded=tuple(t for t, outcome in after.items() if outcome is _AfterUse.OFFLOADED),
             compiled=self._operations[0].compiled,
             block=int(self._temporaries.max()),
         )

@@ -10,14 +10,14 @@ from collections.abc import Iterable
 from oomguard._coupling.flow import is_check, layout_of
 from oomguard._coupling.placement import Placement
 from oomguard._ir.effects import is_repeatable
-from oomguard._ir.layout import Need, Phase, Total
+from oomguard._ir.layout import Need, Section, Total
 from oomguard._ir.program import Node, Value
 from oomguard._types import Shape
 
 
-def phases_of(placement: Placement) -> list[Phase]:
+def sections_of(placement: Placement) -> list[Section]:
     """Returns stages and passes in turn. The first and the last are stages."""
-    return _Cutter(placement).phases()
+    return _Cutter(placement).sections()
 
 
 class _Cutter:
@@ -30,7 +30,7 @@ class _Cutter:
         self._level = self._levels((), max((cheap[node] for node in model), default=0))
 
     def _constant_nodes(self) -> set[Node]:
-        """Returns the nodes that do not depend on the samples, which any phase can run."""
+        """Returns the nodes that do not depend on the samples, which any section can run."""
         placement, found = self.placement, set()
 
         def is_constant(tensor: Value) -> bool:
@@ -57,38 +57,38 @@ class _Cutter:
             levels[node] = max([first_for_model if is_model else 0, *after])
         return levels
 
-    def _phase_of(self, node: Node) -> int:
+    def _section_of(self, node: Node) -> int:
         return 2 * self._level[node] + (node in self.placement.splits)
 
-    def phases(self) -> list[Phase]:
-        """Works backwards, so that each phase knows what the later ones want from it."""
+    def sections(self) -> list[Section]:
+        """Works backwards, so that each section knows what the later ones want from it."""
         placement = self.placement
-        count = max(map(self._phase_of, placement.nodes), default=0) + 1 | 1
+        count = max(map(self._section_of, placement.nodes), default=0) + 1 | 1
         wanted: list[dict[Value, None]] = [{} for _ in range(count)]
         effects: list[list[Node]] = [[] for _ in range(count)]
 
         def want(tensor: Value) -> None:
             if (origin := placement.origin(tensor)) and origin.producer:
-                wanted[self._phase_of(origin.producer)][origin] = None
+                wanted[self._section_of(origin.producer)][origin] = None
 
         for tensor in self.program.outputs:
             want(tensor)
         for node in placement.nodes:
             has_effect = not is_repeatable(node) or not node.outputs or _asserts(node)
             if has_effect and node.op != "NoOp" and node not in placement.splits:
-                effects[self._phase_of(node)].append(node)
+                effects[self._section_of(node)].append(node)
             for tensor in (
                 node.outputs if node in placement.shapes.guessed or is_check(node) else ()
             ):
                 want(tensor)
-        phases = []
+        sections = []
         for index in reversed(range(count)):
-            phases.append(self._phase(index, list(wanted[index]), effects[index]))
-            for need in phases[-1].arguments:
+            sections.append(self._section(index, list(wanted[index]), effects[index]))
+            for need in sections[-1].arguments:
                 want(need.tensor)
-        return phases[::-1]
+        return sections[::-1]
 
-    def _phase(self, index: int, results: list[Value], effects: list[Node]) -> Phase:
+    def _section(self, index: int, results: list[Value], effects: list[Node]) -> Section:
         placement, is_pass = self.placement, index % 2 == 1
         pending = [*effects, *(tensor.producer for tensor in results if tensor.producer)]
         nodes: set[Node] = set()
@@ -106,7 +106,7 @@ class _Cutter:
                 elif is_pass:
                     is_here = placement.is_made(need)
                 else:
-                    is_here = source is not None and self._phase_of(source) == index
+                    is_here = source is not None and self._section_of(source) == index
                 if is_here and source:
                     pending.append(source)
                 else:
@@ -114,7 +114,7 @@ class _Cutter:
         ordered = {it: placement.splits.get(it) for it in sorted(nodes, key=lambda it: it.position)}
         made = [Need(tensor, layout_of(tensor, placement.splits)) for tensor in results]
         sums = {need: shape for need in made if (shape := self._shape_of_sum(need)) is not None}
-        return Phase(is_pass, ordered, list(arguments), made, sums)
+        return Section(is_pass, ordered, list(arguments), made, sums)
 
     def _shape_of_sum(self, need: Need) -> Shape | None:
         """Returns the shape of a partial sum, or None if it may vary and so force retracing."""

@@ -1,0 +1,167 @@
+"""The search for a plan that fits: where the state lies, and then how the step is rewritten.
+
+It looks at one placement after another, from the one that copies the least. Within each, it makes
+the cheapest move that brings the step within the budget. So every move combines with every
+placement, and no combination is listed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from oomguard._planning.offload import keeping_slots_that_fit, placements
+from oomguard._planning.plan import Plan
+from oomguard._planning.situation import Situation
+from oomguard._planning.sizes import largest_that_fits, micro_batch_count
+
+# Where no micro-batch has its margin, a larger one is still taken if it needs this little more.
+_LITTLE_MORE = 1.05
+# BatchNorm's error rises quickly with fewer samples than this (Wu and He, 2018).
+_ENOUGH_FOR_STATISTICS = 8
+# Larger micro-batches need a tighter schedule, so they must be expected to save this much time.
+_WORTH_GROWING = 0.9
+_WORTH_A_SAFE_UPDATE = 1.5  # The largest slowdown accepted to reserve memory for the update.
+
+
+class Terms(NamedTuple):
+    """What a search may give up.
+
+    Attributes:
+        margin: Whether a plan must have its margin too, or need only its estimate.
+        approximate: Whether to look among the micro-batches that change the result.
+    """
+
+    margin: bool = True
+    approximate: bool = False
+
+
+def search(now: Situation, terms: Terms) -> Plan | None:
+    """Returns the cheapest plan that fits on these terms and has not failed, if there is one."""
+    if terms.approximate and not now.avoids_splitting:
+        return None
+    for placed in placements(now):
+        for move in _whole, _split, _evict, _tile:
+            if (plan := move(placed, terms)) and plan not in now.failed:
+                return keeping_slots_that_fit(plan, now)
+    return None
+
+
+def nearly_smallest(now: Situation) -> Plan | None:
+    """Returns the largest micro-batches that need little more than the smallest do."""
+    if not now.sizes:
+        return None
+    least = now.estimate(now.smallest)
+    limit = max(least, min(least * _LITTLE_MORE, now.budget))
+    return now.largest(now.estimate, limit) or now.smallest
+
+
+def _need(now: Situation, terms: Terms) -> Callable[[Plan], int]:
+    return now.peak if terms.margin else now.estimate
+
+
+def _whole(now: Situation, terms: Terms) -> Plan | None:
+    """Returns the batch as it is, if that fits. It asks nothing that needs an analysis."""
+    is_possible = now.may_run_whole and not now.exports_gradients
+    return now.whole if is_possible and _need(now, terms)(now.whole) <= now.budget else None
+
+
+def _split(now: Situation, terms: Terms) -> Plan | None:
+    """Returns the fewest micro-batches that fit."""
+    if now.exports_gradients or (terms.margin and now.update_is_tight):
+        return None
+    if now.avoids_splitting and not terms.approximate:
+        return None
+    if not terms.margin:
+        return nearly_smallest(now) if now.estimate(now.smallest) <= now.budget else None
+    plan = now.largest(now.peak, now.budget)
+    return _with_enough_samples(now, plan) if terms.approximate else plan
+
+
+def _with_enough_samples(now: Situation, plain: Plan | None) -> Plan | None:
+    """Returns `plain`, or larger micro-batches that recompute if it has too few for statistics."""
+    too_few = plain.micro_batch_size if plain else 0
+    if too_few >= _ENOUGH_FOR_STATISTICS:
+        return plain
+    smaller = now.allowed_sizes[1:]
+    enough = min((size for size in smaller if size >= _ENOUGH_FOR_STATISTICS), default=math.inf)
+    plans = (now.recomputing(now.plan(size)) for size in smaller if too_few < size <= enough)
+    return next(filter(None, plans), plain)
+
+
+def _evict(now: Situation, terms: Terms) -> Plan | None:
+    """Returns a plan that runs in stages, and drops or offloads tensors between them."""
+    if terms.approximate or not (now.can_recompute or now.exports_gradients):
+        return None
+    # An update cannot be undone, so one that takes its gradients from the host keeps its margin.
+    if now.update_is_tight and (terms.margin or now.exports_gradients):
+        return None
+    if not terms.margin:
+        return _tightest(now)
+    return _fewest_exports(now) if now.exports_gradients else _fastest_recomputing(now)
+
+
+def _fastest_recomputing(now: Situation) -> Plan | None:
+    """Starts from the smallest micro-batches, and doubles them for as long as that saves time."""
+
+    def duration(plan: Plan) -> float:
+        count = micro_batch_count(now.step.batch_size, plan.micro_batch_size)
+        return count * plan.recompute.duration if plan.recompute else math.inf
+
+    best = now.recomputing(now.plan(now.exact_sizes[-1]))
+    if best is None:  # A whole batch needs no sums of gradients, so it may still fit.
+        return now.recomputing(now.whole)
+    for size in () if now.has_failed else reversed(now.exact_sizes):
+        if size >= 2 * best.micro_batch_size:
+            larger = now.recomputing(now.plan(size))
+            if larger is None or duration(larger) > duration(best) * _WORTH_GROWING:
+                break
+            best = larger
+    return best
+
+
+def _fewest_exports(now: Situation) -> Plan | None:
+    """Returns the fewest micro-batches that fit, since each sends all its gradients to the host."""
+
+    def staged(size: int) -> Plan | None:
+        if not now.host_has_room(base := now.plan(size)):
+            return None
+        # A step fragments the memory that it uses. The update needs large blocks and cannot be
+        # undone, so its memory is left out of the step's budget if that costs little time.
+        apart = replace(now, budget=now.budget - (now.memory.update(base) or 0)).recomputing(base)
+        return apart if apart and apart.slowdown <= _WORTH_A_SAFE_UPDATE else now.recomputing(base)
+
+    if plan := staged(now.step.batch_size):
+        return plan
+    guess = now.step.batch_size / 4
+    size = largest_that_fits(now.exact_sizes[1:], lambda size: bool(staged(size)), guess)
+    return staged(size) if size else None
+
+
+def _tightest(now: Situation) -> Plan | None:
+    """Returns the schedule that needs the least memory, if its estimate fits."""
+    for base in now.leanest_bases:
+        bottleneck = now.memory.bottleneck(base)
+        is_worth_a_search = bottleneck and bottleneck.size < now.budget
+        plan = now.memory.tightest(base) if is_worth_a_search else None
+        if plan is None or now.memory.estimate(plan) > now.budget:
+            continue
+        if plan.recompute and plan.recompute.pool < now.disproved_peak(base):
+            return plan
+    return None
+
+
+def _tile(now: Situation, terms: Terms) -> Plan | None:
+    """Returns the largest tiles that fit, for inference: at most half of any that failed."""
+    if not now.tiled:
+        return None
+    whole = math.prod(axis.length for axis in now.step.tileable().axes)
+    failed = [
+        math.prod(plan.tile) if plan.tile else whole * plan.micro_batch_size / now.step.batch_size
+        for plan in now.failed
+    ]
+    plans = {math.prod(plan.tile or ()): plan for plan in now.tiled}
+    volumes = [volume for volume in plans if volume <= min(failed, default=math.inf) / 2]
+    need, guess = _need(now, terms), whole * now.budget / max(now.peak(now.whole), 1)
+    volume = largest_that_fits(volumes, lambda it: need(plans[it]) <= now.budget, guess)
+    return plans[volume] if volume else None
