@@ -31,7 +31,7 @@ def outer_product(placement: Placement) -> Node | None:
     """
 
     def batch_axis(tensor: Value) -> int | None:
-        """Counted from the right, as broadcasting aligns axes, if only one has that length."""
+        """Returns the only axis of the batch's length, counted from the right as in broadcasts."""
         shape, rows = placement.shapes.of(tensor) or (), placement.layouts.get(tensor)
         is_clear = isinstance(rows, Rows) and shape.count(placement.shapes.samples) == 1
         return shape.index(placement.shapes.samples) - len(shape) if is_clear else None

@@ -95,7 +95,7 @@ def _is_linear(node: Node, given: Sequence[Fact]) -> bool:
 
 
 def _broadcast_is_certain(first: Fact, second: Fact) -> bool:
-    """A count may turn out to be 1, and so broadcast against any length but itself and 1."""
+    """Whether the same axes broadcast for any count, though a count may turn out to be 1."""
     if first.value is None or second.value is None:
         return False
     pairs = zip_longest(first.value.tolist()[::-1], second.value.tolist()[::-1], fillvalue=1)
@@ -107,6 +107,8 @@ def _has_counted_value(fact: Fact) -> bool:
 
 
 def _substituted(fact: Fact, length: Callable[[Count], int | None]) -> Fact:
+    """Returns `fact` with each `Count` in it replaced by its `length`."""
+
     def plain(entry: int | None) -> int | None:
         return length(entry) if isinstance(entry, Count) else entry
 

@@ -36,6 +36,7 @@ class Flow:
         self._tried: dict[Node, list[Layout]] = {}
 
     def spread(self, known: Iterable[tuple[Value, Layout]]) -> None:
+        """Propagates the `known` layouts forwards and backwards, until no node gains a split."""
         self._suggest(known)
         nodes, has_changed = self.program.nodes, True
         while has_changed:
@@ -74,7 +75,7 @@ class Flow:
             return self._through_bodies(node, known)
         if self._is_body and node.op in CUDNN_RNNS | CUDNN_RNN_GRADIENTS:
             return None  # Its reserve space could not be followed out of the body.
-        if Total.SUM in known[: len(node.inputs)] and (split := self._of_sums(node)):
+        if Total.SUM in known[: len(node.inputs)] and (split := self._split_on_partial_sums(node)):
             return split
         with suppress(UnknownError):
             factors = list(rule_of(node).factors(Call(node, self.shapes)))
@@ -86,8 +87,11 @@ class Flow:
                             return split
         return None
 
-    def _of_sums(self, node: Node) -> Split | None:
-        """Adds up a shared weight's gradients in each micro-batch, so that one total is kept."""
+    def _split_on_partial_sums(self, node: Node) -> Split | None:
+        """Returns the split that applies a linear node to partial sums, or None.
+
+        A shared weight's gradients then add up within each micro-batch, so one total is kept.
+        """
         slots = range(len(node.inputs))[rule_of(node).linear_in]
         terms = [node.inputs[slot] for slot in slots]
         if self._is_body:  # A loop's running total gets its layout from here.
@@ -104,7 +108,7 @@ class Flow:
         return Split(_without_zeros(node.inputs, operands), (Total.SUM,))
 
     def _through_bodies(self, node: Node, known: list[Layout]) -> Split | None:
-        """A loop or a branch runs on each micro-batch if it contains no batch reduction."""
+        """Returns the split of a loop, branch or call, or None if it has a batch reduction."""
         if not is_repeatable(node):
             return None
         count, flows = len(node.inputs), [Flow(it, is_body=True) for it in self.shapes.bodies(node)]
@@ -130,14 +134,17 @@ class Flow:
         operands, results = slots[:count], slots[-len(node.outputs) :]
         expected = [[None] if is_loop and flow is flows[0] else results for flow in flows]
         bodies = [
-            flow._closed(operands[first:], it) for flow, it in zip(flows, expected, strict=True)
+            flow._consistent_body(operands[first:], it)
+            for flow, it in zip(flows, expected, strict=True)
         ]
         if not any(slots) or any(operands[:first]) or None in bodies:
             return None
         operands_ = _without_zeros(node.inputs, operands)
         return Split(operands_, tuple(results), bodies=tuple(filter(None, bodies)))
 
-    def _closed(self, arguments: Sequence[Layout], results: Sequence[Layout]) -> Body | None:
+    def _consistent_body(
+        self, arguments: Sequence[Layout], results: Sequence[Layout]
+    ) -> Body | None:
         """Returns the split body, or None if a tensor's producer and consumer differ in layout."""
         program = self.program
         made = dict(zip(program.inputs, arguments, strict=True))
@@ -160,12 +167,12 @@ class Flow:
 
 
 def whole(node: Node) -> Split:
-    """The split in which each micro-batch repeats all of the node's work."""
+    """Returns the split in which each micro-batch repeats all of the node's work."""
     return Split((None,) * len(node.inputs), (None,) * len(node.outputs))
 
 
 def reading_shapes(node: Node, operands: Sequence[Layout]) -> Split:
-    """The split in which a node reads a micro-batch's shapes, and returns the whole batch's."""
+    """Returns the split in which a node reads a micro-batch's shapes, and gives the batch's."""
     sizes = [
         Size(len(operands) + index, (0 if node.op == "Size" else layout.axis,), layout.selection)
         for index, layout in enumerate(operands)
@@ -186,7 +193,7 @@ def is_check(node: Node) -> bool:
 
 
 def layout_of(tensor: Value, splits: Mapping[Node, Split]) -> Layout:
-    """The layout in which `tensor` is made."""
+    """Returns the layout in which `tensor` is made."""
     node = tensor.producer
     return splits[node].results[node.outputs.index(tensor)] if node and node in splits else None
 

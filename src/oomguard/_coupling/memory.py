@@ -10,7 +10,10 @@ from oomguard._ops.rules import rule_of
 
 
 class WholeBatchMemory:
-    """Leaves out weights and their gradients, which no split changes, and what is `on_host`."""
+    """Sizes the tensors that sections hold for the whole batch.
+
+    It leaves out weights and their gradients, which no split changes, and what is `on_host`.
+    """
 
     def __init__(
         self, shapes: Shapes, sections: Sequence[Section], on_host: Collection[Value]

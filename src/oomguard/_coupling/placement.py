@@ -60,7 +60,7 @@ class Placement:
         largest = max((self._bytes(node.outputs) for node in self.splits), default=0)
         self._small, self._wide = _SMALL_SHARE * largest, _WIDE_SHARE * largest
         self._keep_small_draws_whole()
-        self._repeat_by_products()
+        self._split_readers_of_side_results()
         self.learned: set[Node] = set()
         for node in self.nodes:
             reads = any(it.is_resource for it in node.inputs) and any(
@@ -135,8 +135,11 @@ class Placement:
             for node in draws:
                 del self.splits[node]
 
-    def _repeat_by_products(self) -> None:
-        """Splits the readers of what a loop leaves for its gradient, such as its count."""
+    def _split_readers_of_side_results(self) -> None:
+        """Moves into the pass the nodes that read a split node's unsplit results, or list shapes.
+
+        An example is the iteration count that a loop leaves for its gradient.
+        """
         splits = self.splits
         for node in self.nodes:
             parts = [it for it in node.inputs if it.producer in splits and it not in self.sizes]

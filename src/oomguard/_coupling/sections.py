@@ -61,8 +61,9 @@ class _Cutter:
         return 2 * self._level[node] + (node in self.placement.splits)
 
     def sections(self) -> list[Section]:
-        """Works backwards, so that each section knows what the later ones want from it."""
+        """Returns the sections, built last first so that each knows what later ones need of it."""
         placement = self.placement
+        # Rounded up to an odd number, so that the last section is a stage.
         count = max(map(self._section_of, placement.nodes), default=0) + 1 | 1
         wanted: list[dict[Value, None]] = [{} for _ in range(count)]
         effects: list[list[Node]] = [[] for _ in range(count)]

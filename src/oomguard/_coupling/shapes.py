@@ -71,7 +71,7 @@ class Shapes:
         return with_full_masks(self.sized.facts[tensor])
 
     def bytes(self, tensor: Value) -> int:
-        """Takes an unknown length for the batch axis if there is no other, and else for 1."""
+        """Returns its size. An unknown length is the batch's if no other axis is, and else 1."""
         fact, size = self.sized.facts[tensor], tensor.dtype.size
         if fact.element:
             fact, size = fact.element, 4 * (fact.length or 1)
@@ -101,7 +101,7 @@ class _CertainShapes(ShapeInference):
         self.guessed: set[Node] = set()
 
     def _size(self, program: Program, inputs: Sequence[Fact]) -> Sized:
-        """A new list gets the shape of what is put in it later."""
+        """Sizes `program`, and gives each new list the shape of what is put in it later."""
         sized = super()._size(program, inputs)
         for node in program.nodes:
             if node.op in LOOPS or node.op in _FILL_LISTS:
@@ -175,7 +175,7 @@ def _changes_length(node: Node) -> bool:
 
 
 def _common(first: Fact, second: Fact) -> Fact:
-    """What is true of both. A list or an optional that was never filled says nothing."""
+    """Returns what is true of both facts, ignoring a list or an optional that was never filled."""
     if first is UNKNOWN or second is UNKNOWN:
         return UNKNOWN
     if first.element or second.element:

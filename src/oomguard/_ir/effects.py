@@ -102,7 +102,7 @@ def order_of_effects(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
 def running_alone(nodes: Sequence[Node], effects: Container[Node]) -> dict[Node, list[Node]]:
     """Returns what each node must wait for, so that nothing runs beside one of `effects`.
 
-    That keeps them in program order. And a failure elsewhere would cancel an effect halfway.
+    That keeps effects in program order, and stops a failure elsewhere from cancelling one halfway.
     """
     waits: dict[Node, list[Node]] = {}
     last: list[Node] = []
@@ -125,14 +125,14 @@ def resources_of(node: Node) -> list[Value]:
 
 
 def handle_behind(tensor: Value) -> Value:
-    """Returns the first name of a resource, which identities and loops pass on under others."""
+    """Returns a resource's original handle, from before any identity or loop passed it on."""
     while (node := tensor.producer) and (node.op == "Identity" or node.op in LOOPS):
         tensor = node.inputs[node.outputs.index(tensor)]
     return tensor
 
 
 class Effects:
-    """Answers for the nodes of one program, and remembers what it found for each variable."""
+    """Says which nodes of one program can be recomputed, caching the answer for each variable."""
 
     def __init__(self) -> None:
         self._is_only_read = functools.cache(self._is_only_read_afresh)

@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 
 class Total(Enum):
-    """Each micro-batch has a partial result, and this reduction combines them."""
+    """The reduction that combines the micro-batches' partial results into the batch's."""
 
     SUM = "Sum"
     PRODUCT = "Prod"
@@ -41,7 +41,7 @@ Layout: TypeAlias = Rows | Total | None
 
 
 class Size(NamedTuple):
-    """Some `entries` of a shape that count `rows`. `slot` numbers the operands, then the results.
+    """The `entries` of a shape that count rows. `slot` numbers the operands, then the results.
 
     Shapes keep the whole batch's values, so that a mean divides by the right number. They are
     scaled to the micro-batch only where an operation makes a tensor from one.
@@ -57,6 +57,8 @@ class Split:
     """How one operation runs on a micro-batch.
 
     Attributes:
+        operands: The layout in which it reads each one. `results` has those that it makes.
+        sizes: The shapes among those that must be scaled between the batch and a micro-batch.
         squeezed: The axes that a `Squeeze` drops, so that it keeps a batch axis of length 1.
     """
 
@@ -89,7 +91,7 @@ class Need(NamedTuple):
 
 @dataclass
 class Section:
-    """A stage or a pass.
+    """A stage, which runs once on the whole batch, or a pass, which runs on each micro-batch.
 
     Attributes:
         nodes: What it runs, in order, each with its split if it has one.
@@ -126,8 +128,8 @@ class Chunks(NamedTuple):
 
     Attributes:
         masks: Those that select the rows of some operand, as `Rows.selection` names them.
-        indexing: By their places, the operands that are indices, each with the node that uses it.
-        sums: By their places, the shapes of the results that add up in place, as gradients do.
+        indexing: For the position of each operand that holds indices, the node that uses it.
+        sums: For the position of each result that adds up in place, as gradients do, its shape.
     """
 
     operands: tuple[Layout, ...]

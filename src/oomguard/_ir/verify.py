@@ -28,7 +28,7 @@ def verify(program: Program, original: Program | None = None) -> None:
 
 
 def _verify(program: Program, space: Space) -> None:
-    """`space` is where the program's nodes run."""
+    """Checks a program whose nodes run in `space`, and the bodies of those that passes added."""
     defined, finished = set(program.inputs), set[Node]()
     for node in program.nodes:
         _require(defined.issuperset(node.inputs), node, "reads a value that is not yet defined")

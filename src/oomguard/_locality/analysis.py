@@ -68,6 +68,7 @@ class Locality:
         return tuple(box)
 
     def _follow(self, index: int, length: int) -> Tiling:
+        """Returns the tiling of axis `index`, with an obstacle if that axis has to stay whole."""
         if length <= 1:
             return Tiling(Axis(length))
         tiling = Tiling.starting_at(self._arguments(index, length), length)

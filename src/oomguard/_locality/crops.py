@@ -57,7 +57,7 @@ def _strides_to_come(tiling: Tiling, program: Program) -> dict[Node, int]:
 
 
 def _repeating_split(join: Node, tiling: Tiling) -> Node | None:
-    """Recognises the end of a `repetition`, which is tiled though its operands are not."""
+    """Returns the `Split` of a `repetition` that ends in `join`, whose operands are not tiled."""
     first = join.inputs[0]
     return (
         first.producer

@@ -77,7 +77,7 @@ class Tiling:
             layouts[filled], self.edits[source] = replace(tiled, axis=0), [Edit(0, 0)]
 
     def _note(self, layouts: dict[Value, Tiled]) -> None:
-        """Keeps tiles aligned to each layout, and long enough for one correct element of it."""
+        """Records `layouts`, and keeps tiles aligned to each and longer than its halo."""
         self.layouts.update(layouts)
         for tiled in layouts.values():
             self.axis = replace(

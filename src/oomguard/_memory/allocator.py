@@ -10,7 +10,7 @@ from oomguard._sizes import MIB
 
 # A request that would leave too little of a block gets all of it. That pads it, on average, by:
 _PADDING, _MOST_PADDING = 0.06, 8 * MIB
-# A tensor mostly reuses the block of an equal one. A workspace has no equal, and takes a larger.
+# A tensor mostly reuses a freed block of its own size. A workspace finds none, and is padded more.
 _WORKSPACE_PADDING = 0.25
 # XLA lays its buffers out in one block, with gaps, and makes copies to suit its layouts.
 _XLA_GAPS = 0.2

@@ -29,7 +29,7 @@ class StepGraph:
 
     @property
     def can_be_cut(self) -> bool:
-        """A TF1 loop is many operations, and they work only within one function."""
+        """Whether it can run in stages. A TF1 loop's operations work only within one function."""
         return not any(node.op in _TF1_CONTROL_FLOW for node in self.nodes)
 
     def dataflow(
@@ -89,12 +89,13 @@ class StepGraph:
 
 
 def _label(node: Node) -> str:
-    """A sum of gradients is outside any layer's scope, so it is named by one of its terms."""
+    """Returns a name for messages. A sum of gradients has no layer's scope, so it names a term."""
     term = node.inputs[0].producer if node.op == "AddN" else None
     return f"{node.name}, which adds up {term.name}" if term else f"{node.name} ({node.op})"
 
 
 def _is_free(node: Node, sized: Sized) -> bool:
+    """Whether it takes next to no time or memory: a view, a constant, or arithmetic on shapes."""
     rule = rule_of(node)
     if rule.is_view or node.op in ("Const", "NoOp", "ReadVariableOp"):
         return True

@@ -15,8 +15,8 @@ from oomguard._ops.rules import rule_of
 TYPICAL_BATCH = 128
 """One order, found at this batch size, serves all sizes, so that the peak grows steadily."""
 
-_RACES = 6
-# In passes over one element, as every duration is. Only rough ratios matter.
+_SIMULATED_RUNS = 6
+# A node that takes less, in units of `OpRule.cost`, runs on the thread that unblocked it.
 _WORTH_A_THREAD = 4000
 
 
@@ -35,13 +35,14 @@ def spread_over_threads(sized: Sized, device: DeviceModel, cautious: bool = Fals
             successors[predecessor].append(node)
     durations = {node: duration(node, sized, device) for node in program.nodes}
     orders = [
-        _race(successors, durations, device.streams, random.Random(seed)) for seed in range(_RACES)
+        _simulate_run(successors, durations, device.streams, random.Random(seed))
+        for seed in range(_SIMULATED_RUNS)
     ]
     orders.sort(key=lambda order: Timeline(sized, device, order=order).peak)
-    return orders[-2 if cautious else (_RACES - 1) // 2]
+    return orders[-2 if cautious else (_SIMULATED_RUNS - 1) // 2]
 
 
-def _race(
+def _simulate_run(
     successors: Mapping[Node, Sequence[Node]],
     durations: Mapping[Node, float],
     streams: int,

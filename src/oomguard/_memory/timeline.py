@@ -123,7 +123,7 @@ class Timeline:
             buffer.workspace = node.op.startswith("Conv") and not compiled
 
     def _store(self, node: Node) -> None:
-        """A TF1 loop keeps one copy from each iteration until the last reader is done."""
+        """Allocates the copy that a TF1 loop keeps from each iteration, until its last reader."""
         handle, item = node.inputs[0], node.inputs[tf1_loops.WRITES[node.op]]
         until = max(
             self._finish[user] for user in tf1_loops.users_of(tf1_loops.store_behind(handle))
@@ -135,6 +135,7 @@ class Timeline:
             self._allocate(self._bytes(item) * iterations, self._start[node], item).freed = until
 
     def _storage(self, node: Node, index: int, tensor: Value) -> Iterable[Buffer]:
+        """Returns the buffers that hold a result: shared with an operand, new, or none."""
         op, storage, size = node.op, rule_of(node).storage, self._bytes(tensor)
         if op == "ReadVariableOp" and node.inputs[0] in self._copied_on_use:
             return [self._allocate(size, self._start[node], tensor)]
@@ -187,6 +188,7 @@ class Timeline:
         return (is_once or fusion is Fusion.INTO_EACH_READER) and have_fusion
 
     def _keeps_order(self, tensor: Value, permutation: Value) -> bool:
+        """Whether a transpose moves only axes of length 1, and so needs no copy."""
         shape, axes = self.sized.facts[tensor].shape, self.sized.facts[permutation].value
         if shape is None or axes is None:
             return False

@@ -23,7 +23,7 @@ class UpdateMemory(NamedTuple):
 
 
 def update_memory(update: Program, is_slot: Sequence[bool], rows: int) -> UpdateMemory:
-    """`rows` is the most that a sparse gradient has."""
+    """Returns what a staged update needs. `rows` is the most that a sparse gradient has."""
     device = working = waiting = 0
     for stage, slots in _stages(update, is_slot):
         peak = _peak(stage.bodies[0], rows)

@@ -6,17 +6,8 @@ import numpy as np
 
 from oomguard._devices.model import Backend
 from oomguard._ir.program import Node, Shape
-from oomguard._ops.facts import (
-    UNKNOWN,
-    Fact,
-    described,
-    of_value,
-)
-from oomguard._ops.rule import (
-    OpRule,
-    Storage,
-    instant,
-)
+from oomguard._ops.facts import UNKNOWN, Fact, described, of_value
+from oomguard._ops.rule import OpRule, Storage, instant
 from oomguard._ops.sources import DRAW
 from oomguard._types import Array
 
@@ -29,7 +20,7 @@ RANDOM_PART = "RandomPart"
 SQUEEZE_AXES = "SqueezeAxes"
 """Drops the given axes, and so keeps one that has length 1 only in this chunk or tile."""
 LITERAL, SET_ENTRY = "Literal", "SetEntry"
-"""The first is a constant. The second replaces one entry of a shape by a constant."""
+"""`Literal` is a constant. `SetEntry` replaces one entry of a shape by a constant."""
 CROP = "Crop"
 """Slices a tensor of a tile to its result's shape, given where each lies in the whole input's."""
 REPEAT = "Repeat"
@@ -39,7 +30,7 @@ RESAMPLE = "Resample"
 
 
 def scaled_entries(factors: Node, shape: Shape = None) -> Array:
-    """Returns which entries of a shape, itself of the given or the traced `shape`, are scaled."""
+    """Returns a mask of the entries that `factors` scales. `shape` defaults to the traced one."""
     known: Any = factors.outputs[0].traced_shape if shape is None else shape
     positions = np.zeros(known, np.bool_)
     positions.flat[[it for it in factors.attributes["entries"] if it < positions.size]] = True

@@ -3,21 +3,10 @@
 import math
 
 from oomguard._devices.model import Backend
-from oomguard._ops.factors import (
-    Call,
-    row_by_row,
-)
-from oomguard._ops.facts import (
-    Fact,
-)
+from oomguard._ops.factors import Call, row_by_row
+from oomguard._ops.facts import Fact
 from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
-from oomguard._ops.rule import (
-    Kernel,
-    OpRule,
-    Storage,
-    each,
-    one_pass,
-)
+from oomguard._ops.rule import Kernel, OpRule, Storage, each, one_pass
 from oomguard._sizes import KIB, MIB
 
 # The CPU's convolution gradients run im2col on as many images at a time as fit in this.
@@ -77,12 +66,12 @@ def _transposed(call: Call, tiled: Tiled) -> Outcome | None:
 
 
 def _filter_and_result(kernel: Kernel) -> tuple[Fact, Fact]:
-    """Returns those of the forward convolution, or their gradients."""
+    """Returns the forward convolution's filter and result, or the gradients in their place."""
     return kernel.facts[3 if "BackpropFilter" in kernel.node.op else 1], kernel.facts[2]
 
 
 def _cost(kernel: Kernel) -> float:
-    """Each result of the forward convolution takes one product for each weight of its filter."""
+    """Returns the cost of one product for each forward result and each weight of its filter."""
     weights, result = _filter_and_result(kernel)
     products = result.elements * weights.elements / ((weights.shape or (1,))[-1] or 1)
     return one_pass(kernel, products * (_GRADIENT_OVERHEAD if "Backprop" in kernel.node.op else 1))
@@ -95,6 +84,7 @@ def _depthwise_cost(kernel: Kernel) -> float:
 
 
 def _unfolded_images(kernel: Kernel) -> int:
+    """Returns the elements of the im2col buffer that a CPU's gradient kernel allocates."""
     weights, gradient = _filter_and_result(kernel)
     *window, filters = (size or 1 for size in weights.shape or ())
     samples, height, width = (size or 1 for size in (gradient.shape or ())[:3])
@@ -111,12 +101,12 @@ def _transposed_operands(kernel: Kernel) -> int:
 
 
 def _positions_of_maxima(kernel: Kernel) -> float:
-    """The kernel repeats the pooling, and keeps each maximum's 8-byte position."""
+    """Returns the CPU's scratch: it pools again, and keeps each maximum's 8-byte position."""
     return kernel.sizes[1] * (1 + 8 / kernel.node.outputs[0].dtype.size)
 
 
 def _coordinates_of_maxima(kernel: Kernel) -> int:
-    """XLA finds each maximum by pooling one array of coordinates for each axis."""
+    """Returns XLA's scratch: it finds each maximum by pooling an array of coordinates per axis."""
     images, pooled, *_ = kernel.facts
     return len(images.shape or ()) * (images.elements + 2 * pooled.elements)
 

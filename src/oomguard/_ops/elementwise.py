@@ -7,25 +7,9 @@ import numpy as np
 
 from oomguard._ir.layout import Total
 from oomguard._ir.program import Node
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-    but,
-    from_the_right,
-)
-from oomguard._ops.facts import (
-    Fact,
-    either,
-)
-from oomguard._ops.rule import (
-    Fusion,
-    Lengths,
-    OpRule,
-    Storage,
-    each,
-    instant,
-    plain,
-)
+from oomguard._ops.factors import Call, Factor, but, from_the_right
+from oomguard._ops.facts import Fact, either
+from oomguard._ops.rule import Fusion, Lengths, OpRule, Storage, each, instant, plain
 
 
 def element_by_element(call: Call) -> Iterable[Factor]:

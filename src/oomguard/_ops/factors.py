@@ -37,6 +37,7 @@ class Factor:
         offset: Where a slice starts, which must be where a block does.
         indices: A slot of indices, and the slot whose rows they point into.
         selection: The mask that those indices come from, if any.
+        squeezed: As in `Split`.
     """
 
     axes: dict[int, int]
@@ -69,7 +70,13 @@ class KnownShapes(Protocol):
 
 
 class Call:
-    """One operation, as its rule sees it."""
+    """A node with its known shapes, as a rule sees it. Slots number operands, then results.
+
+    A method that needs a shape or a value that is not known raises `UnknownError`.
+
+    Attributes:
+        result: The slot of the first result.
+    """
 
     def __init__(self, node: Node, shapes: KnownShapes) -> None:
         self.node, self.shapes = node, shapes
@@ -94,6 +101,7 @@ class Call:
         return value.ravel().tolist()
 
     def named_axes(self, slot: int, of: int = 0) -> list[int]:
+        """Returns the axes of slot `of` that the constant in `slot` names, made non-negative."""
         return [self.axes(of)[axis] for axis in self.constant(slot)]
 
     def factors(
@@ -146,5 +154,6 @@ def row_by_row(letters: str, results: int | None = None) -> FactorRule:
 
 
 def from_a_shape(call: Call) -> Iterable[Factor]:
+    """Returns the factors of an operation whose first operand is its result's shape."""
     axes = call.axes(call.result)
     return call.factors([Counts(axes)], [axes])

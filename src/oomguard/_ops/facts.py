@@ -28,7 +28,7 @@ class Fact(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """An unknown dimension counts as 1."""
+        """The number of elements, counting an unknown dimension as 1."""
         return math.prod(1 if size is None else size for size in self.shape or ())
 
 

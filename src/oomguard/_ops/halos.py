@@ -37,13 +37,14 @@ class Tiled:
         return self.length - sum(self.halo)
 
     def part(self, before: int, after: int) -> slice:
-        """What is left without so many of the input's elements at each end."""
+        """Returns the slice that is left when so many input elements are cut from each end."""
         return slice(int(before * self.rate), self.length - int(after * self.rate))
 
     def through_window(self, length: int, size: int, stride: int, padding: int) -> "Tiled":
-        """For a result whose element `i` reads `size` elements from `i * stride - padding` on.
+        """Returns the layout after a sliding window, whose result is `length` long.
 
-        A crop is a negative `padding`.
+        The result's element `i` reads `size` elements from `i * stride - padding` on. A crop is a
+        negative `padding`.
         """
         overhang = (length - 1) * stride - padding + size - self.length
         before, after = self.halo[0] + padding, self.halo[1] + overhang
@@ -52,13 +53,16 @@ class Tiled:
     def through_transposed_window(
         self, length: int, size: int, stride: int, padding: int
     ) -> "Tiled":
-        """For an element `i` that writes `size` of the result's, from `i * stride - padding` on."""
+        """Returns the layout after a transposed window, whose result is `length` long.
+
+        The operand's element `i` writes `size` elements from `i * stride - padding` on.
+        """
         before = (self.halo[0] - 1) * stride - padding + size
         after = length - ((self.length - self.halo[1]) * stride - padding)
         return self._with(length, Fraction(stride), before, after)
 
     def stretched(self, length: int, factor: Fraction, reach: float = 0) -> "Tiled":
-        """For a result `factor` times as long, which reads `reach` more elements on each side."""
+        """Returns the layout of a result `factor` times as long, that reads `reach` further out."""
         before, after = ((Fraction(reach) + halo) * factor for halo in self.halo)
         return self._with(length, factor, before, after)
 

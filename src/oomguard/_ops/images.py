@@ -5,24 +5,16 @@ from collections.abc import Iterable
 from fractions import Fraction
 
 from oomguard._ops.convolutions import has_channels_first, spatial_index
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-    row_by_row,
-)
+from oomguard._ops.factors import Call, Factor, row_by_row
 from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
-from oomguard._ops.rule import (
-    OpRule,
-    Storage,
-    each,
-)
+from oomguard._ops.rule import OpRule, Storage, each
 
 # How many elements each kind of resizing reads beyond the nearest.
 _REACH = {"ResizeNearestNeighbor": 0, "ResizeBilinear": 1, "ResizeBicubic": 2}
 
 
 def _space_to_batch(call: Call, tiled: Tiled) -> Outcome:
-    """With `_batch_to_space`, this is how TensorFlow dilates a convolution."""
+    """Treats it as a window of one block. TensorFlow dilates a convolution with it."""
     blocks, index = call.constant(1), tiled.axis - 1
     if not 0 <= index < len(blocks):
         return tiled, ()
@@ -73,7 +65,10 @@ def _resize(call: Call, tiled: Tiled) -> Outcome | None:
 
 
 def _batch_norm(call: Call) -> Iterable[Factor]:
-    """In training, only the channel axis splits. Keras 2's LayerNorm puts the samples on it."""
+    """Returns the batch axis as the factor in inference, and the channel axis in training.
+
+    Keras 2's LayerNorm is a BatchNorm in training, with the samples on the channel axis.
+    """
     is_gradient = "Grad" in call.node.op
     if not call.node.attributes["is_training"]:
         return row_by_row("rr", 1)(call) if is_gradient else call.factors([[0]], [[0]])
@@ -87,7 +82,7 @@ def _batch_norm(call: Call) -> Iterable[Factor]:
 
 
 def _batch_norm_window(call: Call, tiled: Tiled) -> Outcome:
-    """Frozen BatchNorm is local along all axes but the channels; in training, only along those."""
+    """Allows tiles along any axis but the channels if frozen, and only along those in training."""
     channels = 1 if has_channels_first(call) else len(call.shape(0)) - 1
     is_training = call.node.attributes["is_training"]
     if (tiled.axis == channels) != is_training or any(it.consumers for it in call.node.outputs[1:]):

@@ -13,22 +13,9 @@ import numpy as np
 from oomguard._ir.layout import Total
 from oomguard._ir.program import Node, Value
 from oomguard._ir.walk import reach
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-    Labels,
-)
-from oomguard._ops.facts import (
-    UNKNOWN,
-    Fact,
-)
-from oomguard._ops.rule import (
-    Lengths,
-    OpRule,
-    Storage,
-    each,
-    plain,
-)
+from oomguard._ops.factors import Call, Factor, Labels
+from oomguard._ops.facts import UNKNOWN, Fact
+from oomguard._ops.rule import Lengths, OpRule, Storage, each, plain
 from oomguard._types import Array
 
 SPARSE_ACCESS = re.compile("Resource(Gather|Scatter|SparseApply)")
@@ -92,6 +79,7 @@ def _one_hot(call: Call) -> Iterable[Factor]:
 
 
 def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) -> Iterator[Factor]:
+    """Yields the batch axis as a factor, if the indices are assumed to stay within their sample."""
     if call.node in call.shapes.distrusted:
         return
     sources = reach(_producers([call.tensors[indices]]), _passed_on)
@@ -106,6 +94,7 @@ def _producers(tensors: Iterable[Value]) -> list[Node]:
 
 
 def _passed_on(node: Node) -> list[Node]:
+    """Returns the nodes from which `node` takes indices that it only offsets or rearranges."""
     if node.op in _REARRANGE.split():
         return _producers(node.inputs[:1])
     return _producers(node.inputs) if node.op in _PASS_INDICES_ON.split() else []
@@ -119,12 +108,12 @@ def _gathered_rows(node: Node, _variable: Fact, indices: Fact) -> list[Fact]:
 
 
 def _where(_node: Node, mask: Fact) -> list[Fact]:
-    """The number of true elements depends on the data, so assume that all are true."""
+    """Returns the shape for a mask that is all true, since the real count depends on the data."""
     return [Fact((mask.elements, len(mask.shape or ()))) if mask.known else UNKNOWN]
 
 
 def _unique(node: Node, values: Fact) -> list[Fact]:
-    """Assumes that all values differ, up to the number of rows in the embedding they index."""
+    """Returns the shapes if all values differ, up to the rows of the embedding that they index."""
     tables = [
         read.outputs[0].traced_shape
         for user in node.outputs[0].consumers

@@ -3,31 +3,21 @@
 from collections.abc import Callable, Iterable
 
 from oomguard._ops.elementwise import element_by_element
-from oomguard._ops.factors import (
-    Call,
-    Counts,
-    Factor,
-    FactorRule,
-)
-from oomguard._ops.facts import (
-    UNKNOWN,
-    Fact,
-    described,
-    element_of,
-    of_count,
-)
-from oomguard._ops.rule import (
-    Lengths,
-    OpRule,
-    Storage,
-)
+from oomguard._ops.factors import Call, Counts, Factor, FactorRule
+from oomguard._ops.facts import UNKNOWN, Fact, described, element_of, of_count
+from oomguard._ops.rule import Lengths, OpRule, Storage
 from oomguard._ops.sizes import shapes_of
 
 NEW_LISTS = frozenset(["EmptyTensorList", "TensorListReserve"])
 
 
 def _by_element(letters: str) -> FactorRule:
-    """One letter per slot: `e` element or list, `s` element shape, `t` stacked, `-` whole."""
+    """Returns the rule for an operation that splits along any axis of a list's elements.
+
+    Args:
+        letters: One for each slot: `e` is an element or a list, `s` an element's shape, `t` the
+            stacked elements, and `-` is needed whole.
+    """
 
     def rule(call: Call) -> Iterable[Factor]:
         axes = call.axes(letters.rindex("e"))

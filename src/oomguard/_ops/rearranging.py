@@ -9,26 +9,10 @@ from itertools import product
 import numpy as np
 
 from oomguard._ir.program import Node
-from oomguard._ops.factors import (
-    Call,
-    Counts,
-    Factor,
-    but,
-    from_a_shape,
-    from_the_right,
-)
-from oomguard._ops.facts import (
-    LARGEST_VALUE,
-)
+from oomguard._ops.factors import Call, Counts, Factor, but, from_a_shape, from_the_right
+from oomguard._ops.facts import LARGEST_VALUE
 from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled
-from oomguard._ops.rule import (
-    Fusion,
-    Lengths,
-    OpRule,
-    Storage,
-    instant,
-    plain,
-)
+from oomguard._ops.rule import Fusion, Lengths, OpRule, Storage, instant, plain
 
 
 def squeezed_axes(squeeze: Call) -> tuple[int, ...]:
@@ -37,7 +21,10 @@ def squeezed_axes(squeeze: Call) -> tuple[int, ...]:
 
 
 def _reshape(call: Call) -> Iterator[Factor]:
-    """A reshape keeps the elements' order, so the batch axis maps to an axis of the result."""
+    """Yields each pair of an operand's axis and a result's axis that could hold the batch.
+
+    A reshape keeps the elements' order, so the batch axis maps to one axis of the result.
+    """
     old, new, result = call.shape(0), call.shape(call.result), call.result
     squeezed = squeezed_axes(call) if call.node.op == "Squeeze" else ()
     for source, target in product(range(len(old)), range(len(new))):
@@ -49,7 +36,7 @@ def _reshape(call: Call) -> Iterator[Factor]:
 
 
 def _reshape_window(call: Call, tiled: Tiled) -> Outcome:
-    """A reshape keeps the elements' order, so the tiled axis moves to one axis of the result."""
+    """Returns the layout on the result's axis that holds the tiled one, as the order is kept."""
     old, new = call.shape(0), call.shape(call.result)
     runs = math.prod(old[: tiled.axis + 1]) // tiled.length
     axis = next(it for it in range(len(new)) if math.prod(new[: it + 1]) > runs)
@@ -75,7 +62,7 @@ def _stack(call: Call) -> Iterable[Factor]:
 
 
 def _concatenate(call: Call) -> Iterator[Factor]:
-    """Any axis splits. Concatenating along the batch axis adds up the parts' `Rows.blocks`."""
+    """Yields every axis. Concatenating along the batch axis adds up the parts' `Rows.blocks`."""
     parts = [*range(call.result - 1), call.result]
     return (Factor(dict.fromkeys(parts, axis)) for axis in call.axes(0))
 

@@ -4,17 +4,9 @@ from collections.abc import Iterable
 
 from oomguard._ir.layout import Total
 from oomguard._ir.program import Node
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-)
-from oomguard._ops.facts import (
-    UNKNOWN,
-    Fact,
-)
-from oomguard._ops.rule import (
-    OpRule,
-)
+from oomguard._ops.factors import Call, Factor
+from oomguard._ops.facts import UNKNOWN, Fact
+from oomguard._ops.rule import OpRule
 
 CUDNN_RNNS = frozenset({"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"})
 """Their results from the fourth on are a reserve space, which only their gradient can read."""
@@ -22,7 +14,7 @@ CUDNN_RNN_GRADIENTS = frozenset(name.replace("RNN", "RNNBackprop") for name in C
 
 
 def _shapes(node: Node, sequences: Fact, hidden: Fact, cell: Fact, *_others: Fact) -> list[Fact]:
-    """The reserve space is taken to hold each gate, and two states, of every step and layer."""
+    """Returns the shapes, with a reserve space for each gate and two states per step and layer."""
     if not (sequences.known and hidden.known and sequences.shape and hidden.shape):
         return [UNKNOWN] * len(node.outputs)
     directions = 2 if node.attributes["direction"] == b"bidirectional" else 1
@@ -36,7 +28,10 @@ def _shapes(node: Node, sequences: Fact, hidden: Fact, cell: Fact, *_others: Fac
 
 
 def _by_sequence(call: Call) -> Iterable[Factor]:
-    """The reserve space has no label: `Placement` sees that it stays within a micro-batch."""
+    """Returns the batch axis as the factor.
+
+    The reserve space has no label: `Placement` sees that it stays within a micro-batch.
+    """
     node = call.node
     is_time_major = "time_major" not in node.attributes or node.attributes["time_major"]
     rows = [None, "batch"] if is_time_major else ["batch"]

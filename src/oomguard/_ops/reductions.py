@@ -8,24 +8,8 @@ import numpy as np
 
 from oomguard._devices.model import Backend
 from oomguard._ir.layout import Total
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-    FactorRule,
-    but,
-    from_the_right,
-    row_by_row,
-)
-from oomguard._ops.rule import (
-    Fusion,
-    Kernel,
-    Lengths,
-    OpRule,
-    Storage,
-    each,
-    matrix_cost,
-    plain,
-)
+from oomguard._ops.factors import Call, Factor, FactorRule, but, from_the_right, row_by_row
+from oomguard._ops.rule import Fusion, Kernel, Lengths, OpRule, Storage, each, matrix_cost, plain
 from oomguard._types import Array, Function
 
 
@@ -41,7 +25,7 @@ def _reduction(call: Call) -> Iterable[Factor]:
 
 
 def _transposed_first(kernel: Kernel) -> int:
-    """Reduced and kept axes that alternate more than twice are transposed first."""
+    """Returns the scratch for a transpose, made if reduced and kept axes alternate over twice."""
     tensor, axes, _ = kernel.facts
     shape = tensor.shape or ()
     if axes.value is None or not shape:
@@ -66,6 +50,8 @@ def _reducing(function: Function | None) -> OpRule:
 
 
 def _on_last_axes(count: int) -> FactorRule:
+    """Returns the rule for an operation that works along its last `count` axes."""
+
     def rule(call: Call) -> Iterable[Factor]:
         leading = call.axes(0)[:-count]
         has_weights = call.node.op == "DenseBincount" and len(call.axes(2)) > 1
@@ -77,7 +63,7 @@ def _on_last_axes(count: int) -> FactorRule:
 
 
 def _along(slot: int) -> FactorRule:
-    """For an operation that works along the axes that the operand `slot` names."""
+    """Returns the rule for an operation that works along the axes that operand `slot` names."""
 
     def rule(call: Call) -> Iterable[Factor]:
         others = but(call.axes(0), *call.named_axes(slot))
@@ -97,7 +83,7 @@ def _matrix_product(call: Call) -> Iterable[Factor]:
 
 
 def _float32_copies(kernel: Kernel) -> int:
-    """A CPU multiplies 16-bit matrices through float32 copies of all three."""
+    """Returns a CPU's scratch for 16-bit matrices: float32 copies of operands and result."""
     return 2 * sum(kernel.sizes) * (kernel.node.outputs[0].dtype.size == 2)
 
 
@@ -113,7 +99,7 @@ def _einsum(call: Call) -> Iterable[Factor]:
 
 
 def _einsum_copies(kernel: Kernel) -> int:
-    """Einsum copies each operand or result that is not laid out for a batched matrix product."""
+    """Returns the scratch for each operand or result not laid out for a batched matrix product."""
     equation = kernel.node.attributes["equation"].decode()
     operands, _, result = equation.replace("...", ".").partition("->")
     if "," not in operands:

@@ -34,12 +34,15 @@ class Storage(Enum):
 
 
 class Fusion(Enum):
-    """What XLA does with an operation. It never stores an operand of any but the first kind."""
+    """Whether XLA fuses an operation into its readers.
+
+    With any value but `NONE`, the operations that make its operands can be fused into it.
+    """
 
     NONE = auto()
-    STORED = auto()
-    INTO_ONE_READER = auto()
-    INTO_EACH_READER = auto()
+    STORED = auto()  # Its own result is always stored.
+    INTO_ONE_READER = auto()  # Its result is stored if it has several readers.
+    INTO_EACH_READER = auto()  # It is cheap enough for each reader to compute it again.
 
 
 class Lengths(Enum):
@@ -81,7 +84,7 @@ class OpRule:
 
     Attributes:
         shape: Returns the results' facts, given the node and each operand's.
-        fold: Computes small results in NumPy, given the attributes and each operand. Or None.
+        fold: Computes small results in NumPy from the attributes and operands, or returns None.
         is_guessed: Whether its unknown number of rows is taken to be the batch's, and checked.
         is_elementwise: Whether its result has its operands' broadcast shape.
         reads_values: False if it needs no more of its operands than their shapes.
@@ -123,6 +126,7 @@ class OpRule:
 
 
 def each(kinds: str, rule: OpRule) -> dict[str, OpRule]:
+    """Returns `rule` for each of the operation types in `kinds`, which spaces separate."""
     return dict.fromkeys(kinds.split(), rule)
 
 

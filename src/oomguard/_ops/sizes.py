@@ -3,20 +3,8 @@
 import numpy as np
 
 from oomguard._ir.program import Node
-from oomguard._ops.facts import (
-    LARGEST_VALUE,
-    UNKNOWN,
-    Fact,
-    of_count,
-    of_value,
-)
-from oomguard._ops.rule import (
-    Lengths,
-    OpRule,
-    each,
-    instant,
-    plain,
-)
+from oomguard._ops.facts import LARGEST_VALUE, UNKNOWN, Fact, of_count, of_value
+from oomguard._ops.rule import Lengths, OpRule, each, instant, plain
 from oomguard._types import Array
 
 

@@ -8,17 +8,9 @@ from typing import Any
 import numpy as np
 
 from oomguard._ir.slices import sliced_axes
-from oomguard._ops.factors import (
-    Call,
-    Factor,
-)
+from oomguard._ops.factors import Call, Factor
 from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
-from oomguard._ops.rule import (
-    Lengths,
-    OpRule,
-    Storage,
-    plain,
-)
+from oomguard._ops.rule import Lengths, OpRule, Storage, plain
 from oomguard._types import Array
 
 

@@ -1,16 +1,7 @@
 """Operations whose results come from elsewhere: constants, variables, generators and Python."""
 
-from oomguard._ops.factors import (
-    from_a_shape,
-)
-from oomguard._ops.rule import (
-    Fusion,
-    Lengths,
-    OpRule,
-    Storage,
-    each,
-    instant,
-)
+from oomguard._ops.factors import from_a_shape
+from oomguard._ops.rule import Fusion, Lengths, OpRule, Storage, each, instant
 
 _PASSES_PER_RANDOM_NUMBER = 6
 

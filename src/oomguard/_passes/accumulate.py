@@ -14,11 +14,11 @@ NEW_TOTAL, ADD_TO, TAKE_TOTAL = "NewTotal", "AddTo", "TakeTotal"
 def accumulate(program: Program, bodies: Mapping[Node, Program]) -> Program:
     """Returns a split program with each loop's body in stages, and its sums in totals.
 
-    A sum that the body leaves on the host is added up there, and reaches the next stage a few at a
+    Sums that the body leaves on the host are added up there, and the next stage fetches a few at a
     time.
 
     Args:
-        bodies: Staged bodies for some loops, in place of their own, which become one stage each.
+        bodies: Bodies that are already in stages, by loop. Any other loop's becomes one stage.
     """
     values = {value: value.fresh() for value in program.inputs}
     inputs, new = list(values.values()), Builder()
@@ -64,7 +64,7 @@ def _loop(
         results=tuple(chunks.results[at] for at in kept),
         sums={at: chunks.sums[at] for at in on_host},
     )
-    adding = _adding(body, list(sums), totals, is_staged=bool(staged))
+    adding = _body_adding_to_totals(body, list(sums), totals, is_staged=bool(staged))
     new.copy(
         loop, [*operands, *totals], outputs=outputs, bodies=(adding,), attributes={"chunks": chunks}
     )
@@ -72,7 +72,9 @@ def _loop(
     return dict(zip((loop.outputs[at] for at in sums), totals, strict=True))
 
 
-def _adding(body: Program, sums: list[int], totals: Sequence[Value], is_staged: bool) -> Program:
+def _body_adding_to_totals(
+    body: Program, sums: list[int], totals: Sequence[Value], is_staged: bool
+) -> Program:
     """Returns a staged body that adds its results at `sums` to `totals`, and returns the others."""
     own, handles = [it.fresh() for it in body.inputs], [it.fresh() for it in totals]
     outer, inner = Builder(), Builder()
@@ -117,5 +119,5 @@ def _taking_totals(
 
 
 def _called(new: Builder, body: Program, operands: Sequence[Value]) -> Sequence[Value]:
-    """Runs `body` within the stage that `new` builds. One that XLA compiles stays a function."""
+    """Adds `body` to the stage that `new` builds: inlined, or as a call if XLA compiles it."""
     return new.stage(body, operands) if body.compiled else new.inline(body, operands)

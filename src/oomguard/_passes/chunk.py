@@ -57,9 +57,8 @@ class Chunker:
         effects, copies = set(filter(has_outside_effect, nodes)), dict[Node, Node]()
         waits = running_alone(list(nodes), effects) if effects else {}
         for node, split in nodes.items():
-            if (
-                node.operation is None and not node.outputs
-            ):  # It only ordered others, which tracing does anew.
+            # Such a node only ordered others, which tracing does anew.
+            if node.operation is None and not node.outputs:
                 continue
             operands = split.operands if split else [None] * len(node.inputs)
             inputs = [values[Need(*need)] for need in zip(node.inputs, operands, strict=True)]
@@ -77,6 +76,7 @@ class Chunker:
         )
 
     def _split(self, node: Node, split: Split, given: list[Value]) -> Sequence[Value]:
+        """Adds the chunk's version of `node`, and returns its results."""
         new, inputs = self._new, list(given)
         for size in split.sizes:
             if size.slot < len(inputs):
@@ -145,6 +145,7 @@ class Chunker:
         return self._made[key][0]
 
     def _body(self, body: Body, returns_sizes: bool) -> Program:
+        """Returns the chunk's version of a loop's, a branch's or a call's body."""
         program, inner = body.program, Chunker(self._masks, {}, body.program.compiled)
         arguments = list(map(Need, program.inputs, body.arguments))
         layouts = dict(arguments)

@@ -7,7 +7,7 @@ from oomguard._passes.stage import Group, stage
 from oomguard._planning.recompute.schedule import Schedule
 
 LEAVE_GAPS, KEEP = "LeaveGaps", "Keep"
-"""The first sets a schedule's `Gaps` aside. The second holds their spacers until the end."""
+"""`LeaveGaps` sets a schedule's `Gaps` aside. `Keep` holds their spacers until the end."""
 
 _SPACERS = Value(DType("variant"), ())
 

@@ -58,7 +58,7 @@ def is_summary(stage: Node) -> bool:
 
 
 def _runs_on_host(stage: Node, values: dict[Value, Value]) -> bool:
-    """A summary of gradients that lie on the host is made there, which saves them a crossing."""
+    """Whether it only reduces gradients that lie on the host, which then need not be copied."""
     large = (values.get(value, value) for value in stage.inputs if is_large(value))
     return is_summary(stage) and all(value.space is Space.HOST for value in large)
 

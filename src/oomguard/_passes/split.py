@@ -9,7 +9,7 @@ from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Val
 from oomguard._passes.chunk import Chunker
 
 COUNT, CHECK = "Count", "Check"
-"""The first puts what a mask selects into a shape. The second checks for a row for each sample."""
+"""`Count` puts a mask's count into a shape. `Check` fails unless each sample has one row."""
 
 _DIFFERS_UNDER_XLA = re.compile(r"(Stateless)?(Random(?!Get)|TruncatedNormal)\w*|Xla\w+")
 _NUMBERS = Value(DType("int64"), None)
@@ -85,7 +85,7 @@ def split(program: Program, found: Splitting) -> Program:
 def _loop_body(
     section: Section, draws: Mapping[Node, Stream | None], jit_compile: bool
 ) -> tuple[Program, Chunks, list[Value]]:
-    """Also returns the whole batch's values that the body's operands are cut from."""
+    """Returns a pass's body, its `Chunks`, and the whole values that its operands are cut from."""
     selections = (split.selection for split in section.nodes.values() if split)
     masks = tuple(dict.fromkeys(filter(None, selections)))
     # XLA would compile the body again for each number of selected rows.

@@ -41,6 +41,7 @@ def _boundary(
 
 
 def _outlined(group: Group, operands: Sequence[Value], results: Sequence[Value]) -> Program:
+    """Returns the group's nodes as a program of their own, from `operands` to `results`."""
     values = {value: value.fresh() for value in operands}
     parameters, copies, new = list(values.values()), dict[Node, Node](), Builder()
     for node in group.nodes:

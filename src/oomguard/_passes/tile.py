@@ -23,8 +23,8 @@ class Tiles(NamedTuple):
     """How a `TileLoop` cuts its operands and joins its results.
 
     Attributes:
-        corners: The tensors of `locality`'s program, each with its reader, whose places in the
-            whole input's the body takes after its operands.
+        corners: Tensors of `locality`'s program, each with its reader. After its operands, the body
+            takes where the tile's part of each one starts in the whole tensor.
     """
 
     locality: Locality
@@ -61,7 +61,7 @@ class _TileWriter:
         program, values = self._locality.program, self._values
         inputs = list(values.values())
         for node in program.nodes:
-            if node.outputs and node.outputs[0] not in values:  # Nothing in it has an effect.
+            if node.outputs and node.outputs[0] not in values:  # No node here has an effect.
                 values.update(self._copy(node))
         results = (values[value] for value in program.outputs)
         return self._new.program([*inputs, *self._corners.values()], results, compiled)
@@ -122,13 +122,14 @@ class _TileWriter:
         return self._cropped[key]
 
     def _corner(self, value: Value, reader: Node | None) -> Value:
+        """Returns the parameter that holds where `reader`'s part of `value` starts."""
         if (key := (value, self._locality.crops(value, reader))) not in self._corners:
             self._corners[key] = Value(DType("int64"), (len(self._shapes.of(value) or ()),))
             self.corners.append((value, reader))
         return self._corners[key]
 
     def _in_tile(self, value: Value, reader: Node | None, *, is_open: bool = False) -> Value:
-        """Returns a fresh value for a tile. `is_open` leaves the shape of one that is not cut."""
+        """Returns a fresh value for a tile. If it is not cut, `is_open` makes its shape unknown."""
         if not self._locality.is_cut(value):
             return replace(value, traced_shape=None if is_open else value.traced_shape)
         box = self._locality.box(value, reader, self._tile, (0,) * len(self._tile))

@@ -99,7 +99,7 @@ class _Order:
 def _groups(order: _Order, slots: Set[Value], stage_bytes: int) -> Iterator[list[Node]]:
     """Yields the nodes of each stage that run once. A branch is alone in its group."""
     touched = [list(filter(is_large, order.needs(node))) for node in order.nodes]
-    unfinished = _amid_a_variable(order.nodes, touched, slots)
+    unfinished = _places_within_a_variable(order.nodes, touched, slots)
     group: list[Node] = []
     load: dict[Value, int] = {}
     for place, node in enumerate(order.nodes):
@@ -114,20 +114,22 @@ def _groups(order: _Order, slots: Set[Value], stage_bytes: int) -> Iterator[list
         yield group
 
 
-def _amid_a_variable(
+def _places_within_a_variable(
     nodes: Sequence[Node], touched: Sequence[list[Value]], slots: Set[Value]
 ) -> set[int]:
     """Returns the places before which a cut would make a value cross to the device twice.
 
     Those lie between two uses of the value, with at most one weight and one gradient in between.
     """
-    subjects = [
+    weights_and_gradients = [
         {it for it in values if not it.producer and not it.dtype.is_integer} - slots
         for values in touched
     ]
 
     def is_one_variable(first: int, last: int) -> bool:
-        seen = accumulate((subjects[place] for place in range(first, last + 1)), operator.or_)
+        seen = accumulate(
+            (weights_and_gradients[place] for place in range(first, last + 1)), operator.or_
+        )
         return all(len(values) <= 2 for values in seen)
 
     places: set[int] = set()

@@ -12,7 +12,7 @@ from oomguard._types import Shape
 # How much more memory there must be before a size that failed is worth another try.
 _RELIEF = 1.25
 # A step that takes less of the budget says little about one that fills it.
-_TELLING_SHARE = 1 / 16
+_LEAST_SHARE_TO_LEARN_FROM = 1 / 16
 # XLA compiles the step again for each micro-batch size, which a small saving does not repay.
 _SHARE_WORTH_COMPILING = 2 / 3
 # How many times too high or too low an estimate for XLA may be, before and after a correction.
@@ -53,6 +53,7 @@ def failed_pool(failures: Sequence[Failure]) -> int | None:
 
 
 def has_eased(budget_then: int, budget_now: float) -> bool:
+    """Whether enough more memory is free for a size that failed to be worth another try."""
     return budget_now > budget_then * _RELIEF
 
 
@@ -100,7 +101,7 @@ class Calibration:
         # A peak no higher than the update's may be the update's, and says nothing of the step.
         if step is None or step.is_exact or measured <= (memory.update(plan) or 0):
             return
-        if max(measured, step.live) >= budget * _TELLING_SHARE:
+        if max(measured, step.live) >= budget * _LEAST_SHARE_TO_LEARN_FROM:
             self.correction = (self.correction or 1) * measured / step.live
             self._fitted = None
 

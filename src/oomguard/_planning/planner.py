@@ -37,7 +37,10 @@ def next_plan(now: Situation) -> Plan | Stop:
 
 
 def _candidates(now: Situation) -> Iterator[Plan | None]:
-    """Yields plans from the best down: a failed attempt can be undone, an inexact update cannot."""
+    """Yields plans from the best down, or None for each kind that has none.
+
+    Exact plans that may fail come first: a failed attempt can be undone, an inexact update cannot.
+    """
     yield search(now, Terms())
     yield unguarded(now)
     yield search(now, Terms(margin=False))
@@ -49,6 +52,7 @@ def _candidates(now: Situation) -> Iterator[Plan | None]:
 
 
 def _approximated_if_slow(plan: Plan, now: Situation) -> Plan:
+    """Returns `plan`, or inexact micro-batches if they are allowed and much faster."""
     if not now.policy.approximate or plan.slowdown <= _WORTH_BEING_EXACT:
         return plan
     inexact = search(now, Terms(approximate=True))

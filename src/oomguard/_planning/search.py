@@ -1,8 +1,8 @@
 """The search for a plan that fits: where the state lies, and then how the step is rewritten.
 
-It looks at one placement after another, from the one that copies the least. Within each, it makes
-the cheapest move that brings the step within the budget. So every move combines with every
-placement, and no combination is listed.
+A placement says whether the slots and the gradients lie on the device or on the host. A move
+rewrites the step: it splits the batch, evicts activations, or cuts the input into tiles. The search
+tries each placement, from the one that copies the least, and takes the first move that fits.
 """
 
 import math
@@ -15,11 +15,11 @@ from oomguard._planning.plan import Plan
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import largest_that_fits, micro_batch_count
 
-# Where no micro-batch has its margin, a larger one is still taken if it needs this little more.
+# Where no micro-batch has its margin, a larger one is taken if it needs at most this factor more.
 _LITTLE_MORE = 1.05
 # BatchNorm's error rises quickly with fewer samples than this (Wu and He, 2018).
 _ENOUGH_FOR_STATISTICS = 8
-# Larger micro-batches need a tighter schedule, so they must be expected to save this much time.
+# Larger micro-batches need a tighter schedule, so they may take at most this share of the time.
 _WORTH_GROWING = 0.9
 _WORTH_A_SAFE_UPDATE = 1.5  # The largest slowdown accepted to reserve memory for the update.
 
@@ -57,17 +57,18 @@ def nearly_smallest(now: Situation) -> Plan | None:
 
 
 def _need(now: Situation, terms: Terms) -> Callable[[Plan], int]:
+    """Returns the measure of a plan that must fit the budget: with its margin, or without."""
     return now.peak if terms.margin else now.estimate
 
 
 def _whole(now: Situation, terms: Terms) -> Plan | None:
-    """Returns the batch as it is, if that fits. It asks nothing that needs an analysis."""
+    """Returns the whole batch if it fits, without the analysis that a split would need."""
     is_possible = now.may_run_whole and not now.exports_gradients
     return now.whole if is_possible and _need(now, terms)(now.whole) <= now.budget else None
 
 
 def _split(now: Situation, terms: Terms) -> Plan | None:
-    """Returns the fewest micro-batches that fit."""
+    """Returns the fewest micro-batches that fit or, with no margin, nearly the smallest."""
     if now.exports_gradients or (terms.margin and now.update_is_tight):
         return None
     if now.avoids_splitting and not terms.approximate:
@@ -102,7 +103,7 @@ def _evict(now: Situation, terms: Terms) -> Plan | None:
 
 
 def _fastest_recomputing(now: Situation) -> Plan | None:
-    """Starts from the smallest micro-batches, and doubles them for as long as that saves time."""
+    """Returns recomputation on the smallest micro-batches, doubled while that saves time."""
 
     def duration(plan: Plan) -> float:
         count = micro_batch_count(now.step.batch_size, plan.micro_batch_size)

@@ -137,7 +137,10 @@ class Situation:
 
     @property
     def leanest_bases(self) -> list[Plan]:
-        """The smallest micro-batches, and the whole batch, which needs no sums of gradients."""
+        """The plans to which a schedule is added when memory is tightest.
+
+        They are the smallest exact micro-batches, and the whole batch, which sums no gradients.
+        """
         plans = map(self.plan, dict.fromkeys([self.exact_sizes[-1], self.step.batch_size]))
         return [it for it in plans if not self.exports_gradients or self.host_has_room(it)]
 
@@ -174,6 +177,7 @@ class Situation:
         return self if slot_bytes == self.step.offloaded else replace(self, step=step)
 
     def with_gradients_exported(self) -> "Situation":
+        """Returns the situation in which plans send each gradient to the host as it is produced."""
         return replace(self, step=replace(self.step, failed_pool=None), exports_gradients=True)
 
     @cached_property

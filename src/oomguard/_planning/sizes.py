@@ -41,7 +41,10 @@ def allowed_sizes(batch_size: int, sizing: Sizing, least: int) -> list[int]:
 def largest_that_fits(
     sizes: Sequence[int], fits: Callable[[int], bool], guess: float
 ) -> int | None:
-    """Searches `sizes`, which descend. Asking `fits` is slow, so it spreads out from `guess`."""
+    """Returns the largest of `sizes`, which descend, that `fits`, or None.
+
+    Each call of `fits` is slow, so the search spreads out from `guess`.
+    """
     too_large, enough, stride = -1, len(sizes), 1
     index = min(sum(size > guess for size in sizes), len(sizes) - 1)
     while too_large + 1 < enough:

@@ -31,12 +31,12 @@ _TAKE_A_COUNTER = {
 
 
 def stream_of(node: Node, rows: Rows, device: str, jit_compile: bool) -> Stream | None:
-    """Returns how to draw `rows` of `node` in parts, or None. It draws a few to find out."""
+    """Returns how to draw `rows` of `node` in parts, or None. It runs a small trial draw."""
     algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
     if not algorithm or algorithm.op != "Const":
         return None
     number, (drawn,) = int(algorithm.attributes["value"]), node.outputs
-    stream = _measured(node.op, drawn.dtype, number, device, jit_compile)
+    stream = _probe_stream(node.op, drawn.dtype, number, device, jit_compile)
     has_even_axis = any(size and size % 2 == 0 for size in (drawn.traced_shape or ())[1:])
     can_pair = rows == Rows(0) and has_even_axis
     return stream if stream and (can_pair or not stream.pairs_by_shape) else None
@@ -51,7 +51,7 @@ def random_part(
         seed, *firsts = tf.unstack(starts)
         size, total = tf.unstack(tf.cast(sizes[row], tf.int64))
     if part.attributes["stream"]:
-        return tf.reshape(_ranges(part, list(inputs), firsts[row], size, total), shape)
+        return tf.reshape(_draw_ranges(part, list(inputs), firsts[row], size, total), shape)
     if node.op in _STATELESS:  # Each loop must draw the same.
         seeds = tf.stack([seed + node.position, firsts[0]])
         return _STATELESS[node.op](shape, seeds, dtype=node.outputs[0].dtype)
@@ -59,7 +59,7 @@ def random_part(
     return copy_node(node, [shape, key, *inputs[2:]]).outputs[0]
 
 
-def _ranges(
+def _draw_ranges(
     part: Node, inputs: list[tf.Tensor], start: tf.Tensor, size: tf.Tensor, total: tf.Tensor
 ) -> tf.Tensor:
     """Draws the elements of `size` out of `total` rows, from `start`. `inputs` are the batch's."""
@@ -120,9 +120,10 @@ def _advanced(counter: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
 
 
 @cache
-def _measured(
+def _probe_stream(
     op: str, dtype: tf.DType, algorithm: int, device: str, jit_compile: bool
 ) -> Stream | None:
+    """Returns the `Stream` whose partial draws match a whole one on this device, or None."""
     if algorithm == tf.random.Algorithm.THREEFRY.value:  # Its halves lie far apart.
         return None
 

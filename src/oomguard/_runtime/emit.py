@@ -8,11 +8,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import to_device, written_into
-from oomguard._compat.tensorflow.variables import (
-    restore_value,
-    shared_value,
-    temporary_variable,
-)
+from oomguard._compat.tensorflow.variables import restore_value, shared_value, temporary_variable
 from oomguard._ir.program import CALLS, LOOPS, MOVE, MOVE_BACK, STAGE, Node, Program, Space, Value
 from oomguard._passes.place import OVERWRITE
 from oomguard._runtime.copying import copy_node, describe_contents

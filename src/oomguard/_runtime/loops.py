@@ -35,7 +35,7 @@ def run_loop(
     parts = list(map(partial(_parts, edges), rest, chunks.operands))
     for place, node in chunks.indexing.items():
         bounds = pairwise(samples * (lengths[place] // samples[-1]))
-        parts[place] = map(partial(_counted_from_own_rows, node), parts[place], bounds)
+        parts[place] = map(partial(_rebased_indices, node), parts[place], bounds)
 
     joins = list(map(_Join, loop.outputs, chunks.results))
     for place in chunks.sums:
@@ -62,6 +62,7 @@ def count_selected(node: Node, shape: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 
 
 def check_rows(node: Node, tensor: tf.Tensor, edges: tf.Tensor) -> None:
+    """Raises `WrongGuessError` unless `tensor` has a row for each sample."""
     if tensor.shape[0] != np.asarray(edges)[-1]:
         raise WrongGuessError(node.attributes["guess"])
 
@@ -97,7 +98,7 @@ def _parts(
     return cut(tensor, rows, edges[rows.selection]) if isinstance(rows, Rows) else repeat(tensor)
 
 
-def _counted_from_own_rows(node: Node, part: tf.Tensor, bounds: tuple[int, int]) -> tf.Tensor:
+def _rebased_indices(node: Node, part: tf.Tensor, bounds: tuple[int, int]) -> tf.Tensor:
     """Makes `node`'s indices into the whole batch's rows point into those within `bounds`."""
     indices, (start, stop) = np.array(part), map(int, bounds)
     along_batch = indices[..., 0] if node.op.endswith("Nd") else indices

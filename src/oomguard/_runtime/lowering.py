@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.variables import (
-    BareVariable,
-    restore_value,
-    temporary_variable,
-)
+from oomguard._compat.tensorflow.variables import BareVariable, restore_value, temporary_variable
 from oomguard._ir.program import Node, Value
 from oomguard._ops import added
 from oomguard._passes import accumulate
@@ -43,7 +39,7 @@ def _factors(node: Node, sizes: tf.Tensor, *like: tf.Tensor) -> Sequence[tf.Tens
 
 
 def _scale(node: Node, shape: tf.Tensor, times: tf.Tensor, over: tf.Tensor) -> Sequence[tf.Tensor]:
-    """A length of -1 stays open, because the division rounds down."""
+    """Multiplies `shape` by `times / over`. A length of -1 stays -1, as division rounds down."""
     with tf.device("CPU"):
         product = tf.raw_ops.Mul(x=tf.raw_ops.Cast(x=shape, DstT=tf.int64), y=times)
         quotient = tf.raw_ops.FloorDiv(x=product, y=over)
@@ -60,7 +56,7 @@ def _share(node: Node, mean: tf.Tensor, sizes: tf.Tensor) -> Sequence[tf.Tensor]
 
 def _new_total(node: Node, edges: tf.Tensor) -> Sequence[tf.Tensor]:
     held = held_by(node.outputs[0])
-    # The first edge is 0. It is known only at run time, which keeps the zeros from being stored.
+    # The first edge is 0. It is known only at run time, so the zeros cannot fold into a constant.
     zeros = tf.zeros(tf.constant(held.traced_shape, tf.int64) + edges[0], held.dtype)
     return [temporary_variable(zeros, any_shape=True).handle]
 

@@ -55,7 +55,10 @@ def shape_of(tensor: tf.Tensor | tf.TensorSpec) -> Shape:
 
 @cache
 def may_have_outside_effect(operation_type: str) -> bool:
-    """As `has_outside_effect`, for a graph that has not been read. Bodies count by themselves."""
+    """Whether this type of operation may have an effect that no rollback undoes.
+
+    This is `has_outside_effect` for a graph that has not been read. It does not look into bodies.
+    """
     if (definition := definition_of(operation_type)) is None:
         return True
     draws = any(attribute.name == "seed2" for attribute in definition.attr)
@@ -168,7 +171,7 @@ def _plain(attribute: tf.compat.v1.AttrValue) -> Any:
 
 
 def _functions_called(op: str, attributes: Mapping[str, tf.compat.v1.AttrValue]) -> list[str]:
-    """Branches come in the order in which their selector numbers them."""
+    """Returns the names of the bodies, with branches in the order of their selector's values."""
     if op in LOOPS:
         return [attributes["cond"].func.name, attributes["body"].func.name]
     if op in CALLS:

@@ -75,8 +75,8 @@ class Runner:
         if node.op in (LOOP, TILE_LOOP):
             loop = run_loop if node.op == LOOP else run_tiles
             return partial(loop, node, self._prepare(node.bodies[0]))
-        if node.op in _ON_THE_HOST:
-            return lambda operands: [_ON_THE_HOST[node.op](node, *operands)][: len(node.outputs)]
+        if node.op in _RUN_IN_PYTHON:
+            return lambda operands: [_RUN_IN_PYTHON[node.op](node, *operands)][: len(node.outputs)]
         if_false, if_true = map(self._prepare, node.bodies)
         return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
 
@@ -109,7 +109,7 @@ def _leave_gaps(node: Node) -> list[tf.Tensor]:
     return take_each([gaps.size, gaps.spacer] * gaps.count)[1::2]
 
 
-_ON_THE_HOST: dict[str, Callable[..., Any]] = {
+_RUN_IN_PYTHON: dict[str, Callable[..., Any]] = {
     CHECK: check_rows,
     COUNT: count_selected,
     KEEP: lambda _node, _value: None,

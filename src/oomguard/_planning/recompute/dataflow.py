@@ -115,18 +115,18 @@ class Dataflow:
         places: dict[Operation, int] = {}
         for place, op in enumerate(self.operations):
             reduces = self.small.issuperset(op.outputs) and not self.small.issuperset(op.inputs)
-            is_early = (reduces or op in self._last_touches) and op.repeatable
+            is_early = (reduces or op in self._export_tail) and op.repeatable
             places[op] = max(places[self.producers[t]] for t in op.inputs) if is_early else place
         return sorted(self.operations, key=places.__getitem__)
 
     @cached_property
-    def _last_touches(self) -> set[Operation]:
+    def _export_tail(self) -> set[Operation]:
         """The operations that lead only to exported tensors, and make no tensor larger."""
-        touches, needed_elsewhere = set(), set(self.results)
+        tail, needed_elsewhere = set(), set(self.results)
         for op in reversed(self.operations if self.exported else ()):
             largest = max((self.sizes[tensor] for tensor in op.inputs), default=0)
             if needed_elsewhere.isdisjoint(op.outputs) and 0 < self.bytes_of(op.outputs) <= largest:
-                touches.add(op)
+                tail.add(op)
             else:
                 needed_elsewhere.update(op.inputs)
-        return touches
+        return tail

@@ -21,6 +21,7 @@ _STALE = 1.1
 _CROWDED_SHARE = 1 / 4
 # A source is kept past its last use if that takes back at most this share of an eviction's relief.
 _WORTH_HOLDING = 1 / 2
+# The simulation gives up once operations have run this often on average.
 _MOST_RUNS_EACH = 8
 
 
@@ -147,6 +148,7 @@ class _Player:
             self._in_use -= self._flow.sizes[tensor]
 
     def _make_room(self, size: int, op: Operation) -> None:
+        """Evicts the cheapest tensors that `op` does not read, until `size` more bytes fit."""
         while self._in_use + size > self._target and self._queue:
             queued, tensor = heapq.heappop(self._queue)
             # An input of `op` joins the queue again once `op` has run.

@@ -20,6 +20,7 @@ _BELOW = 0.95
 _TRIES = 5
 # An already traced schedule is reused if it takes at least this share of the limit.
 _LEAST_USE = 0.8
+# `tightest` stops once its upper and lower bounds are within this factor.
 _PRECISION = 1.05
 
 
@@ -73,13 +74,13 @@ class Scheduler:
 
 
 def _search(flow: Dataflow, limit: int, host_limit: int) -> Schedule | None:
-    """Lowers the aim for the peak until the allocator's gaps fit as well."""
+    """Returns a schedule within `limit`, or None. It lowers its target until the gaps fit too."""
     peak = limit * _BELOW
     for _ in range(_TRIES):
-        turns = play(flow, max(int(peak * _BELOW), 1), host_limit, flow.cost * MOST_SLOWDOWN)
-        if turns is None:
+        runs = play(flow, max(int(peak * _BELOW), 1), host_limit, flow.cost * MOST_SLOWDOWN)
+        if runs is None:
             break
-        schedule = cut_into_stages(flow, turns, int(peak))
+        schedule = cut_into_stages(flow, runs, int(peak))
         if schedule.pool <= limit and schedule.host_bytes <= host_limit:
             return schedule
         if peak < flow.floor:

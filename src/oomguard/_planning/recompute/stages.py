@@ -39,7 +39,7 @@ class _Ending(NamedTuple):
 
 
 def cut_into_stages(flow: Dataflow, runs: Sequence[Run], budget: int) -> Schedule:
-    """Makes each stage as long as `budget` allows. A single operation may still pass it."""
+    """Returns `runs` in stages as long as `budget` allows. A single operation may exceed it."""
     stages: list[Stage] = []
     annotated = list(zip(runs, _after_each_use(flow, runs), strict=True))
     start = held = peak = on_host = host_peak = 0
@@ -66,7 +66,9 @@ def cut_into_stages(flow: Dataflow, runs: Sequence[Run], budget: int) -> Schedul
 def _stage_length(
     flow: Dataflow, ahead: list[tuple[Run, dict[int, _AfterUse]]], held: int, budget: int
 ) -> int:
-    """Finds the longest stage that fits, then cuts its later half where the outputs are smallest.
+    """Returns how many runs the next stage takes.
+
+    It finds the longest stage that fits, and cuts its later half where the outputs are smallest.
 
     A stage's outputs must be stored. Inside a stage they could be fused away or overwritten.
     """
@@ -87,7 +89,10 @@ def _stage_length(
 
 
 def _after_each_use(flow: Dataflow, runs: Sequence[Run]) -> list[dict[int, _AfterUse]]:
-    """Reads the runs backwards, so that an evicted tensor goes right after its last use."""
+    """Returns, for each run, whether each of its tensors is then kept, offloaded or dropped.
+
+    It reads the runs backwards, so that an evicted tensor goes right after its last use.
+    """
     next_needed = dict.fromkeys(flow.results, _AfterUse.KEPT)
     next_needed.update(dict.fromkeys(flow.exported, _AfterUse.OFFLOADED))
     after = []
