@@ -62,7 +62,7 @@ class Formula(Costs):
         return [self.slots // 4] * 4
 
     def host(self, plan):
-        return plan.offload.slot_bytes
+        return plan.offload.slot_bytes + self.gradients * plan.offload.gradients
 
     def step(self, plan):
         if self.sample is None:
@@ -220,7 +220,7 @@ def test_it_respects_the_policy_and_the_step(start):
         assert not plan.cpu_fallback or (policy.cpu_fallback and step.host_budget is not None)
         assert plan.guarded or (step.can_run_unguarded and not is_split)
         assert not plan.offload or (policy.offload and plan.guarded and not step.why_not_offload)
-        assert plan.offload.slot_bytes <= start.memory.costs.host_budget
+        assert start.memory.costs.host(plan) <= start.memory.costs.host_budget
         assert not (is_split and step.why_not_split)
         if is_split:
             wanted = policy.accumulate or step.must_accumulate
@@ -256,7 +256,8 @@ def test_the_first_plan_has_the_fewest_micro_batches_that_leave_the_headroom(now
 @given(situations)
 def test_without_planning_ahead_the_size_of_the_step_plays_no_part(now):
     policy = replace(now.policy, plan_ahead=False, min_scale=1.0)
-    costs = (replace(now.memory.costs, sample=sample) for sample in (1, 10**9))
+    # Offloaded gradients need a schedule, which is always made from the step's sizes.
+    costs = (replace(now.memory.costs, sample=it, host_budget=0) for it in (1, 10**9))
     small, large = (next_plan(situation(it, now.budget, now.step, policy)) for it in costs)
 
     assert small == large or isinstance(small, Stop) is isinstance(large, Stop) is True

@@ -89,7 +89,7 @@ def attempts(budget, tileable=IMAGES, **settings):
 
 
 def test_tiles_come_after_micro_batches_and_ahead_of_downscaling():
-    assert attempts(1_200_000)[0].tile is None
+    assert attempts(1_200_000)[0].tile is attempts(1_050_000)[0].tile is None
     plan = attempts(120_000, min_scale=0.1)[0]
 
     assert (plan.micro_batch_size, plan.scale) == (1, 1)

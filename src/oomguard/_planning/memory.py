@@ -85,7 +85,7 @@ class Costs:
 
 
 class MemoryModel:
-    """Sizes any plan for a batch of `batch_size`. This is the only place that adds a margin.
+    """Sizes any plan for a batch of `batch_size`. It adds each plan's margin, once.
 
     A part whose cost is unknown is left out of the sums, so that a real allocation decides.
 

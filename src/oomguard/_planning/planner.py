@@ -57,7 +57,8 @@ def _approximated_if_slow(plan: Plan, now: Situation) -> Plan:
         return plan
     inexact = search(now, Terms(approximate=True))
     is_faster = inexact and plan.slowdown > _WORTH_BEING_EXACT * inexact.slowdown
-    return inexact if inexact and is_faster else plan
+    # `slowdown` leaves out the copies of an offload, so the faster plan must add none.
+    return inexact if inexact and is_faster and inexact.offload <= plan.offload else plan
 
 
 def block_to_reserve(plan: Plan, now: Situation, reserved: int) -> int:

@@ -154,7 +154,9 @@ def _tightest(now: Situation) -> Plan | None:
 
 def _tile(now: Situation, terms: Terms) -> Plan | None:
     """Returns the largest tiles that fit, for inference: at most half of any that failed."""
-    if not now.tiled:
+    # Overlaps cost much time, so an input that lacks only its margin is tried as it is first.
+    may_fit = terms.margin and now.sizes and now.estimate(now.smallest) <= now.budget
+    if may_fit or not now.tiled:
         return None
     whole = math.prod(axis.length for axis in now.step.tileable().axes)
     failed = [

@@ -31,7 +31,7 @@ def run_loop(
     for mask in chunks.masks:
         selected = np.count_nonzero(np.reshape(rest.pop(0), (samples[-1], -1)), axis=1)
         edges[mask] = np.concatenate([[0], np.cumsum(selected)])[samples]
-    lengths = {place: rest.pop(0) for place in chunks.indexing}
+    lengths = {place: int(rest.pop(0)) for place in chunks.indexing}
     parts = list(map(partial(_parts, edges), rest, chunks.operands))
     for place, node in chunks.indexing.items():
         bounds = pairwise(samples * (lengths[place] // samples[-1]))

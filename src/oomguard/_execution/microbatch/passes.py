@@ -44,7 +44,6 @@ class Passes:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._chunked: list[Chunked] = []
         self._distrusted: set[Node] = set()
-        self._suspected: set[Node] = set()  # Distrusted, until an error turns out to be the step's.
         self._runner: Runner | None = None
 
     def partition(self, batch: Batch) -> Partition:
@@ -68,26 +67,25 @@ class Passes:
 
     def __call__(self, batch: Batch, count: int, schedule: Schedule | None = None) -> StepResult:
         """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
-        suspected, self._suspected = self._suspected, set()
-        try:
-            with Snapshot(self.trace.written).restored_on_error():
-                return self._run(batch, count, schedule)
-        except WrongGuessError as wrong:
-            self._suspected = suspected
-            self._distrust(self._distrusted | {wrong.args[0]})
-        except tf.errors.InvalidArgumentError:
-            # A size may rest on a wrong guess. Any other error comes again without one.
-            if not (unchecked := self._unchecked_guesses()):
-                self._distrust(self._distrusted - suspected)
-                raise
-            self._suspected = suspected | unchecked
-            self._distrust(self._distrusted | unchecked)
-        raise StalePlanError
+        if schedule and not self.chunked(batch).recomputation.has_found(schedule):
+            raise StalePlanError
+        distrusted_before = self._distrusted
+        while True:
+            try:
+                with Snapshot(self.trace.written).restored_on_error():
+                    return self._run(batch, count, schedule)
+            except WrongGuessError as wrong:
+                self._distrust(self._distrusted | {wrong.args[0]})
+                raise StalePlanError from None
+            except tf.errors.InvalidArgumentError:
+                # A size may rest on a wrong guess. Any other error comes again without one.
+                unchecked, schedule = self._unchecked_guesses(), None
+                self._distrust(self._distrusted | unchecked if unchecked else distrusted_before)
+                if not unchecked:
+                    raise
 
     def _run(self, batch: Batch, count: int, schedule: Schedule | None) -> StepResult:
         (found, extents), chunked = self._prepare(batch), self.chunked(batch)
-        if schedule and not chunked.recomputation.has_found(schedule):
-            raise StalePlanError
         self._runner = None
         self._runner = chunked.runner(schedule, self.trace.step.device)
         if not extents:

@@ -13,7 +13,7 @@ import numpy as np
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._planning.recompute.eviction import Run
-from oomguard._planning.recompute.placement import gaps_needed, pool_needed
+from oomguard._planning.recompute.fragmentation import gaps_needed, pool_needed
 from oomguard._planning.recompute.schedule import Schedule, Stage
 
 # XLA takes one block for a stage's temporaries, and a small block is easier to place.
