@@ -45,7 +45,9 @@ TERMS = [
     lambda h, a, b, size: tf.reduce_sum(tf.gather(h, tf.where(a)[:size, 0]) ** 2),
     lambda h, a, b, size: tf.reduce_sum(tf.tile(h[:, :1], [1, size]) ** 2) / 9,
     lambda h, a, b, size: tf.reduce_mean(tf.pad(h, [[0, size], [0, 0]]) ** 2),
-    lambda h, a, b, size: tf.reduce_sum(tf.boolean_mask(h, h > 0) * floats(size)) / 9,
+    lambda h, a, b, size: tf.reduce_sum(
+        tf.boolean_mask(h, tf.ensure_shape(h > 0, [None, WIDTH])) * floats(size) / 9
+    ),
     lambda h, a, b, size: tf.reduce_sum(tf.boolean_mask(h, a) * tf.boolean_mask(h + 1, a)),
     lambda h, a, b, size: tf.reduce_sum(tf.boolean_mask(h, a) * tf.reduce_mean(h, 0)),
     lambda h, a, b, size: tf.reduce_sum(tf.boolean_mask(tf.boolean_mask(h, a), b[a]) ** 2),
