@@ -1,4 +1,4 @@
-"""What guarding costs, as ratios from one interleaved run.
+"""What guarding costs, as ratios of processor time from one interleaved run.
 
 python -m benchmarks.speed [fits] [too-large] [profile] [refit] [growth] [OPTIONS]
 

@@ -46,16 +46,16 @@ def on(fit, data, model):
 
 def seconds(call, *arguments, **options):
     gc.collect()
-    start = time.perf_counter()
+    start = time.process_time()
     call(*arguments, **options)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def step_seconds(fit, model, data):
     """Times the steps of a short run, leaving out its start."""
     starts = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: starts.append(time.perf_counter())
+        on_train_batch_begin=lambda batch, logs: starts.append(time.process_time())
     )
     fit(model, data, callbacks=[clock])
     return np.diff(starts[2:]).mean()

@@ -23,7 +23,6 @@ from benchmarks.timing import (
     on,
     plain_fit,
     row,
-    seconds,
     table,
 )
 
@@ -66,9 +65,9 @@ class Contest:
         data = dataset(
             self.case, self.batch_size // self.micro_batches, updates * self.micro_batches
         )
-        start = time.perf_counter()
+        start = time.process_time()
         plain_fit(model or self.model_by_hand(), data, **options)
-        return time.perf_counter() - start
+        return time.process_time() - start
 
     def model_by_hand(self):
         return build(accumulating(self.case, self.micro_batches), self.xla)
@@ -76,9 +75,9 @@ class Contest:
     def guarded(self, updates, **options):
         data = dataset(self.case, self.batch_size, updates)
         with self.device.leaving(self.budget):
-            start = time.perf_counter()
+            start = time.process_time()
             self.reports.append(guarded_fit(build(self.case, self.xla), data, **options).report)
-            return time.perf_counter() - start
+            return time.process_time() - start
 
 
 def contests(device, options):
@@ -133,8 +132,8 @@ def profile(device, options):
     def timed(run, batches):
         ends = []
         clock = keras.callbacks.LambdaCallback(
-            on_train_begin=lambda logs: ends.append(time.perf_counter()),
-            on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()),
+            on_train_begin=lambda logs: ends.append(time.process_time()),
+            on_train_batch_end=lambda batch, logs: ends.append(time.process_time()),
         )
         run(updates, callbacks=[clock])
         return np.diff(ends[::batches])
@@ -179,7 +178,9 @@ def refit(device, options):
         data = [tf.Variable(part) for part in case.data(batch_size * 4)]
         reference = build(case, False)
         initial = weights(reference)
-        uncapped = seconds(plain_fit, reference, batched(*data, batch_size))
+        start = time.perf_counter()  # Wall time, since waiting for the allocator is the cost.
+        plain_fit(reference, batched(*data, batch_size))
+        uncapped = time.perf_counter() - start
         for label, method in (("halve and refit", halve_and_refit), ("oomguard", guard)):
             with device.leaving(budget):
                 model, start = build(case, False), time.perf_counter()
