@@ -6,6 +6,7 @@ from oomguard._ir.layout import Need, Rows, Section, Split, Total
 from oomguard._ir.program import LOOP, Space
 from oomguard._ir.verify import verify
 from oomguard._passes.accumulate import ADD_TO, NEW_TOTAL, TAKE_TOTAL, accumulate
+from oomguard._passes.chunk import Chunker
 from oomguard._passes.split import CHECK, Splitting, split
 from tests.support.programs import Builder, nodes_in, tensor
 
@@ -38,6 +39,20 @@ def test_a_loop_has_one_body_for_chunks_of_any_size():
     assert [node.op for node in loop.bodies[0].nodes] == ["Tanh", "MatMul"]
     assert [it.traced_shape for it in loop.bodies[0].outputs] == [(4, 4), (None, 4)]
     assert [it.traced_shape for it in program.outputs] == [(4, 4), (8, 4)]
+
+
+def test_rows_run_at_most_two_sums_ahead():
+    add, x, rows, splits = Builder(), tensor(8, 4), Rows(0), {}
+    hidden, sums = x, []
+    for _ in range(5):
+        hidden = add("Tanh", hidden, shape=(8, 4))
+        sums.append(Need(add("L2Loss", hidden, shape=()), Total.SUM))
+        splits[hidden.producer] = Split((rows,), (rows,))
+        splits[sums[-1].tensor.producer] = Split((rows,), (Total.SUM,))
+    body = Chunker((), {}, compiled=False).program(splits, [Need(x, rows)], sums)
+
+    waits = [(node.name, earlier.name) for node in body.nodes for earlier in node.after]
+    assert waits == [("Tanh_6", "L2Loss_1"), ("Tanh_8", "L2Loss_3")]
 
 
 def test_a_guess_is_checked_before_the_next_stage():

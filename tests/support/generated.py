@@ -83,8 +83,10 @@ class GeneratedStep:
             tf.Variable(floats(numbers.normal(size=it) / it[0] ** 0.5)) for it in shapes
         ]
         self.pace, self.count, self.average = (tf.Variable(0.0, trainable=False) for _ in range(3))
-        self.stream = iter(tf.data.Dataset.range(1000).map(floats))
-        self.batches = iter(tf.data.Dataset.range(1000).map(floats).batch(SAMPLES))
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Freeing an iterator can wait for ever for that thread.
+        counting = tf.data.Dataset.range(1000).map(floats).with_options(options)
+        self.stream, self.batches = iter(counting), iter(counting.batch(SAMPLES))
         self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.5)
         self.queue = tf.queue.FIFOQueue(100, [tf.float32], [[]])
         self.queue.enqueue(1.0)

@@ -12,6 +12,8 @@ from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, T
 from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Value
 from oomguard._ops.added import FACTORS, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES
 
+_SUMS_IN_FLIGHT = 2  # One layer's kernel and bias.
+
 
 def chunk_of(value: Value, layout: Layout) -> Value:
     """Returns a fresh value for what a chunk has of `value`."""
@@ -42,6 +44,7 @@ class Chunker:
         self.sizes = Value(DType("int32"), (len(self._rows), 2))
         self.starts = Value(DType("int64"), (len(self._rows) + 1,))
         self._new = Builder()
+        self._open_sums: list[Node] = []
         self._made: dict[Hashable, Sequence[Value]] = {}
 
     def program(
@@ -100,7 +103,10 @@ class Chunker:
         is_retyped = bodies or "output_shapes" in node.attributes
         attributes = {**node.attributes, "retyped": bool(bodies)} if is_retyped else node.attributes
         results = *outputs, *carried
-        new.copy(node, inputs, outputs=results, attributes=attributes, bodies=bodies or node.bodies)
+        changes = {"outputs": results, "attributes": attributes, "bodies": bodies or node.bodies}
+        copy = new.copy(node, inputs, self._overdue_sums(split), **changes)
+        if rows is Total.SUM and _has_rows(split.operands) and not self._compiled:
+            self._open_sums.append(copy)
         for size in split.sizes:
             if (index := size.slot - len(given)) >= 0:
                 outputs[index] = self._scaled(outputs[index], size, to_batch=True)
@@ -110,6 +116,18 @@ class Chunker:
                 SHARE, [*outputs, self.sizes], *outputs, attributes=row, pure=True
             ).outputs
         return outputs
+
+    def _overdue_sums(self, split: Split) -> list[Node]:
+        """Returns the earlier sums over rows that a node must wait for, if it maps rows to rows.
+
+        Nothing else waits for a weight's gradient. On a busy machine the backward pass would run
+        ahead of them, and every layer's rows would stay alive until their sums were made.
+        """
+        if not (_has_rows(split.operands) and _has_rows(split.results)):
+            return []
+        overdue = self._open_sums[:-_SUMS_IN_FLIGHT]
+        del self._open_sums[:-_SUMS_IN_FLIGHT]
+        return overdue
 
     def _draw(self, node: Node, rows: Rows, inputs: list[Value], output: Value) -> Sequence[Value]:
         attributes = {
@@ -155,3 +173,7 @@ class Chunker:
         results = [Need(value, layouts.get(value)) for value in program.outputs]
         made = inner.program(nodes, arguments, results, [inner.sizes])
         return replace(made, outputs=(*made.outputs, inner.sizes)) if returns_sizes else made
+
+
+def _has_rows(layouts: Sequence[Layout]) -> bool:
+    return any(isinstance(layout, Rows) for layout in layouts)
