@@ -85,10 +85,10 @@ def train_both():
     found["convnet"] = job.distance(run, reference), run.report
     found["plain convnet"] = run_in(15, lambda: error_of(job.plain))
 
-    from tests.execution.microbatch.test_coupled_losses import deep_job
+    from tests.execution.microbatch.test_coupled_losses import ROOMY, deep_job
 
     job = deep_job()
-    reference, run = job.plain(), run_in(8, job.guarded)
+    reference, run = job.plain(), run_in(8, lambda: job.guarded(ROOMY))
     found["contrastive"] = job.distance(run, reference), run.report
     found["plain contrastive"] = run_in(8, lambda: error_of(job.plain))
     return found

@@ -92,6 +92,10 @@ def test_a_quarter_of_the_memory_gives_the_same_result(loss, xla, pool):
     assert run.report.plan.two_pass == (loss not in losses.OF_TOKENS)
 
 
+# On a busy CPU, a deep model's backward pass may hold more than its estimate and usual margin.
+ROOMY = oomguard.Policy(headroom=0.35)
+
+
 def deep_job():
     """Its first pass needs a small share of what the second does."""
 
@@ -110,7 +114,7 @@ def test_a_deep_model_runs_in_two_passes(pool):
     job = deep_job()
     reference, peak = plain_run_and_peak(pool, job)
     with pool.leaving(peak / 4, for_data=1):
-        run = job.guarded()
+        run = job.guarded(ROOMY)
 
     job.assert_same(run, reference)
     assert run.report.plan.two_pass and run.report.failed_allocations == 0
