@@ -113,7 +113,10 @@ def test_a_planned_split_gives_the_plain_result(loss, pool):
         found, step = trained(loss, guarded())
 
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-    assert step.report.exact and set(codes(step.report.events)) == {"planned-split"}
+    first, *later = codes(step.report.events)
+    assert step.report.exact and first == "planned-split"
+    # A wrong guess is planned again. Racing threads may fail an allocation, which is recovered.
+    assert set(later) <= {"planned-split", "split-after-oom"}
 
 
 def stream_and_a_shared_counter():
