@@ -11,7 +11,7 @@ from oomguard._coupling.flow import is_check, layout_of
 from oomguard._coupling.placement import Placement
 from oomguard._ir.effects import is_repeatable
 from oomguard._ir.layout import Need, Section, Total
-from oomguard._ir.program import Node, Value
+from oomguard._ir.program import Node, Value, producers
 from oomguard._types import Shape
 
 
@@ -91,7 +91,7 @@ class _Cutter:
 
     def _section(self, index: int, results: list[Value], effects: list[Node]) -> Section:
         placement, is_pass = self.placement, index % 2 == 1
-        pending = [*effects, *(tensor.producer for tensor in results if tensor.producer)]
+        pending = [*effects, *producers(results)]
         nodes: set[Node] = set()
         arguments: dict[Need, None] = {}
         while pending:

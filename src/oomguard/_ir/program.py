@@ -128,7 +128,12 @@ class Node:
         return f"Node({self.name!r}, {self.op})"
 
     def predecessors(self) -> list["Node"]:
-        return [*(value.producer for value in self.inputs if value.producer), *self.after]
+        return [*producers(self.inputs), *self.after]
+
+
+def producers(values: Iterable[Value]) -> list[Node]:
+    """Returns the node that makes each of `values`, leaving out a program's inputs."""
+    return [value.producer for value in values if value.producer]
 
 
 @dataclass(frozen=True, eq=False)

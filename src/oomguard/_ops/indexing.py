@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oomguard._ir.layout import Total
-from oomguard._ir.program import Node, Value
+from oomguard._ir.program import Node, Value, producers
 from oomguard._ir.walk import reach
 from oomguard._ops.factors import Call, Factor, Labels
 from oomguard._ops.facts import UNKNOWN, Fact
@@ -82,22 +82,18 @@ def _within_samples(call: Call, axes: dict[int, int], indices: int, table: int) 
     """Yields the batch axis as a factor, if the indices are assumed to stay within their sample."""
     if call.node in call.shapes.distrusted:
         return
-    sources = reach(_producers([call.tensors[indices]]), _passed_on)
+    sources = reach(producers([call.tensors[indices]]), _passed_on)
     masks = {mask_of(node) for node in sources if node.op == "Where"}
     if len(masks) == 1 or (not masks and any(node.op == "Range" for node in sources)):
         counts = {2: (0,)} if table >= call.result else {}
         yield Factor(axes, counts, indices=(indices, table), selection=next(iter(masks), None))
 
 
-def _producers(tensors: Iterable[Value]) -> list[Node]:
-    return [tensor.producer for tensor in tensors if tensor.producer]
-
-
 def _passed_on(node: Node) -> list[Node]:
     """Returns the nodes from which `node` takes indices that it only offsets or rearranges."""
     if node.op in _REARRANGE.split():
-        return _producers(node.inputs[:1])
-    return _producers(node.inputs) if node.op in _PASS_INDICES_ON.split() else []
+        return producers(node.inputs[:1])
+    return producers(node.inputs) if node.op in _PASS_INDICES_ON.split() else []
 
 
 def _gathered_rows(node: Node, _variable: Fact, indices: Fact) -> list[Fact]:

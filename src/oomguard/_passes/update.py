@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import accumulate, compress
 
 from oomguard._ir.effects import is_repeatable, order_of_effects
-from oomguard._ir.program import Builder, Node, Program, Value
+from oomguard._ir.program import Builder, Node, Program, Value, producers
 from oomguard._ir.walk import each_after_its_needs
 from oomguard._passes.stage import Group, stage
 from oomguard._sizes import KIB, MIB
@@ -77,16 +77,16 @@ class _Order:
             *results,
             *(it for node in nodes if _is_branch(node) for it in _operands(node)),
         ]
-        self.once = {*filter(_runs_once, nodes), *_producers(passed_on)}
+        self.once = {*filter(_runs_once, nodes), *producers(passed_on)}
         effects = order_of_effects(nodes)
 
         def earlier(node: Node) -> list[Node]:
-            return [*_producers(_operands(node)), *effects.get(node, ())]
+            return [*producers(_operands(node)), *effects.get(node, ())]
 
         def sources(node: Node) -> list[Node]:
-            return [it for it in _producers(_operands(node)) if it not in self.once]
+            return [it for it in producers(_operands(node)) if it not in self.once]
 
-        ends = [*filter(_must_run, nodes), *_producers(results)]
+        ends = [*filter(_must_run, nodes), *producers(results)]
         self.nodes = [node for node in each_after_its_needs(ends, earlier) if node in self.once]
         self.repeated = {it: each_after_its_needs(sources(it), sources) for it in self.nodes}
 
@@ -151,10 +151,6 @@ def _origin(value: Value) -> Value:
 
 def _operands(node: Node) -> list[Value]:
     return list(map(_origin, node.inputs))
-
-
-def _producers(values: Sequence[Value]) -> list[Node]:
-    return [value.producer for value in values if value.producer]
 
 
 def _is_branch(node: Node) -> bool:

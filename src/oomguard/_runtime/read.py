@@ -12,7 +12,17 @@ from oomguard._compat.tensorflow.graphs import called_graph, definition_of
 from oomguard._compat.tensorflow.operations import held_spec
 from oomguard._graph.walk import ancestors
 from oomguard._ir.effects import is_known
-from oomguard._ir.program import BRANCHES, CALLS, LOOPS, DType, Node, Program, Shape, Value
+from oomguard._ir.program import (
+    BRANCHES,
+    CALLS,
+    LOOPS,
+    DType,
+    Node,
+    Program,
+    Shape,
+    Value,
+    producers,
+)
 from oomguard._ir.walk import each_after_its_needs, reach
 
 _UNDECLARED_STATE = frozenset(
@@ -40,7 +50,7 @@ def read_graph(
     reader = _Reader(compiled)
     arguments = list(map(_value, inputs))
     results, finished = reader.read(graph, inputs, arguments, outputs, targets, [], scope)
-    ends = [*finished, *(tensor.producer for tensor in results if tensor.producer)]
+    ends = [*finished, *producers(results)]
     needed = reach(ends, Node.predecessors)
     # Breadth first, since TensorFlow's executor starts each operation once its inputs are ready.
     order = TopologicalSorter(
@@ -103,7 +113,7 @@ class _Reader:
         """Returns the operation's results, and the nodes that must finish for it to be done."""
         op, name = operation.type, scope + operation.name
         if op == "IdentityN" or (op == "Identity" and not after):
-            return inputs, [tensor.producer for tensor in inputs if tensor.producer] + after
+            return inputs, producers(inputs) + after
         attributes = operation.node_def.attr
         compiled = self._compiled or (
             "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
@@ -115,8 +125,7 @@ class _Reader:
             results, finished = self.read(
                 body, body.inputs, inputs, body.outputs, body.control_outputs, gate, f"{name}/"
             )
-            producers = [tensor.producer for tensor in results if tensor.producer]
-            return results, [self._barrier(name, finished + producers + gate)]
+            return results, [self._barrier(name, finished + producers(results) + gate)]
 
         settings = sorted(key for key in attributes if not key.startswith("_"))
         signature = (op, *((key, attributes[key].SerializeToString()) for key in settings))
