@@ -149,7 +149,7 @@ def _planning_steps(job):
     memory = StepMemory.of(function, jit_compile=False)
     peak, recomputation = timed(memory.peak(shapes)), Recomputation(memory)
     schedule = timed(recomputation.scheduler(shapes).cheapest(peak // 2))
-    timed(StagedFunction(function, memory.program, schedule))
+    timed(StagedFunction(function, schedule))
     return len(memory.program.nodes), *(f"{seconds:.1f}" for seconds in np.diff(times))
 
 

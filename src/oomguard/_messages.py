@@ -24,6 +24,18 @@ EVENTS = {
         "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
         "times as long",
     ),
+    "planned-chunk": (
+        "chunk",
+        INFO,
+        "a batch of {size} needs about {need} with {free} free; {how}, which should take about "
+        "{slowdown:.2f} times as long",
+    ),
+    "chunk-after-oom": (
+        "chunk",
+        WARNING,
+        "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
+        "times as long",
+    ),
     "planned-offload": (
         "offload",
         INFO,

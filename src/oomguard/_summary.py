@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import ChunkedPart, Plan
 from oomguard._types import Shape
 
 
@@ -44,6 +44,7 @@ class PlanSummary:
         guarded: Whether a failed attempt could be undone.
         partitioned: Whether what combines samples ran once, on the whole batch.
         two_pass: Whether that took a forward pass of its own.
+        chunks: The parts of each micro-batch that ran in chunks, the largest first.
         tile: The shape of the tiles that the largest input was cut into.
         scale: The side of the images, as a share of the original.
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
@@ -56,6 +57,7 @@ class PlanSummary:
     two_pass: bool
     recompute: RecomputeSummary | None
     offload: OffloadSummary
+    chunks: tuple[ChunkedPart, ...]
     tile: Shape | None
     scale: float
     cpu_fallback: bool
@@ -65,7 +67,7 @@ def summary_of(plan: Plan) -> PlanSummary:
     recompute = None
     if schedule := plan.recompute:
         sizes = schedule.peak, schedule.pool, schedule.host_bytes
-        recompute = RecomputeSummary(*sizes, schedule.slowdown)
+        recompute = RecomputeSummary(*sizes, plan.slowdown)
     return PlanSummary(
         micro_batch_size=plan.micro_batch_size,
         accumulate=plan.accumulate,
@@ -74,6 +76,7 @@ def summary_of(plan: Plan) -> PlanSummary:
         two_pass=plan.two_pass,
         recompute=recompute,
         offload=OffloadSummary(plan.offload.slot_bytes, plan.offload.gradients),
+        chunks=plan.chunking.parts if plan.chunking else (),
         tile=plan.tile,
         scale=plan.scale,
         cpu_fallback=plan.cpu_fallback,

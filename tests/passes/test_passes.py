@@ -1,5 +1,7 @@
 """Each pass leaves a sound program that computes what the original does."""
 
+from dataclasses import replace
+
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -26,10 +28,10 @@ def program_of(flow):
 
 @given(steps, st.floats(0.1, 1), st.sampled_from([0, 10**9]))
 def test_eviction_keeps_the_result_and_holds_what_the_schedule_says(flow, share, host):
+    flow = replace(flow, program=(program := program_of(flow)))
     schedule = Scheduler(lambda: flow).cheapest(int(flow.bytes_of(flow.sizes) * share), host)
     assume(schedule)
-    program = program_of(flow)
-    evicted = evict(program, schedule)
+    evicted = evict(schedule)
 
     verify(evicted, program)
     assert outcome(evicted) == outcome(program)

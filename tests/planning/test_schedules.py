@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from oomguard._planning.recompute.dataflow import Dataflow, Operation
 from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._planning.recompute.stages import resized
 
 
 def training_step(layers, seed=None, compiled=False):
@@ -89,8 +91,32 @@ def test_a_schedule_that_is_ready_is_used_again_unless_it_wastes_the_memory():
     flow = training_step(100)
     ready = Scheduler(lambda: flow).cheapest(50_000)
 
-    assert Scheduler(None, [ready]).cheapest(51_000) is ready
-    assert Scheduler(lambda: flow, [ready]).cheapest(100_000).slowdown < ready.slowdown
+    assert Scheduler(lambda: flow, [ready]).cheapest(51_000).traced is ready
+    assert Scheduler(lambda: flow, [ready]).cheapest(200_000).slowdown < ready.slowdown
+
+
+@given(steps, st.floats(0.2, 1), st.sampled_from([0, 10**9]))
+def test_a_schedule_serves_a_larger_batch_and_says_what_that_takes(flow, share, host):
+    schedule = Scheduler(lambda: flow).cheapest(int(flow.bytes_of(flow.sizes) * share), host)
+    assume(schedule)
+    larger = replace(flow, sizes={tensor: 3 * size for tensor, size in flow.sizes.items()})
+    again = resized(schedule, larger)
+
+    assert [replace(it, block=0) for it in again.stages] == [
+        replace(it, block=0) for it in schedule.stages
+    ]
+    assert (again.peak, again.host_bytes) == (3 * schedule.peak, 3 * schedule.host_bytes)
+    assert resized(schedule, replace(flow, operations=flow.operations[1:])) is None
+
+
+def test_batches_that_keep_growing_need_few_schedules():
+    flow, traced = training_step(100), []
+    for percent in range(100, 200):
+        sizes = {tensor: size * percent // 100 for tensor, size in flow.sizes.items()}
+        schedule = Scheduler(partial(replace, flow, sizes=sizes), traced).cheapest(60_000)
+        assert schedule.pool <= 60_000
+        traced = list({*traced, schedule.traced})
+    assert len(traced) <= 6
 
 
 @given(steps, st.integers(1, 10**6))

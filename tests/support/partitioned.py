@@ -55,11 +55,8 @@ def in_chunks(program, partition, arguments):
     return Runner(made)([*arguments, *map(tf.constant, extents)])
 
 
-def checked_partition(model, *data, count=3, xla=False):
-    """Returns the partition of a training step, and its caveats.
-
-    The gradients, the logs and all the state must be the whole batch's, whatever the caveats.
-    """
+def traced(model, data, xla=False):
+    """Returns the traces of the model's training step, and `data` as a batch."""
     step = Step(
         function=model.train_step,
         name="train_step",
@@ -72,8 +69,27 @@ def checked_partition(model, *data, count=3, xla=False):
     batch = Batch(
         tf.nest.map_structure(lambda it: it if tf.is_tensor(it) else tf.constant(it), data)
     )
-    traces = traces_for(step, batch, [])
-    trace, splitter = traces.whole, Splitter(traces)
+    return traces_for(step, batch, []), batch
+
+
+def checked_partition(model, *data, count=3, xla=False):
+    """Returns the partition of a training step, and its caveats. It must be exact anyway."""
+    traces, batch = traced(model, data, xla)
+    splitter = Splitter(traces)
+
+    def in_passes():
+        while True:
+            with suppress(StalePlanError):
+                return splitter.passes(batch, count)
+
+    assert_same_effects(traces, batch, in_passes)
+    verify(splitter.passes.chunked(batch).runner(None, traces.step.device).program)
+    return splitter.partition(batch), splitter.caveats(batch, partitioned=True)
+
+
+def assert_same_effects(traces, batch, rewritten):
+    """The gradients, the logs and all the state after `rewritten()` must be the whole step's."""
+    trace = traces.whole
 
     def effects(run):
         with Snapshot(trace.written).restored():
@@ -83,14 +99,7 @@ def checked_partition(model, *data, count=3, xla=False):
             flat = (tf.nest.flatten(group, expand_composites=True) for group in groups)
             return [[np.asarray(it, "float64") for it in group if it is not None] for group in flat]
 
-    def in_passes():
-        while True:
-            with suppress(StalePlanError):
-                return splitter.passes(batch, count)
-
-    whole, parts = effects(lambda: trace(batch.tensors)), effects(in_passes)
-    verify(splitter.passes.chunked(batch).runner(None, step.device).program)
-    caveats = splitter.caveats(batch, partitioned=True)
+    parts, whole = effects(rewritten), effects(lambda: trace(batch.tensors))
     # A gradient that should be zero is all rounding, so the largest sets the scale for each.
     scale = max(
         (np.abs(np.nan_to_num(it)).max(initial=0) for it in whole[0] if it.ndim > 1), default=0
@@ -100,4 +109,3 @@ def checked_partition(model, *data, count=3, xla=False):
         for wanted, got in zip(expected, found, strict=True):
             tolerance = floor + 1e-6 + 1e-4 * np.abs(np.nan_to_num(wanted)).max(initial=0)
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
-    return splitter.partition(batch), caveats

@@ -25,11 +25,15 @@ class Flow:
     Each split is valid by itself. Where a tensor's producer and consumer disagree on its layout,
     the micro-batches must be joined.
 
+    Args:
+        trims: Whether to follow the axis through a slice that drops rows from one end.
+
     Attributes:
         layouts: What each tensor's producer gives or, failing that, what a consumer asked for.
     """
 
-    def __init__(self, shapes: Shapes, *, is_body: bool = False) -> None:
+    def __init__(self, shapes: Shapes, *, is_body: bool = False, trims: bool = False) -> None:
+        self._trims = trims
         self.shapes, self.program, self._is_body = shapes, shapes.program, is_body
         self.layouts: dict[Value, Layout] = {}
         self.splits: dict[Node, Split] = {}
@@ -67,6 +71,10 @@ class Flow:
         if not any(known) or self._tried.get(node) == known:
             return None
         self._tried[node] = known
+        return self.split_with(node, known)
+
+    def split_with(self, node: Node, known: list[Layout]) -> Split | None:
+        """Returns a split that has one of the `known` layouts of its operands and results."""
         if node.op == "OptionalNone":
             return Split((), tuple(known))
         if known[0] is Total.ALL and is_check(node):
@@ -78,7 +86,8 @@ class Flow:
         if Total.SUM in known[: len(node.inputs)] and (split := self._split_on_partial_sums(node)):
             return split
         with suppress(UnknownError):
-            factors = list(rule_of(node).factors(Call(node, self.shapes)))
+            found = rule_of(node).factors(Call(node, self.shapes))
+            factors = [it for it in found if self._trims or not it.trimmed]
             given = [(slot, rows) for slot, rows in enumerate(known) if isinstance(rows, Rows)]
             for slot, rows in given:
                 for factor in factors:
@@ -118,7 +127,7 @@ class Flow:
         for flow, its_ports in list(zip(flows, ports, strict=True))[is_loop:]:
             its_ports += enumerate(flow.program.outputs, 0 if is_loop else count)
         slots: list[Layout] = [
-            it if isinstance(it, Rows) and not it.selection else None for it in known
+            it if isinstance(it, Rows) and not it.subset else None for it in known
         ]
         if is_loop:
             slots = [a or b for a, b in zip(slots[:count], slots[count:], strict=True)]
@@ -174,7 +183,7 @@ def whole(node: Node) -> Split:
 def reading_shapes(node: Node, operands: Sequence[Layout]) -> Split:
     """Returns the split in which a node reads a micro-batch's shapes, and gives the batch's."""
     sizes = [
-        Size(len(operands) + index, (0 if node.op == "Size" else layout.axis,), layout.selection)
+        Size(len(operands) + index, (0 if node.op == "Size" else layout.axis,), layout.subset)
         for index, layout in enumerate(operands)
         if isinstance(layout, Rows) and node.op not in ("Rank", "TensorListLength")
     ]

@@ -38,6 +38,8 @@ class Partition:
         outer_product: An operation that pairs each prediction with every sample's label.
         guessed: The nodes that are assumed to return a row for each sample. Each batch checks that.
         split_draws: The random operations that run on micro-batches.
+        can_nest: Whether one pass runs the model, on shapes that do not depend on the data. Its
+            body can then have loops of its own.
     """
 
     samples: int
@@ -52,6 +54,7 @@ class Partition:
     outer_product: Node | None
     guessed: Collection[Node]
     split_draws: Mapping[Node, Rows]
+    can_nest: bool
 
     @cached_property
     def longest_pass(self) -> int:
@@ -120,6 +123,12 @@ def partition_by(placement: Placement, on_host: Collection[Value] = ()) -> Parti
     used = {need.tensor for section in sections for need in section.arguments}.union(
         program.outputs
     )
+    model_passes = max(
+        (sum(node in nodes for nodes in passes) for node in model), default=min(len(passes), 1)
+    )
+    cut = (need.tensor for section in sections if section.is_pass for need in section.arguments)
+    is_certain = all(shapes.of(it) is not None and not shapes.has_counts(it) for it in cut)
+    selects = any(split.selection for split in placement.splits.values())
     return Partition(
         shapes.samples,
         sections,
@@ -130,9 +139,7 @@ def partition_by(placement: Placement, on_host: Collection[Value] = ()) -> Parti
         },
         shapes={it: shapes.at_most(it).shape or () for it in (*dict(tables), *guessed, *used)},
         tables=tables,
-        model_passes=max(
-            (sum(node in nodes for nodes in passes) for node in model), default=min(len(passes), 1)
-        ),
+        model_passes=model_passes,
         held_bytes=memory.during_passes(),
         stage_bytes=memory.during_stages(),
         batch_reduction=batch_reductions.first_batch_reduction(placement),
@@ -143,4 +150,5 @@ def partition_by(placement: Placement, on_host: Collection[Value] = ()) -> Parti
             for node, split in placement.splits.items()
             if rule_of(node).draws and isinstance(rows := split.results[0], Rows)
         },
+        can_nest=model_passes == 1 and is_certain and not (selects or guessed),
     )

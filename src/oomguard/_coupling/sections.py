@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from oomguard._coupling.flow import is_check, layout_of
 from oomguard._coupling.placement import Placement
-from oomguard._ir.effects import is_repeatable
+from oomguard._ir.effects import is_repeatable, must_run
 from oomguard._ir.layout import Need, Section, Total
 from oomguard._ir.program import Node, Value, producers
 from oomguard._types import Shape
@@ -75,8 +75,7 @@ class _Cutter:
         for tensor in self.program.outputs:
             want(tensor)
         for node in placement.nodes:
-            has_effect = not is_repeatable(node) or not node.outputs or _asserts(node)
-            if has_effect and node.op != "NoOp" and node not in placement.splits:
+            if must_run(node) and node not in placement.splits:
                 effects[self._section_of(node)].append(node)
             for tensor in (
                 node.outputs if node in placement.shapes.guessed or is_check(node) else ()
@@ -123,7 +122,3 @@ class _Cutter:
         shape = shapes.of(tensor)
         is_fixed = shape == tensor.traced_shape or shape in shapes.of_weights
         return shape if need.layout is Total.SUM and tensor.dtype.is_floating and is_fixed else None
-
-
-def _asserts(node: Node) -> bool:
-    return any(it.op == "Assert" or _asserts(it) for body in node.bodies for it in body.nodes)

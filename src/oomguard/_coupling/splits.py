@@ -11,6 +11,8 @@ def split_along(node: Node, shapes: Shapes, factor: Factor, slot: int, given: Ro
     call = Call(node, shapes)
     if factor.axes.get(slot) != given.axis:
         return None
+    if factor.trimmed:
+        return _trimming(call, factor, slot, given)
     partial = (it for it in range(call.result, len(call.tensors)) if it not in factor.axes)
     if factor.total is Total.SUM and any(call.tensors[it].dtype == "bool" for it in partial):
         return None
@@ -22,7 +24,7 @@ def split_along(node: Node, shapes: Shapes, factor: Factor, slot: int, given: Ro
     selection_of = {}
     for it, axis in factor.axes.items():
         blocks, remainder = divmod(spans[it] * given.blocks, spans[slot])
-        rows = Rows(axis, int(blocks), given.selection)
+        rows = Rows(axis, int(blocks), given.selection, trim=given.trim)
         if factor.indices:
             indices, table = factor.indices
             into = (call.tensors[table], factor.axes[table]) if it == indices else None
@@ -30,14 +32,25 @@ def split_along(node: Node, shapes: Shapes, factor: Factor, slot: int, given: Ro
         if remainder or not _divides(call, shapes, it, rows):
             return None
         layouts[it], selection_of[it] = rows, rows.selection
-    if not factor.indices and given.indexes:
+    if given.trim if factor.indices else given.indexes:
         return None
     if factor.indices and (given.blocks, given.selection) != (1, selection_of[slot]):
         return None
-    counted = None if factor.indices else given.selection
+    counted = None if factor.indices else given.subset
     sizes = tuple(Size(it, entries, counted) for it, entries in factor.counts.items())
     operands, results = tuple(layouts[: call.result]), tuple(layouts[call.result :])
     return Split(operands, results, sizes, squeezed=factor.squeezed)
+
+
+def _trimming(call: Call, factor: Factor, slot: int, given: Rows) -> Split | None:
+    """Returns the split of a slice that drops rows from one end of the axis, or of its gradient."""
+    trims = factor.trimmed
+    rows = {it: Rows(axis, trim=trims.get(it)) for it, axis in factor.axes.items()}
+    (whole,) = rows.keys() - trims
+    if rows[slot] != given or call.shape(whole)[rows[whole].axis] != call.shapes.samples:
+        return None
+    layouts = tuple(map(rows.get, range(len(call.tensors))))
+    return Split(layouts[: call.result], layouts[call.result :])
 
 
 def _divides(call: Call, shapes: Shapes, slot: int, rows: Rows) -> bool:
@@ -45,7 +58,8 @@ def _divides(call: Call, shapes: Shapes, slot: int, rows: Rows) -> bool:
     samples, length = shapes.samples, call.shape(slot)[rows.axis]
     masks = shapes.masks(call.tensors[slot])
     if rows.selection is None:
-        return not masks and length % (rows.blocks * samples) == 0
+        kept = samples - rows.trim.rows if rows.trim else samples
+        return not masks and length % (rows.blocks * kept) == 0
     mask = masks.pop(rows.axis, None)
     is_selected = mask and mask.tensor is rows.selection and mask.elements % samples == 0
     return bool(is_selected) and rows.blocks == 1 and not masks

@@ -1,10 +1,9 @@
 """Telling the user about each change of plan, in one line."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from oomguard._planning.plan import Offload, Plan
-from oomguard._planning.recompute.schedule import Schedule
+from oomguard._planning.plan import ChunkedPart, Offload, Plan
 from oomguard._planning.situation import Situation
 from oomguard._planning.sizes import micro_batch_count
 from oomguard._planning.tiles import tile_count, work_ratio
@@ -24,7 +23,7 @@ class Announcer:
         self._reporter = reporter
         self._count_by_shape: dict[Hashable, int] = {}
         self._announced_counts: set[int] = set()
-        self._announced_slowdown = 0.0
+        self._announced_slowdowns = {"chunk": 0.0, "recompute": 0.0}
         self._announced_offload = Offload()
         self._announced_tiles: set[int] = set()
 
@@ -41,8 +40,8 @@ class Announcer:
             return
         if plan.tile:
             self._tiling(plan.tile, now)
-        elif plan.recompute and plan.recompute.evicts:
-            self._recomputing(plan.recompute, now, how)
+        elif plan.chunking or (plan.recompute and plan.recompute.evicts):
+            self._repeating_work(plan, now, how)
         elif now.step.why_not_split:
             return
         elif now.failed_sizes and count > 1:
@@ -73,18 +72,23 @@ class Announcer:
             sizes = _shortfall(replace(now.smallest, offload=Offload()), now)
             self._reporter.event("planned-offload", what=" and ".join(moved), **sizes)
 
-    def _recomputing(self, schedule: Schedule, now: Situation, how: str) -> None:
-        if not now.failed and schedule.slowdown <= self._announced_slowdown * _NOTABLY_SLOWER:
+    def _repeating_work(self, plan: Plan, now: Situation, how: str) -> None:
+        """Announces recomputation, or chunks with any recomputation that goes with them."""
+        action = "chunk" if plan.chunking else "recompute"
+        if not now.failed and plan.slowdown <= self._announced_slowdowns[action] * _NOTABLY_SLOWER:
             return
-        self._announced_slowdown = schedule.slowdown
-        how += " and recomputing activations"
-        if schedule.host_bytes:
-            how += f", with {format_size(schedule.host_bytes)} of checkpoints in host memory"
-        details = {"size": now.step.batch_size, "how": how, "slowdown": schedule.slowdown}
+        self._announced_slowdowns[action] = plan.slowdown
+        if plan.chunking:
+            how += f", with {_in_chunks(plan.chunking.parts)}"
+        if (schedule := plan.recompute) and schedule.evicts:
+            how += f"{',' * bool(plan.chunking)} and recomputing activations"
+            if schedule.host_bytes:
+                how += f", with {format_size(schedule.host_bytes)} of checkpoints in host memory"
+        details = {"size": now.step.batch_size, "how": how, "slowdown": plan.slowdown}
         if now.failed or now.step.batch_size not in now.sizes:
-            self._reporter.event("recompute-after-oom", **details)
+            self._reporter.event(f"{action}-after-oom", **details)
         else:
-            self._reporter.event("planned-recompute", **details, **_shortfall(now.whole, now))
+            self._reporter.event(f"planned-{action}", **details, **_shortfall(now.whole, now))
 
     def _tiling(self, tile: Shape, now: Situation) -> None:
         axes = now.step.tileable().axes
@@ -102,6 +106,13 @@ def _shortfall(plan: Plan, now: Situation) -> dict[str, str]:
     need = now.memory.estimate(plan)
     margin = " and a safety margin," if need <= now.budget else ""
     return {"need": format_size(need) + margin, "free": format_size(now.budget)}
+
+
+def _in_chunks(parts: Sequence[ChunkedPart]) -> str:
+    """Names the largest part, and counts the others."""
+    first, others = parts[0], len(parts) - 1
+    named = f"`{first.layer}` in {first.count} chunks along axis {first.axis} ({first.length} long)"
+    return named + f" and {others} more part{'s' * (others > 1)} in chunks" * bool(others)
 
 
 def how_it_runs(batch_size: int, plan: Plan) -> str:

@@ -1,11 +1,13 @@
 """What each part of a traced step costs, for the planner's memory model."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from oomguard._devices.memory import forget_peak
 from oomguard._execution.batch import Batch
+from oomguard._execution.chunking import looped_by
 from oomguard._execution.executor import Executor
 from oomguard._execution.microbatch.approximation import FACTORS
 from oomguard._execution.offload.gradients import large_gradients
@@ -15,7 +17,7 @@ from oomguard._execution.update_costs import UpdateCosts
 from oomguard._footprint.peak import StepMemory, compiled_peak
 from oomguard._memory.allocator import pool_for_xla
 from oomguard._planning.memory import Costs, StepPeak
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Chunking, Limits, Offload, Plan
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._policy import Policy
 from oomguard._types import ConcreteFunction, Shape
@@ -44,6 +46,7 @@ class StepCosts(Costs):
         # The gradients, their sums, and the earlier values of the variables that the step writes.
         self.guard_overhead = 2 * self.gradients + size_of(executor.traces.whole.written)
         self._update = UpdateCosts(executor, batch, budget)
+        self._chunkings = cache(partial(executor.chunkings, batch=batch))
 
     def variables(self, plan: Plan) -> int | None:
         return None if self._may_be_rebuilt(plan) else self._update.slots(plan.offload)
@@ -171,6 +174,10 @@ class StepCosts(Costs):
             exported = large_gradients(executor.trace_for(plan, batch))
         return recomputation.scheduler(inputs, exported, may_repeat=self._policy.recompute)
 
+    def chunking(self, plan: Plan, limits: Limits) -> Chunking | None:
+        chunkings = self._chunkings(replace(plan, offload=Offload()))
+        return chunkings.within(limits) if chunkings else None
+
     def beside_schedule(self, plan: Plan) -> int:
         batch, size = self._batch, plan.micro_batch_size
         is_summing = size < batch.size and plan.accumulate
@@ -180,7 +187,10 @@ class StepCosts(Costs):
             else size_of(self._executor.traces.whole.written)
         )
         if "CPU" not in self._executor.step.device:
-            held += batch.bytes * size // max(batch.size, 1)
+            looped = looped_by(plan.chunking)
+            held += batch.bytes * size // max(batch.size, 1) - (
+                looped.sliced_bytes if looped else 0
+            )
         return held
 
     @cached_property

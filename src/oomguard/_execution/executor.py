@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
 from oomguard._execution.batch import Batch
+from oomguard._execution.chunking import Chunkings, LoopedPrograms, looped_by
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
@@ -49,7 +50,8 @@ class Executor:
         self.updater = Updater(traces)
         self._has_fixed_shapes = self._is_deferral_checked = False
         self._recomputations: dict[TracedStep, Recomputation] = {}
-        self._staged = lru_cache(MOST_SCHEDULES)(self._stage)
+        self._staged = lru_cache(MOST_SCHEDULES)(StagedFunction)
+        self._looped = lru_cache(MOST_SCHEDULES)(partial(LoopedPrograms, step=self.step))
         self._schedules_run: set[Schedule | None] = set()
         self._tilers: dict[Hashable, Tiler] = {}
         self._batch_axes: list[int] | None = None
@@ -86,21 +88,29 @@ class Executor:
 
     def recomputing(self, plan: Plan, batch: Batch) -> AbstractContextManager[None]:
         """Has the step run by the plan's schedule within the block, if the plan has one."""
-        self._schedules_run.add(plan.recompute)
+        self._schedules_run.add(plan.recompute and plan.recompute.traced)
         if not plan.recompute:
             return nullcontext()
-        with TRACING, collector_paused(), rewriting(Rewrite.RECOMPUTATION):
+        with TRACING, collector_paused(), rewriting(plan.rewrite):
             recomputation, inputs = self.recomputation(plan, batch)
             recomputation.note_run(plan.recompute, inputs)
             if plan.partitioned:  # Its loop takes the schedule from the plan.
                 return nullcontext()
             trace = self.trace_for(plan, batch)
-            return trace.run_by(self._staged(trace, plan.recompute))
+            staged = self._staged(trace.function, plan.recompute.traced)
+        looped = looped_by(plan.chunking)
+
+        def run(tensors: list[AnyTensor]) -> Nest:
+            with rewriting(plan.rewrite):
+                return staged(tensors, ahead=looped.arguments(next(trace.seeds)) if looped else ())
+
+        return trace.run_by(run)
 
     def keeping_draws(self, plan: Plan, batch: Batch) -> Plan:
         """Gives a whole batch the schedule of the larger ones, if another would draw afresh."""
         is_whole = plan.guarded and plan.micro_batch_size == batch.size
-        if is_whole and len(self._schedules_run) == 1 and self._has_seeded_kernel:
+        has_one_schedule = len(self._schedules_run) == 1 and not plan.chunking
+        if is_whole and has_one_schedule and self._has_seeded_kernel:
             recomputation, inputs = self.recomputation(plan, batch)
             if ready := recomputation.ready(inputs):
                 return replace(plan, recompute=ready[0])
@@ -126,6 +136,9 @@ class Executor:
     def recomputation(self, plan: Plan, batch: Batch) -> tuple[Recomputation, Sequence[Input]]:
         """Returns that of the program which runs each micro-batch, and that program's inputs."""
         size, passes = plan.micro_batch_size, self.splitter.passes
+        if looped := looped_by(plan.chunking):
+            _, inputs = self.recomputation(replace(plan, chunking=None), batch)
+            return looped.recomputation, looped.inputs(inputs)
         if plan.partitioned:
             chunked = passes.chunked(batch)
             return chunked.recomputation, chunked.inputs(passes.partition(batch), size, batch.size)
@@ -133,8 +146,16 @@ class Executor:
             self._recomputations[trace] = Recomputation(self.sizer.memory_of(trace.function))
         return self._recomputations[trace], batch.shapes_at(size)
 
-    def _stage(self, trace: TracedStep, schedule: Schedule) -> StagedFunction:
-        return StagedFunction(trace.function, self._recomputations[trace].memory.program, schedule)
+    def chunkings(self, plan: Plan, batch: Batch) -> Chunkings | None:
+        """Returns the ways to chunk each micro-batch, if their shapes are all equal and certain."""
+        if plan.micro_batch_size < batch.size:
+            is_even = plan.partitioned and batch.size % plan.micro_batch_size == 0
+            if not (is_even and self.splitter.passes.partition(batch).can_nest):
+                return None
+        elif not batch.is_dense:
+            return None
+        recomputation, inputs = self.recomputation(plan, batch)
+        return Chunkings(self._looped(recomputation.memory.program), inputs)
 
     def tiler(self, batch: Batch) -> Tiler:
         if batch.shapes not in self._tilers:

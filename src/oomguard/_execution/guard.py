@@ -16,6 +16,7 @@ from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_h
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.announcer import Announcer
 from oomguard._execution.batch import Batch
+from oomguard._execution.chunking import looped_by
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.eager import Retracer, why_not_traceable
 from oomguard._execution.executor import Executor, executor_for
@@ -24,7 +25,7 @@ from oomguard._execution.microbatch.finite import NonFiniteSplitError
 from oomguard._execution.microbatch.outputs import join_outputs
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.slots import Moves
-from oomguard._execution.regions import largest_tried, reserve
+from oomguard._execution.reserving import largest_tried, reserve
 from oomguard._execution.rewriting import RewriteError, StalePlanError
 from oomguard._execution.step import Step
 from oomguard._execution.stop import release_tensors, stop_run
@@ -348,7 +349,8 @@ class GuardedStep:
         if adopted.runs == 1 and adopted.is_estimated:
             # The first run's peak includes compiling and autotuning. The second's is measured.
             self._monitor.read(self.step.device, new_peak=True)
-        if executor.draws_afresh:
+        looped = looped_by(plan.chunking)
+        if executor.draws_afresh or (looped and looped.draws_other_numbers):
             self._accept(caveat("random-draws"))
         if plan.accumulate and not done:
             if size < batch.size and not plan.tile:

@@ -55,14 +55,17 @@ class History:
             traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
             return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
         why_not_offload = self._why_not(Rewrite.OFFLOAD) or _why_not_offload(executor)
+        # Peers count the runs of a step that they take part in, so it gets only one.
+        has_stages = not (
+            step.eager or traces.waits_for_peers or self._why_not(Rewrite.RECOMPUTATION)
+        )
         traits = StepTraits(
             batch_size=batch.size,
             why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
             why_split_is_inexact=lambda: self._why_split_is_inexact(executor, batch, budget),
             exact_passes=lambda: self._exact_passes(executor, batch, budget),
-            # Peers count the runs of a step that they take part in, so it gets only one.
-            can_recompute=step.phase == "train"
-            and not (step.eager or traces.waits_for_peers or self._why_not(Rewrite.RECOMPUTATION)),
+            can_recompute=has_stages and step.phase == "train",
+            can_chunk=has_stages and not self._why_not(Rewrite.CHUNKS),
             why_not_offload=why_not_offload,
             offloaded=0 if why_not_offload else self.offloaded,
             tileable=lambda: _tileable(executor, batch, self._why_not(Rewrite.TILES)),

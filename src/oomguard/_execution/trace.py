@@ -28,6 +28,7 @@ from oomguard._graph.walk import consumers
 from oomguard._ir.effects import COLLECTIVES, has_seeded_kernel
 from oomguard._ir.program import Program
 from oomguard._ir.walk import reach
+from oomguard._runtime.draws import seeds_for
 from oomguard._runtime.read import may_have_outside_effect, read_function
 from oomguard._types import AnyTensor, ConcreteFunction, Function, Gradient, Nest, Variable
 
@@ -244,6 +245,11 @@ class TracedStep:
     @cached_property
     def program(self) -> Program:
         return read_function(self.function.graph, compiled=self.step.jit_compile)
+
+    @cached_property
+    def seeds(self) -> Iterator[int]:
+        """For the random operations that a loop runs in chunks, a seed for each step."""
+        return seeds_for(self.program)
 
     @cached_property
     def state(self) -> State:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._ir.program import BRANCHES, LOOPS, DType, Node, Program, Shape, Value
+from oomguard._ir.program import BRANCHES, LOOP, LOOPS, DType, Node, Program, Shape, Value
 from oomguard._memory import tf1_loops
 from oomguard._ops.facts import LARGEST_VALUE, UNKNOWN, Fact, Sized, either, of_value
+from oomguard._ops.loops import LargestChunk
 from oomguard._ops.rules import folded, rule_of
 from oomguard._runtime.read import shape_of
 
@@ -120,6 +121,8 @@ class ShapeInference:
     def _run_bodies(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
         if node.op in LOOPS:
             return self._run_loop(node, given, sized)
+        if node.op == LOOP:
+            return self._run_chunks(node, given, sized)
         bodies = node.bodies
         if node.op in BRANCHES:
             selector, *given = given
@@ -128,6 +131,14 @@ class ShapeInference:
         candidates = [self._size(body, given) for body in bodies]
         sized.inner[node] = candidates, 1
         return [either(facts) for facts in zip(*(c.results for c in candidates), strict=True)]
+
+    def _run_chunks(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
+        """Sizes the first chunk, which is the largest, of a loop that has no masks."""
+        edges: Any = given[0].value
+        chunk = LargestChunk(node.attributes["chunks"], int(edges[1]), int(edges[-1]), {})
+        body = self._size(node.bodies[0], chunk.operands(given[2:]))
+        sized.inner[node] = [body], len(edges) - 1
+        return chunk.joined(body.results)
 
     def _run_loop(self, node: Node, given: list[Fact], sized: Sized) -> list[Fact]:
         """Sizes the first iteration and the last, assuming that loop variables change linearly."""

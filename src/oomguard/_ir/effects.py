@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Container, Iterator, Sequence
 
-from oomguard._ir.program import BRANCHES, CALLS, LOOPS, Node, Program, Value
+from oomguard._ir.program import BRANCHES, CALLS, LOOP, LOOPS, Node, Program, Value
 
 COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodGrouped")
 """Prefixes of the operations that wait for other workers."""
@@ -31,6 +31,12 @@ _LOGS = re.compile(r"Print(V2)?|FlushSummaryWriter|Write\w*Summary")
 def is_repeatable(node: Node) -> bool:
     """Whether running it again changes nothing, and gives the same results from the same state."""
     return all(map(_only_computes, _leaves(node)))
+
+
+def must_run(node: Node) -> bool:
+    """Whether it must run even if nothing reads its results: it has an effect, or is a check."""
+    is_check = any(it.op.startswith(("Assert", "CheckNumerics")) for it in _leaves(node))
+    return node.op != "NoOp" and (is_check or not is_repeatable(node) or not node.outputs)
 
 
 def has_outside_effect(node: Node) -> bool:
@@ -147,6 +153,8 @@ class Effects:
         return all(self._only_reads(node, handle) for node in handle.consumers)
 
     def _only_reads(self, node: Node, handle: Value) -> bool:
+        if node.op == LOOP:  # A pass has no effect.
+            return True
         if not (node.bodies or node.op == "Identity"):
             return bool(_READS.fullmatch(node.op))
         # The handle goes on under other names: as a parameter of each body, and as a result.

@@ -8,6 +8,17 @@ from oomguard._ir.program import Node, Program, Value
 from oomguard._types import Shape
 
 
+class Trim(NamedTuple):
+    """The rows that a slice has dropped from one end of the split axis, as `x[:, :-1]` does."""
+
+    rows: int
+    from_start: bool
+
+
+Subset: TypeAlias = Value | Trim | None
+"""Which rows of the split axis a tensor has: those that a mask selects, all but a few, or all."""
+
+
 class Rows(NamedTuple):
     """Each micro-batch has its samples' part of the tensor, along `axis`.
 
@@ -17,12 +28,18 @@ class Rows(NamedTuple):
         selection: The mask that chose the rows, if the data decides how many each sample has.
         indexes: For indices, the tensor and the axis that they point into. A micro-batch counts
             them from its own first row.
+        trim: The rows that it lacks.
     """
 
     axis: int
     blocks: int = 1
     selection: Value | None = None
     indexes: tuple[Value, int] | None = None
+    trim: Trim | None = None
+
+    @property
+    def subset(self) -> Subset:
+        return self.selection or self.trim
 
 
 class Total(Enum):
@@ -49,7 +66,7 @@ class Size(NamedTuple):
 
     slot: int
     entries: tuple[int, ...]
-    selection: Value | None = None
+    subset: Subset = None
 
 
 @dataclass(frozen=True)
@@ -69,9 +86,13 @@ class Split:
     squeezed: tuple[int, ...] = ()
 
     @property
-    def selection(self) -> Value | None:
+    def subset(self) -> Subset:
         rows = (it for it in self.operands + self.results if isinstance(it, Rows))
-        return next((it.selection for it in rows if it.selection), None)
+        return next((it.subset for it in rows if it.subset), None)
+
+    @property
+    def selection(self) -> Value | None:
+        return self.subset if isinstance(self.subset, Value) else None
 
 
 class Body(NamedTuple):
@@ -130,6 +151,7 @@ class Chunks(NamedTuple):
         masks: Those that select the rows of some operand, as `Rows.selection` names them.
         indexing: For the position of each operand that holds indices, the node that uses it.
         sums: For the position of each result that adds up in place, as gradients do, its shape.
+        trims: Those of any tensor in its body.
     """
 
     operands: tuple[Layout, ...]
@@ -137,3 +159,9 @@ class Chunks(NamedTuple):
     masks: tuple[Value, ...]
     indexing: dict[int, Node]
     sums: dict[int, Shape]
+    trims: tuple[Trim, ...] = ()
+
+    @property
+    def subsets(self) -> list[Subset]:
+        """What each row of the body's table of sizes counts."""
+        return [None, *self.masks, *self.trims]

@@ -165,32 +165,46 @@ class Program:
 
 
 class Builder:
-    """Collects the nodes of a new program."""
+    """Collects the nodes of a new program.
 
-    def __init__(self) -> None:
+    Args:
+        in_order: Whether each node waits for the one before. Otherwise TensorFlow starts all that
+            it can, and may need more memory than was planned.
+    """
+
+    def __init__(self, *, in_order: bool = False) -> None:
         self.nodes: list[Node] = []
+        self._in_order, self._last = in_order, tuple[Node, ...]()
 
     def add(self, op: str, inputs: Sequence[Value], *outputs: Value, **fields: Any) -> Node:
         """Adds a node of a pass's own, whose results are like `outputs`."""
         results, place = tuple(value.fresh() for value in outputs), len(self.nodes)
-        self.nodes.append(Node(op, op, tuple(inputs), results, traced_position=place, **fields))
-        return self.nodes[-1]
+        fields.setdefault("name", op)
+        fields |= {"after": self._last, "traced_position": place}
+        return self._append(Node(op=op, inputs=tuple(inputs), outputs=results, **fields))
 
     def copy(
         self, node: Node, inputs: Sequence[Value], after: Sequence[Node] = (), **changes: Any
     ) -> Node:
         """Adds a copy of another program's `node`, which reads `inputs`."""
         changes.setdefault("outputs", tuple(value.fresh() for value in node.outputs))
-        changes |= {"inputs": tuple(inputs), "after": tuple(after)}
-        self.nodes.append(replace(node, traced_position=len(self.nodes), **changes))
-        return self.nodes[-1]
+        changes |= {"inputs": tuple(inputs), "after": (*after, *self._last * bool(inputs))}
+        return self._append(replace(node, traced_position=len(self.nodes), **changes))
 
-    def inline(self, program: Program, operands: Sequence[Value]) -> list[Value]:
+    def _append(self, node: Node) -> Node:
+        self.nodes.append(node)
+        if self._in_order and node.inputs:
+            self._last = (node,)
+        return node
+
+    def inline(self, program: Program, operands: Sequence[Value], **changes: Any) -> list[Value]:
         """Adds a copy of each of `program`'s nodes, and returns its results."""
         values, copies = dict(zip(program.inputs, operands, strict=True)), dict[Node, Node]()
         for node in program.nodes:
             after = [copies[earlier] for earlier in node.after]
-            copies[node] = self.copy(node, [values[value] for value in node.inputs], after)
+            copies[node] = self.copy(
+                node, [values[value] for value in node.inputs], after, **changes
+            )
             values.update(zip(node.outputs, copies[node].outputs, strict=True))
         return [values[value] for value in program.outputs]
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from oomguard._devices.model import DeviceModel
 from oomguard._ir.effects import Effects
-from oomguard._ir.program import Node, Program, Value
+from oomguard._ir.program import LOOP, Node, Program, Value
 from oomguard._memory.threads import duration
 from oomguard._memory.timeline import Timeline
 from oomguard._ops.facts import Fact, Sized
@@ -65,10 +65,13 @@ class StepGraph:
                     inputs,
                     tuple(own),
                     cost=duration(node, sized, device),
-                    scratch=scratch[node],
+                    scratch_blocks=tuple(scratch[node]),
                     repeatable=repeatable,
                     in_place=rule_of(node).storage is Storage.IN_PLACE,
-                    compiled=self.program.compiled and all(map(self._is_array, (*inputs, *own))),
+                    compiled=self.program.compiled
+                    and node.op != LOOP
+                    and all(map(self._is_array, (*inputs, *own))),
+                    is_loop=node.op == LOOP,
                     name=_label(node),
                 )
             )
@@ -81,6 +84,7 @@ class StepGraph:
             exported=returned & leaving,
             movable={number for number in sizes if self.tensors[number].dtype.is_floating},
             copy_cost=device.copy_cost,
+            program=self.program,
         )
 
     def _is_array(self, number: int) -> bool:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from oomguard._devices.model import DeviceModel
-from oomguard._ir.program import Node
+from oomguard._ir.program import LOOP, Node
 from oomguard._memory.timeline import Order, Timeline
 from oomguard._ops.facts import Sized
 from oomguard._ops.rule import Kernel
@@ -18,6 +18,8 @@ TYPICAL_BATCH = 128
 _SIMULATED_RUNS = 6
 # A node that takes less, in units of `OpRule.cost`, runs on the thread that unblocked it.
 _WORTH_A_THREAD = 4000
+# A chunk's calls from Python, in the same units.
+_CALL = 500_000
 
 
 def spread_over_threads(sized: Sized, device: DeviceModel, cautious: bool = False) -> Order | None:
@@ -90,8 +92,9 @@ def duration(node: Node, sized: Sized, device: DeviceModel) -> float:
     """Returns roughly how long `node` takes, in passes over one element."""
     if node.bodies:
         bodies, iterations = sized.inner[node]
-        return iterations * max(
-            sum(duration(n, it, device) for n in it.program.nodes) for it in bodies
-        )
+        each = max(sum(duration(n, it, device) for n in it.program.nodes) for it in bodies)
+        if node.op == LOOP:  # Python calls the body, and a kernel takes in each of its results.
+            each += _CALL + sum(fact.elements for fact in bodies[0].results)
+        return iterations * each
     facts = [sized.facts[tensor] for tensor in (*node.inputs, *node.outputs)]
     return rule_of(node).cost(Kernel(node, facts, device))

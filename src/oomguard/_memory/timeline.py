@@ -1,10 +1,11 @@
 """When each buffer of a sized program is allocated and freed."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from oomguard._devices.model import DeviceModel
-from oomguard._ir.program import LOOPS, Node, Program, Value
+from oomguard._ir.layout import Rows, Total
+from oomguard._ir.program import LOOP, LOOPS, Node, Program, Space, Value
 from oomguard._memory import tf1_loops
 from oomguard._memory.allocator import Buffer, allocator_peak, usage
 from oomguard._ops.facts import Sized
@@ -59,7 +60,9 @@ class Timeline:
             size = self._bytes(tensor) if index < fed else 0
             self._hold(tensor, [self._allocate(size, 0, tensor, lasting=True)])
         for node in self._start:
-            if node.bodies:
+            if node.op == LOOP:
+                self._run_chunks(node)
+            elif node.bodies:
                 self._run_bodies(node)
             else:
                 self._run(node)
@@ -78,17 +81,18 @@ class Timeline:
             return sum(buffer.size for buffer in self._held[tensor] if buffer.tensor is tensor)
         return self._bytes(tensor)
 
-    def scratch_by_node(self) -> Counter[Node]:
-        """Returns the bytes that each node needs only while it runs."""
+    def scratch_by_node(self) -> defaultdict[Node, list[int]]:
+        """Returns the sizes of the blocks that each node needs only while it runs."""
         held = {buffer for buffers in self._held.values() for buffer in buffers}
-        nodes, sizes = list(self._start), Counter[Node]()
+        nodes, sizes = list(self._start), defaultdict[Node, list[int]](list)
         for buffer in self.buffers:
             if buffer not in held:
-                sizes[nodes[buffer.born]] += buffer.size
+                sizes[nodes[buffer.born]].append(buffer.size)
         return sizes
 
     def _bytes(self, tensor: Value) -> int:
-        return self.sized.facts[tensor].elements * tensor.dtype.size
+        is_here = tensor.space is Space.DEVICE
+        return self.sized.facts[tensor].elements * tensor.dtype.size * is_here
 
     def _allocate(self, size: int, born: int, tensor: Value, lasting: bool = False) -> Buffer:
         self.buffers.append(Buffer(size, born, self._end if lasting else born, tensor, not lasting))
@@ -194,6 +198,30 @@ class Timeline:
             return False
         moved = [axis for axis in axes.tolist() if shape[axis] != 1]
         return moved == sorted(moved)
+
+    def _run_chunks(self, loop: Node) -> None:
+        """Counts a `Loop` as one node: its whole results, and what one chunk or a join takes."""
+        (body,), chunks, start = (
+            self.sized.inner[loop][0],
+            loop.attributes["chunks"],
+            self._start[loop],
+        )
+        inner = Timeline(body, self._device)
+        operands = zip(body.program.inputs, chunks.operands, strict=False)
+        working = sum(inner._bytes(it) for it, rows in operands if isinstance(rows, Rows))
+        working += allocator_peak(inner.buffers, body.program)
+        joining = 0
+        for tensor, layout in zip(loop.outputs, chunks.results, strict=True):
+            size = self._bytes(tensor)
+            self._hold(tensor, [self._allocate(size, start, tensor)])
+            joining = max(joining, size)
+            if layout is Total.SUM and tensor.dtype.size < 4:
+                working += 3 * size  # The total and each term are cast to 32 bits.
+        # XLA takes one block. Otherwise each tensor finds its own, and none is over this size.
+        piece = working if body.program.compiled else max(it.size for it in inner.buffers)
+        working, piece = max(working, joining, 1), max(piece, joining, 1)
+        for piece_size in [piece] * (working // piece) + [working % piece]:
+            self._allocate(piece_size, start, loop.inputs[0]).freed = self._finish[loop]
 
     def _run_bodies(self, node: Node) -> None:
         """Counts a loop or a conditional as one node: the buffers that it keeps, plus its peak."""

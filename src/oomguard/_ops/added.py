@@ -1,13 +1,15 @@
 """The operations that passes add within a stage. `_runtime/lowering.py` traces them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from oomguard._devices.model import Backend
 from oomguard._ir.program import Node, Shape
+from oomguard._ops.factors import Call, Factor, but
 from oomguard._ops.facts import UNKNOWN, Fact, described, of_value
-from oomguard._ops.rule import OpRule, Storage, instant
+from oomguard._ops.rule import Kernel, OpRule, Storage, instant
 from oomguard._ops.sources import DRAW
 from oomguard._types import Array
 
@@ -19,6 +21,8 @@ RANDOM_PART = "RandomPart"
 """Draws a chunk's part of the batch's random numbers."""
 SQUEEZE_AXES = "SqueezeAxes"
 """Drops the given axes, and so keeps one that has length 1 only in this chunk or tile."""
+TRIM = "Trim"
+"""Drops a chunk's share of the rows of a `Trim` or, as its gradient, puts zeros in their place."""
 LITERAL, SET_ENTRY = "Literal", "SetEntry"
 """`Literal` is a constant. `SetEntry` replaces one entry of a shape by a constant."""
 CROP = "Crop"
@@ -60,6 +64,27 @@ def _squeezed(node: Node, tensor: Fact) -> list[Fact]:
     return [Fact(tuple(kept)) if shape else UNKNOWN]
 
 
+def _squeeze_factors(call: Call) -> Iterable[Factor]:
+    axes = call.axes(0)
+    squeezed = {axes[axis] for axis in call.node.attributes["axes"]}
+    return call.factors([but(axes, *squeezed)], [[it for it in axes if it not in squeezed]])
+
+
+def _trimmed(node: Node, tensor: Fact, sizes: Fact) -> list[Fact]:
+    if tensor.shape is None or sizes.value is None:
+        return [UNKNOWN]
+    shape, row = list(tensor.shape), 0 if node.attributes["pads"] else node.attributes["row"]
+    shape[node.attributes["axis"]] = int(sizes.value[row, 0])
+    return [Fact(tuple(shape))]
+
+
+def _ranges_in_flight(kernel: Kernel) -> float:
+    """Returns the scratch of a part that is drawn one range at a time: a range, and its slice."""
+    rows, shape = kernel.node.attributes["rows"], kernel.facts[-1].shape
+    runs = Fact(shape and shape[: rows.axis]).elements * rows.blocks
+    return 2 * kernel.sizes[-1] / runs if rows.axis and kernel.node.attributes["stream"] else 0
+
+
 def _set_entry(node: Node, shape: Fact) -> list[Fact]:
     if shape.value is None:
         return [shape]
@@ -74,11 +99,17 @@ def _set_entry(node: Node, shape: Fact) -> list[Fact]:
 RULES = {
     FACTORS: OpRule(shape=_factors),
     LITERAL: OpRule(shape=lambda node: [of_value(node.attributes["value"])], cost=instant),
-    RANDOM_PART: OpRule(shape=lambda _node, shape, *_others: [described(shape)], cost=DRAW.cost),
+    RANDOM_PART: DRAW.but(
+        shape=lambda _node, shape, *_others: [described(shape)],
+        scratch=dict.fromkeys(Backend, _ranges_in_flight),
+    ),
     # Along each axis in turn, it gathers the elements on both sides and takes their difference.
     RESAMPLE: OpRule(scratch=dict.fromkeys(Backend, lambda kernel: 2 * kernel.sizes[-1])),
     SCALE: OpRule(shape=_scale),
     SET_ENTRY: OpRule(shape=_set_entry, cost=instant),
     SHARE: OpRule(shape=lambda _node, mean, _sizes: [Fact(mean.shape)]),
-    SQUEEZE_AXES: OpRule(shape=_squeezed, storage=Storage.VIEW, cost=instant),
+    SQUEEZE_AXES: OpRule(
+        shape=_squeezed, storage=Storage.VIEW, cost=instant, factors=_squeeze_factors
+    ),
+    TRIM: OpRule(shape=_trimmed),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Protocol, TypeAlias
 
-from oomguard._ir.layout import Total
+from oomguard._ir.layout import Total, Trim
 from oomguard._ir.program import Node, Program, Value
 from oomguard._types import Array, Shape
 
@@ -38,6 +38,7 @@ class Factor:
         indices: A slot of indices, and the slot whose rows they point into.
         selection: The mask that those indices come from, if any.
         squeezed: As in `Split`.
+        trimmed: The slot that lacks some of the other's rows, if one does.
     """
 
     axes: dict[int, int]
@@ -48,6 +49,7 @@ class Factor:
     indices: tuple[int, int] | None = None
     selection: Value | None = None
     squeezed: tuple[int, ...] = ()
+    trimmed: Mapping[int, Trim] = field(default_factory=dict)
 
 
 class KnownShapes(Protocol):

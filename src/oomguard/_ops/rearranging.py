@@ -29,7 +29,7 @@ def _reshape(call: Call) -> Iterator[Factor]:
     squeezed = squeezed_axes(call) if call.node.op == "Squeeze" else ()
     for source, target in product(range(len(old)), range(len(new))):
         runs = math.prod(old[:source]), math.prod(new[:target])
-        if all(runs) and min(old[source], new[target]) >= call.shapes.samples:
+        if all(runs) and min(old[source], new[target]) >= min(call.shapes.samples, 2):
             counts = {1: (target,)} if call.node.op == "Reshape" else {}
             spans = {0: Fraction(1, runs[0]), result: Fraction(1, runs[1])}
             yield Factor({0: source, result: target}, counts, spans=spans, squeezed=squeezed)

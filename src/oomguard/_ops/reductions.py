@@ -8,6 +8,7 @@ import numpy as np
 
 from oomguard._devices.model import Backend
 from oomguard._ir.layout import Total
+from oomguard._ir.program import Node
 from oomguard._ops.factors import Call, Factor, FactorRule, but, from_the_right, row_by_row
 from oomguard._ops.rule import Fusion, Kernel, Lengths, OpRule, Storage, each, matrix_cost, plain
 from oomguard._types import Array, Function
@@ -98,12 +99,15 @@ def _einsum(call: Call) -> Iterable[Factor]:
     return call.factors(labels[:-1], labels[-1:], Total.SUM)
 
 
-def _einsum_copies(kernel: Kernel) -> int:
-    """Returns the scratch for each operand or result not laid out for a batched matrix product."""
-    equation = kernel.node.attributes["equation"].decode()
+def product_terms(einsum: Node) -> list[tuple[str, str]]:
+    """Returns each term of a product's equation, as written and as a matrix product needs it.
+
+    The kernel transposes each operand or result for which the two differ.
+    """
+    equation = einsum.attributes["equation"].decode()
     operands, _, result = equation.replace("...", ".").partition("->")
     if "," not in operands:
-        return 0
+        return []
     left, right = operands.split(",")
     labels = list(dict.fromkeys(left + right))
     shared = [label for label in labels if label in left and label in right]
@@ -112,11 +116,13 @@ def _einsum_copies(kernel: Kernel) -> int:
     free = ["".join(label for label in side if label not in shared) for side in (left, right)]
     layouts = [(batch + own + summed, batch + summed + own) for own in free]
     layouts.append((batch + free[0] + free[1],) * 2)
-    return sum(
-        size
-        for size, written, usable in zip(kernel.sizes, (left, right, result), layouts, strict=True)
-        if written not in usable
-    )
+    terms = zip((left, right, result), layouts, strict=True)
+    return [(written, written if written in usable else usable[0]) for written, usable in terms]
+
+
+def _einsum_copies(kernel: Kernel) -> int:
+    terms = zip(kernel.sizes, product_terms(kernel.node), strict=False)
+    return sum(size for size, (written, needed) in terms if written != needed)
 
 
 _PRODUCT = OpRule(

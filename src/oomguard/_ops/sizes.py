@@ -19,6 +19,8 @@ def _size(node: Node, tensor: Fact) -> list[Fact]:
 
 
 def _broadcast_axes(first: Array, second: Array) -> list[list[int]]:
+    if np.array_equal(first, second):
+        return [[], []]
     rank = max(len(first), len(second))
     padded = ([1] * (rank - len(shape)) + list(shape) for shape in (first, second))
     return [[axis for axis, size in enumerate(shape) if size == 1] for shape in padded]

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from oomguard._ir.layout import Trim
 from oomguard._ir.slices import sliced_axes
 from oomguard._ops.factors import Call, Factor
 from oomguard._ops.halos import Edit, NotLocalError, Outcome, Tiled, new_length
 from oomguard._ops.rule import Lengths, OpRule, Storage, plain
-from oomguard._types import Array
+from oomguard._types import Array, Shape
 
 
 def _pad(call: Call) -> Iterable[Factor]:
@@ -66,6 +67,15 @@ def _strided_slice(call: Call) -> Iterator[Factor]:
                 yield factor
             elif begins is not None:
                 yield replace(factor, offset=max(int(begins[entry]), -old[source]))
+            if begins is not None and _differ_only_along(source, old, new) and set(strides) == {1}:
+                first = slice(int(begins[entry]), None).indices(old[source])[0] * has_begin
+                if first in (0, dropped := old[source] - new[target]) and source == target:
+                    yield Factor(factor.axes, trimmed={part: Trim(dropped, from_start=first > 0)})
+
+
+def _differ_only_along(axis: int, old: Shape, new: Shape) -> bool:
+    others_agree = (old[:axis], old[axis + 1 :]) == (new[:axis], new[axis + 1 :])
+    return others_agree and 0 < new[axis] < old[axis]
 
 
 def _strided_window(call: Call, tiled: Tiled) -> Outcome:

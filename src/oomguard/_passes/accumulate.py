@@ -18,14 +18,20 @@ def accumulate(program: Program, bodies: Mapping[Node, Program]) -> Program:
     time.
 
     Args:
-        bodies: Bodies that are already in stages, by loop. Any other loop's becomes one stage.
+        bodies: Bodies that are already in stages, by loop. Any other loop's becomes one stage. If
+            one has further inputs ahead of its own, they become the last inputs of the result.
     """
     values = {value: value.fresh() for value in program.inputs}
     inputs, new = list(values.values()), Builder()
     totals: dict[Value, Value] = {}  # Those that the next stage takes, by the sum that each holds.
     for node in program.nodes:
         if node.op == LOOP:
-            totals = _loop(new, node, bodies.get(node), values)
+            body = bodies.get(node)
+            further = (
+                [it.fresh() for it in body.inputs[: -len(node.bodies[0].inputs)]] if body else []
+            )
+            inputs += further
+            totals = _loop(new, node, body, values, further)
         elif node.op != STAGE:
             copy = new.copy(node, [values[value] for value in node.inputs])
             values.update(zip(node.outputs, copy.outputs, strict=True))
@@ -41,7 +47,11 @@ def accumulate(program: Program, bodies: Mapping[Node, Program]) -> Program:
 
 
 def _loop(
-    new: Builder, loop: Node, staged: Program | None, values: dict[Value, Value]
+    new: Builder,
+    loop: Node,
+    staged: Program | None,
+    values: dict[Value, Value],
+    further: Sequence[Value],
 ) -> dict[Value, Value]:
     """Adds the loop to `new`, and its results to `values`. Returns its totals."""
     chunks: Chunks = loop.attributes["chunks"]
@@ -60,20 +70,24 @@ def _loop(
     spaces = (Space.HOST if at in on_host and is_large(loop.outputs[at]) else None for at in kept)
     outputs = tuple(loop.outputs[at].fresh(space) for at, space in zip(kept, spaces, strict=True))
     chunks = chunks._replace(
-        operands=(*chunks.operands, *[None] * len(totals)),
+        operands=(*chunks.operands, *[None] * (len(further) + len(totals))),
         results=tuple(chunks.results[at] for at in kept),
         sums={at: chunks.sums[at] for at in on_host},
     )
-    adding = _body_adding_to_totals(body, list(sums), totals, is_staged=bool(staged))
+    adding = _body_adding_to_totals(body, list(sums), totals, len(further), is_staged=bool(staged))
     new.copy(
-        loop, [*operands, *totals], outputs=outputs, bodies=(adding,), attributes={"chunks": chunks}
+        loop,
+        [*operands, *further, *totals],
+        outputs=outputs,
+        bodies=(adding,),
+        attributes={"chunks": chunks},
     )
     values.update(zip((loop.outputs[at] for at in kept), outputs, strict=True))
     return dict(zip((loop.outputs[at] for at in sums), totals, strict=True))
 
 
 def _body_adding_to_totals(
-    body: Program, sums: list[int], totals: Sequence[Value], is_staged: bool
+    body: Program, sums: list[int], totals: Sequence[Value], further: int, is_staged: bool
 ) -> Program:
     """Returns a staged body that adds its results at `sums` to `totals`, and returns the others."""
     own, handles = [it.fresh() for it in body.inputs], [it.fresh() for it in totals]
@@ -95,7 +109,7 @@ def _body_adding_to_totals(
         kept = (it for at, it in enumerate(made) if at not in sums)
         others = outer.stage(inner.program(parameters, kept), [*handles, *own])
     # The sizes and the starts stay last.
-    return outer.program([*own[:-2], *handles, *own[-2:]], others)
+    return outer.program([*own[further:-2], *own[:further], *handles, *own[-2:]], others)
 
 
 def _taking_totals(

@@ -6,11 +6,12 @@ the chunk only where an operation makes a tensor from it.
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from oomguard._ir.effects import has_outside_effect, running_alone
-from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, Total
+from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, Subset, Total, Trim
 from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Value
-from oomguard._ops.added import FACTORS, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES
+from oomguard._ops.added import FACTORS, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES, TRIM
 
 _SUMS_IN_FLIGHT = 2  # One layer's kernel and bias.
 
@@ -30,20 +31,27 @@ def chunk_of(value: Value, layout: Layout) -> Value:
 class Chunker:
     """Builds the body of a loop over chunks, or of a stage if no node is split.
 
+    Args:
+        in_order: Whether the nodes run one at a time.
+
     Attributes:
-        sizes: A parameter with a row for the samples and one for each of `masks`: how many the
+        sizes: A parameter with a row for the samples and one for each of `subsets`: how many the
             chunk has, and the batch. XLA needs it as a constant.
         starts: A parameter with the seed, and then where the chunk starts in each of those.
     """
 
     def __init__(
-        self, masks: Sequence[Value], draws: Mapping[Node, Stream | None], compiled: bool
+        self,
+        subsets: Sequence[Subset],
+        draws: Mapping[Node, Stream | None],
+        compiled: bool,
+        *,
+        in_order: bool = False,
     ) -> None:
-        self._masks, self._draws, self._compiled = masks, draws, compiled
-        self._rows = [None, *masks]
+        self._rows, self._draws, self._compiled = [None, *subsets], draws, compiled
         self.sizes = Value(DType("int32"), (len(self._rows), 2))
         self.starts = Value(DType("int64"), (len(self._rows) + 1,))
-        self._new = Builder()
+        self._new = Builder(in_order=in_order)
         self._open_sums: list[Node] = []
         self._made: dict[Hashable, Sequence[Value]] = {}
 
@@ -91,6 +99,9 @@ class Chunker:
         if node.op == "Squeeze" and isinstance(rows, Rows) and split.squeezed:
             axes = {"axes": split.squeezed}
             return new.add(SQUEEZE_AXES, inputs, *outputs, attributes=axes, pure=True).outputs
+        if trimming := self._trimming(split, inputs):
+            operands, where = [trimming[0], self.sizes], trimming[1]
+            return new.add(TRIM, operands, *outputs, attributes=where, pure=True).outputs
         if node.op == "EnsureShape" or (node.op == "Squeeze" and isinstance(rows, Rows)):
             return inputs
 
@@ -111,11 +122,24 @@ class Chunker:
             if (index := size.slot - len(given)) >= 0:
                 outputs[index] = self._scaled(outputs[index], size, to_batch=True)
         if node.op == "Mean" and rows is Total.SUM:
-            row = {"row": self._rows.index(split.selection)}
+            row = {"row": self._rows.index(split.subset)}
             return new.add(
                 SHARE, [*outputs, self.sizes], *outputs, attributes=row, pure=True
             ).outputs
         return outputs
+
+    def _trimming(
+        self, split: Split, inputs: Sequence[Value]
+    ) -> tuple[Value, Mapping[str, Any]] | None:
+        """Returns the operand and the attributes of a `TRIM`, if the node drops or adds rows."""
+        trim, result = split.subset, next(iter(split.results), None)
+        if not (isinstance(trim, Trim) and isinstance(result, Rows)):
+            return None
+        for operand, rows in zip(inputs, split.operands, strict=True):
+            if isinstance(rows, Rows) and rows.trim != result.trim:
+                where = {"axis": rows.axis, "row": self._rows.index(trim)}
+                return operand, where | {"from_start": trim.from_start, "pads": bool(rows.trim)}
+        return None
 
     def _overdue_sums(self, split: Split) -> list[Node]:
         """Returns the earlier sums over rows that a node must wait for, if it maps rows to rows.
@@ -133,7 +157,7 @@ class Chunker:
         attributes = {
             "draw": node,
             "rows": rows,
-            "row": self._rows.index(rows.selection),
+            "row": self._rows.index(rows.subset),
             "stream": self._draws[node],
             "compiled": self._compiled,
         }
@@ -144,7 +168,7 @@ class Chunker:
 
         A transformer has thousands of shapes, so they share their factors.
         """
-        row = 0 if to_batch else self._rows.index(size.selection)
+        row = 0 if to_batch else self._rows.index(size.subset)
         is_static = shape.traced_shape is not None and None not in shape.traced_shape
         attributes = {"entries": size.entries, "row": row, "to_batch": to_batch}
         kind = shape.traced_shape if is_static else shape, *attributes.values()
@@ -164,7 +188,7 @@ class Chunker:
 
     def _body(self, body: Body, returns_sizes: bool) -> Program:
         """Returns the chunk's version of a loop's, a branch's or a call's body."""
-        program, inner = body.program, Chunker(self._masks, {}, body.program.compiled)
+        program, inner = body.program, Chunker(self._rows[1:], {}, body.program.compiled)
         arguments = list(map(Need, program.inputs, body.arguments))
         layouts = dict(arguments)
         for node, split in body.splits.items():

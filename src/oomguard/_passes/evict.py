@@ -1,9 +1,10 @@
 """Rewriting a step by a schedule, which drops activations or keeps them on the host for a while."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
-from oomguard._ir.program import Builder, DType, Node, Program, Space, Value
-from oomguard._passes.stage import Group, stage
+from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value
+from oomguard._passes.stage import Group, as_one_stage, stage
 from oomguard._planning.recompute.schedule import Schedule
 
 LEAVE_GAPS, KEEP = "LeaveGaps", "Keep"
@@ -12,18 +13,20 @@ LEAVE_GAPS, KEEP = "LeaveGaps", "Keep"
 _SPACERS = Value(DType("variant"), ())
 
 
-def evict(program: Program, schedule: Schedule) -> Program:
-    """Returns `program` in the schedule's stages, with its repeated nodes and its moves.
+def evict(schedule: Schedule) -> Program:
+    """Returns the schedule's program in its stages, with its repeated nodes and its moves.
 
     The schedule numbers the nodes, and their results, in the order in which they were traced.
     """
+    program = cast(Program, schedule.program)
     numbered = [value for node in program.traced for value in node.outputs]
     arguments = {value: value.fresh() for value in program.inputs}
     latest: dict[Value, Value] = {}  # Each value's present copy, on the device or on the host.
     new, groups = Builder(), []
 
     def copy(node: Node, after: Sequence[Node] = ()) -> Node:
-        made = new.copy(node, [values[value] for value in node.inputs], after)
+        bodies = tuple(map(as_one_stage, node.bodies)) if node.op == LOOP else node.bodies
+        made = new.copy(node, [values[value] for value in node.inputs], after, bodies=bodies)
         values.update(zip(node.outputs, made.outputs, strict=True))
         return made
 
@@ -40,7 +43,8 @@ def evict(program: Program, schedule: Schedule) -> Program:
                 copy(free)
             # In order, or TensorFlow would start all that it can, and need more than was planned.
             previous = [copy(node, previous)]
-        groups.append(Group(new.nodes[first:], planned.compiled))
+        if inner := [node for node in new.nodes[first:] if node.op != LOOP]:
+            groups.append(Group(inner, planned.compiled))
         latest.update((numbered[it], values[numbered[it]]) for it in planned.outputs)
         send(planned.offloaded, Space.HOST)
     new.add(KEEP, spacers.outputs, pure=True)

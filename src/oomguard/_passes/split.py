@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from oomguard._ir.layout import Chunks, Rows, Section, Stream
+from oomguard._ir.layout import Chunks, Rows, Section, Stream, Trim
 from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value
 from oomguard._passes.chunk import Chunker
 
@@ -12,7 +12,7 @@ COUNT, CHECK = "Count", "Check"
 """`Count` puts a mask's count into a shape. `Check` fails unless each sample has one row."""
 
 _DIFFERS_UNDER_XLA = re.compile(r"(Stateless)?(Random(?!Get)|TruncatedNormal)\w*|Xla\w+")
-_NUMBERS = Value(DType("int64"), None)
+NUMBERS = Value(DType("int64"), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +42,9 @@ def split(program: Program, found: Splitting) -> Program:
     one's end, a seed, the `sizes` for full masks, and the length of each of the `tables`.
     """
     values = {value: value.fresh() for value in program.inputs}
-    edges, seed = _NUMBERS.fresh(), _NUMBERS.fresh()
+    edges, seed = NUMBERS.fresh(), NUMBERS.fresh()
     sizes = {value: value.fresh() for value in found.sizes}
-    lengths = {table: _NUMBERS.fresh() for table in found.tables}
+    lengths = {table: NUMBERS.fresh() for table in found.tables}
     inputs, new = [*values.values(), edges, seed, *sizes.values(), *lengths.values()], Builder()
 
     def whole(value: Value) -> Value:
@@ -64,7 +64,7 @@ def split(program: Program, found: Splitting) -> Program:
             stage = body.program(section.nodes, section.arguments, section.results)
             made = new.stage(stage, [whole(need.tensor) for need in section.arguments])
         elif results:
-            loop, chunks, needs = _loop_body(section, found.draws, program.compiled)
+            loop, chunks, needs = loop_body(section, found.draws, program.compiled)
             tables = (
                 lengths[it.indexes] for it in chunks.operands if isinstance(it, Rows) and it.indexes
             )
@@ -82,14 +82,16 @@ def split(program: Program, found: Splitting) -> Program:
     return new.program(inputs, list(map(whole, program.outputs)))
 
 
-def _loop_body(
-    section: Section, draws: Mapping[Node, Stream | None], jit_compile: bool
+def loop_body(
+    section: Section, draws: Mapping[Node, Stream | None], jit_compile: bool, in_order: bool = False
 ) -> tuple[Program, Chunks, list[Value]]:
     """Returns a pass's body, its `Chunks`, and the whole values that its operands are cut from."""
-    selections = (split.selection for split in section.nodes.values() if split)
-    masks = tuple(dict.fromkeys(filter(None, selections)))
+    subsets = dict.fromkeys(split.subset for split in section.nodes.values() if split)
+    masks = tuple(it for it in subsets if isinstance(it, Value))
+    trims = tuple(it for it in subsets if isinstance(it, Trim))
     # XLA would compile the body again for each number of selected rows.
-    chunker = Chunker(masks, draws, jit_compile and (not masks or _needs_xla(section)))
+    compiled = jit_compile and (not masks or _needs_xla(section))
+    chunker = Chunker([*masks, *trims], draws, compiled, in_order=in_order)
     body = chunker.program(
         section.nodes, section.arguments, section.results, [chunker.sizes, chunker.starts]
     )
@@ -106,7 +108,7 @@ def _loop_body(
     }
     return (
         body,
-        Chunks(operands, results, masks, indexing, sums),
+        Chunks(operands, results, masks, indexing, sums, trims),
         [it.tensor for it in section.arguments],
     )
 

@@ -29,6 +29,12 @@ def stage(program: Program, groups: Sequence[Group]) -> Program:
     return new.program(inputs, (values[value] for value in program.outputs))
 
 
+def as_one_stage(program: Program) -> Program:
+    """Returns a program that only calls `program`."""
+    inputs, new = [value.fresh() for value in program.inputs], Builder()
+    return new.program(inputs, new.stage(program, inputs))
+
+
 def _boundary(
     nodes: Sequence[Node], returned: Collection[Value]
 ) -> tuple[list[Value], list[Value]]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from oomguard._planning.plan import Plan
+from oomguard._planning.plan import Chunking, Limits, Plan
 from oomguard._planning.recompute.dataflow import Bottleneck
-from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._planning.recompute.scheduler import MOST_SLOWDOWN, Scheduler
 from oomguard._policy import Policy
 
 _Answer = TypeVar("_Answer")
@@ -77,6 +77,10 @@ class Costs:
 
     def scheduler(self, plan: Plan) -> Scheduler | None:
         """Finds ways to recompute the activations of one micro-batch."""
+        return None
+
+    def chunking(self, plan: Plan, limits: Limits) -> Chunking | None:
+        """The way to run one micro-batch's large tensors in chunks, if any can be."""
         return None
 
     def beside_schedule(self, plan: Plan) -> int:
@@ -153,6 +157,17 @@ class MemoryModel:
             return replace(plan, recompute=schedule) if schedule else None
 
         return self._ask_scheduler(plan, cheapest)
+
+    def chunked(self, plan: Plan, limits: Limits) -> Plan | None:
+        """Returns `plan` with its large tensors in chunks, and with no schedule yet."""
+        chunking = _or_unknown(lambda _: self.costs.chunking(plan, limits), self._on_unknown)(plan)
+        if chunking is None:
+            return None
+        plans = plan, replace(plan, chunking=chunking)
+        before, after = (self._ask_scheduler(it, lambda it: it.flow.cost) for it in plans)
+        if not (before and after) or after > before * MOST_SLOWDOWN:
+            return None
+        return replace(plan, chunking=replace(chunking, slowdown=max(after / before, 1)))
 
     def tightest(self, plan: Plan) -> Plan | None:
         """Returns `plan` with the recomputation that needs the least memory."""

@@ -1,8 +1,10 @@
 """What goes into the planner, and what comes out of it."""
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.tiles import Tileable
@@ -28,6 +30,54 @@ class Offload:
         return self.gradients or self.slot_bytes > 0
 
 
+class Rewrite(enum.Enum):
+    """A way to change a step's graph, by its name in messages."""
+
+    PASSES = "micro-batches"
+    RECOMPUTATION = "recomputation"
+    CHUNKS = "chunks"
+    OFFLOAD = "offload"
+    TILES = "tiles"
+
+
+class Limits(NamedTuple):
+    """The bytes of the largest tensor that may stay whole, and those that a loop may work in."""
+
+    whole: int
+    loop: int
+
+
+@dataclass(frozen=True)
+class ChunkedPart:
+    """A part of the step that runs in `count` chunks.
+
+    Attributes:
+        layer: The one that makes its largest tensor.
+        axis: The axis of that tensor which is cut, and `length` its length.
+    """
+
+    layer: str
+    axis: int
+    length: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a micro-batch's large tensors are computed in chunks, and never whole.
+
+    Attributes:
+        kind: Equal for chunkings that differ only in their counts.
+        program: Stands for the rewritten step.
+        slowdown: Its expected time before any eviction, as a multiple of the plain step's.
+    """
+
+    parts: tuple[ChunkedPart, ...]
+    kind: object = field(default=None, repr=False)
+    program: object = field(default=None, repr=False, compare=False)
+    slowdown: float = field(default=1.0, compare=False)
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a batch runs.
@@ -39,6 +89,7 @@ class Plan:
         scale: The side of the images, as a share of the original.
         cpu_fallback: Whether the model was moved from its GPU to the CPU.
         recompute: How the step runs in stages, to recompute activations or to offload gradients.
+        chunking: Which parts of each micro-batch run in chunks. `recompute` is then for that step.
         offload: What is kept in host memory.
         partitioned: Whether the step is cut at its reductions over the batch, which then run once.
             Otherwise each micro-batch runs the whole step, which may change the result.
@@ -56,11 +107,19 @@ class Plan:
     partitioned: bool = False
     two_pass: bool = False
     tile: Shape | None = None
+    chunking: Chunking | None = None
 
     @property
     def slowdown(self) -> float:
         """The expected time of its recomputation, as a multiple of the plain step's."""
-        return self.recompute.slowdown if self.recompute else 1.0
+        return math.prod(it.slowdown for it in (self.recompute, self.chunking) if it)
+
+    @property
+    def rewrite(self) -> Rewrite:
+        """The rewrite to blame for an error in its stages: the last that was applied."""
+        if self.chunking:
+            return Rewrite.CHUNKS
+        return Rewrite.RECOMPUTATION if self.recompute else Rewrite.PASSES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,15 +143,6 @@ class Stop:
     advice: tuple[str, ...] = ()
 
 
-class Rewrite(enum.Enum):
-    """A way to change a step's graph, by its name in messages."""
-
-    PASSES = "micro-batches"
-    RECOMPUTATION = "recomputation"
-    OFFLOAD = "offload"
-    TILES = "tiles"
-
-
 class Sizing(enum.Enum):
     """Which smaller sizes a step can run at."""
 
@@ -112,6 +162,7 @@ class StepTraits:
         exact_passes: Returns how often a partitioned step runs the model on each micro-batch, or 0
             if it has no partition that fits. It too is asked only about a split.
         can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
+        can_chunk: Whether it has such a graph, with a backward pass or without.
         why_not_offload: Why its slots and gradients must stay on the device, if they must.
         offloaded: The bytes of slots that this run keeps on the host already.
         tileable: Returns how its input can be cut into tiles. Asked only if nothing else fits.
@@ -132,6 +183,7 @@ class StepTraits:
     why_split_is_inexact: Callable[[], str | None] = lambda: None
     exact_passes: Callable[[], int] = lambda: 0
     can_recompute: bool = False
+    can_chunk: bool = False
     why_not_offload: str | None = "this entry point makes its own updates"
     offloaded: int = 0
     tileable: Callable[[], Tileable] = Tileable

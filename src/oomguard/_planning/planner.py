@@ -1,6 +1,6 @@
 """`next_plan`: the one decision that every integration asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from oomguard._planning.last_resorts import against_the_estimate, cpu_fallback, downscale, unguarded
@@ -92,7 +92,8 @@ def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     memory, smallest = now.memory, now.smallest
     recomputing = map(memory.tightest, now.leanest_bases) if now.can_recompute else ()
     plans = [smallest, now.whole, *filter(None, recomputing), *leanest_offloads(now)]
-    plans += now.tiled[-1:]
+    chunked = [plan for base in now.leanest_bases for plan in list(now.chunked(base))[-1:]]
+    plans += [*filter(None, map(memory.tightest, chunked)), *now.tiled[-1:]]
     step, needed = memory.step(smallest), min(map(memory.peak, plans))
     return Stop(
         micro_batch_size=smallest.micro_batch_size,
@@ -100,11 +101,12 @@ def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
         step=step.live if step and memory.estimate(smallest) > now.budget else None,
         update=(memory.update(smallest) or 0) if update_failed or now.update_is_tight else None,
         budget_needed=needed if needed > now.budget else None,
-        advice=tuple(_advice(now)),
+        advice=tuple(_advice(now, [smallest, *chunked])),
     )
 
 
-def _advice(now: Situation) -> Iterator[str]:
+def _advice(now: Situation, leanest: Sequence[Plan]) -> Iterator[str]:
+    bottlenecks = filter(None, map(now.memory.bottleneck, leanest))
     step, policy = now.step, now.policy
     if not now.update_is_tight:
         if step.why_not_split:
@@ -113,7 +115,9 @@ def _advice(now: Situation) -> Iterator[str]:
             yield from _what_would_be_exact(now, now.why_split_is_refused)
         elif now.smallest.micro_batch_size > 1 and policy.min_batch_size > 1:
             yield "Allow smaller micro-batches, with a lower Policy(min_batch_size=...)."
-        if now.can_recompute and (largest := now.memory.bottleneck(now.smallest)):
+        if now.can_recompute and (
+            largest := min(bottlenecks, key=lambda it: it.size, default=None)
+        ):
             yield (
                 "Recomputing activations cannot go below the largest operation: "
                 f"`{largest.name}` alone needs {format_size(largest.size)}."

@@ -1,12 +1,13 @@
 """The search for a plan that fits: where the state lies, and then how the step is rewritten.
 
 A placement says whether the slots and the gradients lie on the device or on the host. A move
-rewrites the step: it splits the batch, evicts activations, or cuts the input into tiles. The search
-tries each placement, from the one that copies the least, and takes the first move that fits.
+rewrites the step: it splits the batch, evicts activations, cuts the input into tiles, or runs the
+largest tensors in chunks. The search tries each placement, from the one that copies the least, and
+takes the first move that fits.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def search(now: Situation, terms: Terms) -> Plan | None:
     if terms.approximate and not now.avoids_splitting:
         return None
     for placed in placements(now):
-        for move in _whole, _split, _evict, _tile:
+        for move in _whole, _split, _evict, _tile, _chunk:
             if (plan := move(placed, terms)) and plan not in now.failed:
                 return keeping_slots_that_fit(plan, now)
     return None
@@ -98,7 +99,7 @@ def _evict(now: Situation, terms: Terms) -> Plan | None:
     if now.update_is_tight and (terms.margin or now.exports_gradients):
         return None
     if not terms.margin:
-        return _tightest(now)
+        return _tightest(now, now.leanest_bases)
     return _fewest_exports(now) if now.exports_gradients else _fastest_recomputing(now)
 
 
@@ -139,9 +140,27 @@ def _fewest_exports(now: Situation) -> Plan | None:
     return staged(size) if size else None
 
 
-def _tightest(now: Situation) -> Plan | None:
-    """Returns the schedule that needs the least memory, if its estimate fits."""
+def _chunk(now: Situation, terms: Terms) -> Plan | None:
+    """Returns a plan whose largest tensors are never whole, with any eviction that it needs."""
+    if terms.approximate or (now.update_is_tight and (terms.margin or now.exports_gradients)):
+        return None
     for base in now.leanest_bases:
+        if not terms.margin:
+            best = _tightest(now, now.chunked(base))
+        else:
+            best = None
+            for plan in filter(None, map(now.recomputing, now.chunked(base))):
+                best = plan if not best or plan.slowdown < best.slowdown else best
+                if plan.recompute and plan.recompute.slowdown <= _LITTLE_MORE:
+                    break  # Finer chunks could save only the time of that eviction.
+        if best:
+            return best
+    return None
+
+
+def _tightest(now: Situation, bases: Iterable[Plan]) -> Plan | None:
+    """Returns the first of `bases` whose estimate fits, with the schedule that needs the least."""
+    for base in bases:
         bottleneck = now.memory.bottleneck(base)
         is_worth_a_search = bottleneck and bottleneck.size < now.budget
         plan = now.memory.tightest(base) if is_worth_a_search else None

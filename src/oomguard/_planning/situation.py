@@ -1,13 +1,13 @@
 """Everything that the planner knows about one batch, in the terms that its search asks about."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 from oomguard._planning.memory import MemoryModel
-from oomguard._planning.plan import Offload, Plan, Sizing, StepTraits
+from oomguard._planning.plan import Limits, Offload, Plan, Sizing, StepTraits
 from oomguard._planning.sizes import allowed_sizes, largest_that_fits
 from oomguard._planning.tiles import MOST_WORK, tile_shapes, work_ratio
 from oomguard._policy import Policy
@@ -16,6 +16,8 @@ from oomguard._policy import Policy
 BENEFIT_OF_DOUBT = 0.8
 # After a failure, a schedule may take at most this share of the estimate that proved too low.
 _TIGHTER = 0.8
+# How often each of the `Limits` goes into the free memory, from coarse chunks to fine ones.
+_SHARES_OF_FREE_MEMORY = [(4, 2), (8, 3), (8, 6), (16, 2), (16, 4), (16, 12), (32, 12)]
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,18 @@ class Situation:
     @property
     def can_recompute(self) -> bool:
         return self.policy.recompute and self.step.can_recompute
+
+    def chunked(self, base: Plan) -> Iterator[Plan]:
+        """Yields `base` with its large tensors in chunks, from the coarsest way to the finest."""
+        if not (self.policy.recompute and self.step.can_chunk):
+            return
+        taken = (self.memory.variables(base) or 0) + self.memory.costs.beside_schedule(base)
+        free = int(min(self.budget - taken, self.disproved_peak(base) * _TIGHTER))
+        found = (
+            self.memory.chunked(base, Limits(free // whole, free // loop))
+            for whole, loop in _SHARES_OF_FREE_MEMORY * (free > 0)
+        )
+        yield from filter(None, found)
 
     @cached_property
     def _exact_passes(self) -> int:

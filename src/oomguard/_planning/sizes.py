@@ -21,6 +21,18 @@ def even_bounds(batch_size: int, count: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(i * length + min(i, longer) for i in range(count + 1)))
 
 
+def chunk_count(length: int, least: int, most: int) -> int:
+    """Returns `least` chunks for an axis, or a few more if they are then equal. `most` prevails.
+
+    Equal chunks reuse one another's blocks, and XLA compiles their loop only once.
+
+    >>> [chunk_count(length, 27, most=length) for length in (4096, 4093, 8)]
+    [32, 27, 8]
+    """
+    equal = (it for it in range(least, min(least * 3 // 2, most) + 1) if length % it == 0)
+    return next(equal, min(least, most))
+
+
 def allowed_sizes(batch_size: int, sizing: Sizing, least: int) -> list[int]:
     """Returns the batch size, then each smaller size that leaves no micro-batch under `least`.
 

@@ -4,13 +4,16 @@ Philox is counter-based: each group of four elements is a function of the key an
 counter. So any range of a draw can be had, bit for bit, by starting from a later counter.
 """
 
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import numpy as np
 import tensorflow as tf
 
 from oomguard._ir.layout import Rows, Stream
-from oomguard._ir.program import Node
+from oomguard._ir.program import Node, Program
+from oomguard._ops.added import RANDOM_PART
+from oomguard._ops.rules import is_stateful_draw
 from oomguard._runtime.copying import copy_node
 from oomguard._types import Function
 
@@ -32,6 +35,10 @@ _TAKE_A_COUNTER = {
 
 def stream_of(node: Node, rows: Rows, device: str, jit_compile: bool) -> Stream | None:
     """Returns how to draw `rows` of `node` in parts, or None. It runs a small trial draw."""
+    if node.op == RANDOM_PART:  # A range of a range is one too, if the outer one is unbroken.
+        outer = node.attributes["stream"]
+        is_range = outer and node.attributes["rows"] == Rows(0) and not outer.pairs_by_shape
+        return outer if is_range else None
     algorithm = node.op in _TAKE_A_COUNTER and node.inputs[3].producer
     if not algorithm or algorithm.op != "Const":
         return None
@@ -42,6 +49,24 @@ def stream_of(node: Node, rows: Rows, device: str, jit_compile: bool) -> Stream 
     return stream if stream and (can_pair or not stream.pairs_by_shape) else None
 
 
+def draws_other_numbers(streams: Mapping[Node, Stream | None]) -> bool:
+    """Whether chunks draw other numbers than the whole would, given each draw's stream.
+
+    A kernel's own generator does not count: unless it is seeded, no two plain runs agree either.
+    """
+    draws = (node.attributes.get("draw", node) for node, stream in streams.items() if not stream)
+    return not all(map(is_stateful_draw, draws))
+
+
+def seeds_for(program: Program) -> Iterator[int]:
+    """Yields a seed for each run of its loops. They follow its kernels' seeds, if any is set."""
+    draws = filter(is_stateful_draw, program.nodes)
+    seeds = [abs(node.attributes[name]) for node in draws for name in ("seed", "seed2")]
+    generator = np.random.default_rng(seeds if any(seeds) else None)
+    while True:
+        yield int(generator.integers(2**62))
+
+
 def random_part(
     part: Node, shape: tf.Tensor, sizes: tf.Tensor, starts: tf.Tensor, *inputs: tf.Tensor
 ) -> tf.Tensor:
@@ -50,20 +75,37 @@ def random_part(
     with tf.device("CPU"):
         seed, *firsts = tf.unstack(starts)
         size, total = tf.unstack(tf.cast(sizes[row], tf.int64))
+        place, before = firsts[0], 0
+        if node.op == RANDOM_PART:  # This loop lies within another.
+            outer_shape, outer_sizes, outer_starts, _, *others = inputs
+            node, inputs = node.attributes["draw"], (outer_shape, *others)
+            seed, place = outer_starts[0], outer_starts[1] * total + place
+            elements = tf.reduce_prod(tf.cast(outer_shape, tf.int64))
+            before = elements // tf.cast(outer_sizes[0, 0], tf.int64) * outer_starts[1]
     if part.attributes["stream"]:
-        return tf.reshape(_draw_ranges(part, list(inputs), firsts[row], size, total), shape)
+        drawn = _draw_ranges(part, node, list(inputs), before, (firsts[row], size, total))
+        return tf.reshape(drawn, shape)
     if node.op in _STATELESS:  # Each loop must draw the same.
-        seeds = tf.stack([seed + node.position, firsts[0]])
+        seeds = tf.stack([seed + node.position, place])
         return _STATELESS[node.op](shape, seeds, dtype=node.outputs[0].dtype)
-    key = tf.bitwise.bitwise_xor(inputs[1], tf.cast(firsts[0], inputs[1].dtype))
+    key = tf.bitwise.bitwise_xor(inputs[1], tf.cast(place, inputs[1].dtype))
     return copy_node(node, [shape, key, *inputs[2:]]).outputs[0]
 
 
 def _draw_ranges(
-    part: Node, inputs: list[tf.Tensor], start: tf.Tensor, size: tf.Tensor, total: tf.Tensor
+    part: Node,
+    node: Node,
+    inputs: list[tf.Tensor],
+    before: tf.Tensor | int,
+    chunk: tuple[tf.Tensor, tf.Tensor, tf.Tensor],
 ) -> tf.Tensor:
-    """Draws the elements of `size` out of `total` rows, from `start`. `inputs` are the batch's."""
-    node, rows, stream = (part.attributes[name] for name in ("draw", "rows", "stream"))
+    """Draws a chunk's elements of the draw `node`, whose operands are `inputs`.
+
+    Args:
+        before: How many elements belong to earlier chunks of an outer loop.
+        chunk: Its first row, its number of rows, and that of all chunks.
+    """
+    (start, size, total), rows, stream = chunk, part.attributes["rows"], part.attributes["stream"]
     draw, counter = _drawing(node.op, node.outputs[0].dtype, inputs), inputs[2]
     with tf.device("CPU"):
         shape = tf.cast(inputs[0], tf.int64)
@@ -71,7 +113,7 @@ def _draw_ranges(
         runs = tf.reduce_prod(shape[: rows.axis]) * rows.blocks
         span = tf.reduce_prod(shape[rows.axis :]) // rows.blocks
         each = span // tf.maximum(total, 1)
-        first, length = each * start, each * size
+        first, length = before + each * start, each * size
     if stream.pairs_by_shape:
         width = tf.reduce_prod(shape[1:])
         skipped, count = first // width % _GROUP, length // width

@@ -32,7 +32,9 @@ Lowering = Callable[[Node, list[tf.Tensor], Sequence[tf.Operation]], Emitted]
 def emit_node(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation] = ()) -> Emitted:
     """Traces any node that can lie within a stage, other than a move."""
     if node.op in LOWERINGS:
-        return Emitted(LOWERINGS[node.op](node, *inputs))
+        with tf.control_dependencies(after):
+            results = LOWERINGS[node.op](node, *inputs)
+        return Emitted(results, [result.op for result in results])
     if node.op == OVERWRITE:
         return _overwrite(*inputs, after=after)
     if node.op == STAGE:

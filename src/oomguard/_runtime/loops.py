@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.host import host_tensor
-from oomguard._ir.layout import Chunks, Layout, Rows
+from oomguard._compat.tensorflow.variables import BareVariable, shared_value, temporary_variable
+from oomguard._ir.layout import Chunks, Layout, Rows, Subset, Total
 from oomguard._ir.program import Node, Space, Value
 from oomguard._runtime.parts import COMBINE, cut, join
 from oomguard._types import Array
@@ -26,11 +27,13 @@ def run_loop(
     chunks: Chunks = loop.attributes["chunks"]
     edges_of_samples, seed, *rest = operands
     samples = np.asarray(edges_of_samples)
-    # For the samples, and for what each mask selects: where each chunk starts, and the last ends.
-    edges: dict[Value | None, Array] = {None: samples}
+    # For the samples, and for each subset of them: where each chunk starts, and the last ends.
+    edges: dict[Subset, Array] = {None: samples}
     for mask in chunks.masks:
         selected = np.count_nonzero(np.reshape(rest.pop(0), (samples[-1], -1)), axis=1)
         edges[mask] = np.concatenate([[0], np.cumsum(selected)])[samples]
+    for trim in chunks.trims:
+        edges[trim] = np.clip(samples - trim.rows * trim.from_start, 0, samples[-1] - trim.rows)
     lengths = {place: int(rest.pop(0)) for place in chunks.indexing}
     parts = list(map(partial(_parts, edges), rest, chunks.operands))
     for place, node in chunks.indexing.items():
@@ -73,6 +76,7 @@ class _Join:
     def __init__(self, value: Value, layout: Layout) -> None:
         self._value, self._layout, self.adds_on_host = value, layout, False
         self._parts: list[Any] = []
+        self._total: BareVariable | None = None
 
     def add(self, part: tf.Tensor) -> None:
         parts, value = self._parts, self._value
@@ -82,20 +86,27 @@ class _Join:
             parts[0] += np.asarray(part)
         elif self.adds_on_host:
             parts.append(np.array(part, np.float32 if value.dtype.size < 4 else value.dtype.numpy))
+        elif self._layout is Total.SUM and value.dtype.is_floating:
+            # In place, and in at least 32 bits: there may be hundreds of terms.
+            term = part if value.dtype.size >= 4 else tf.cast(part, tf.float32)
+            if self._total:
+                tf.raw_ops.AssignAddVariableOp(resource=self._total.handle, value=term)
+            else:
+                self._total = temporary_variable(term)
         else:
             parts[:] = [COMBINE[self._layout](parts[0], part) if self._layout and parts else part]
 
     def result(self) -> tf.Tensor:
-        parts, self._parts = self._parts, []
+        parts, total, self._parts, self._total = self._parts, self._total, [], None
+        if total:
+            return tf.cast(shared_value(total), self._value.dtype)
         if self.adds_on_host:
             return host_tensor([parts[0].astype(self._value.dtype.numpy, copy=False)])
         return join(parts, self._layout)
 
 
-def _parts(
-    edges: dict[Value | None, Array], tensor: tf.Tensor, rows: Layout
-) -> Iterator[tf.Tensor]:
-    return cut(tensor, rows, edges[rows.selection]) if isinstance(rows, Rows) else repeat(tensor)
+def _parts(edges: dict[Subset, Array], tensor: tf.Tensor, rows: Layout) -> Iterator[tf.Tensor]:
+    return cut(tensor, rows, edges[rows.subset]) if isinstance(rows, Rows) else repeat(tensor)
 
 
 def _rebased_indices(node: Node, part: tf.Tensor, bounds: tuple[int, int]) -> tf.Tensor:

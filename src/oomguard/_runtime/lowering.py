@@ -54,6 +54,17 @@ def _share(node: Node, mean: tf.Tensor, sizes: tf.Tensor) -> Sequence[tf.Tensor]
     return [tf.math.multiply_no_nan(mean, tf.cast(size / total, mean.dtype))]
 
 
+def _trim(node: Node, tensor: tf.Tensor, sizes: tf.Tensor) -> Sequence[tf.Tensor]:
+    attributes = node.attributes
+    with tf.device("CPU"):
+        dropped = sizes[0, 0] - sizes[attributes["row"], 0]
+        along = tf.one_hot(attributes["axis"], tf.rank(tensor), dtype=tf.int32) * dropped
+        before, after = (along, 0 * along) if attributes["from_start"] else (0 * along, along)
+    if attributes["pads"]:
+        return [tf.pad(tensor, tf.stack([before, after], 1))]
+    return [tf.slice(tensor, before, tf.shape(tensor) - along)]
+
+
 def _new_total(node: Node, edges: tf.Tensor) -> Sequence[tf.Tensor]:
     held = held_by(node.outputs[0])
     # The first edge is 0. It is known only at run time, so the zeros cannot fold into a constant.
@@ -129,4 +140,5 @@ LOWERINGS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
     added.SET_ENTRY: _set_entry,
     added.SHARE: _share,
     added.SQUEEZE_AXES: lambda node, tensor: [tf.squeeze(tensor, node.attributes["axes"])],
+    added.TRIM: _trim,
 }

@@ -24,7 +24,7 @@ NO_DROPOUT = ["hidden_dropout_prob", "attention_probs_dropout_prob"]
 NO_DROPOUT += ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
 
 
-def tiny(kind):
+def tiny(kind, **changes):
     """Importing the model sets `TF_USE_LEGACY_KERAS`, which later tests must not inherit."""
     with mock.patch.dict(os.environ):
         import transformers
@@ -32,7 +32,7 @@ def tiny(kind):
         model_class = getattr(transformers, kind)
     sizes = {"n_embd": 16, "n_layer": 1, "n_inner": 2048} if "GPT2" in kind else BERT
     options = {"vocab_size": VOCABULARY, "num_attention_heads": 2, "initializer_range": 0.2}
-    config = model_class.config_class(**sizes, **options, **dict.fromkeys(NO_DROPOUT, 0.0))
+    config = model_class.config_class(**sizes | options | changes, **dict.fromkeys(NO_DROPOUT, 0.0))
     model = model_class(config)
     model.build_in_name_scope()
     model.compile(keras.optimizers.SGD(0.05, momentum=0.9))
@@ -111,3 +111,20 @@ def test_it_works_once_transformers_has_broken_tf_keras_and_where_plain_keras_fa
     child = isolation.python("-c", AFTER_TRANSFORMERS, env=memory.CAPPED_CPU)
 
     assert child.stdout.splitlines() == ["True", "plain fit failed"], child.stderr[-4000:]
+
+
+def test_gpt2_on_texts_of_which_not_even_one_fits(pool):
+    ids = np.random.default_rng(0).integers(1, 4000, (4, 1001), "int32")
+    mask = (np.arange(1001) < np.array([[1001], [900], [700], [1000]])).astype("int32")
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask, ids, IGNORED)}
+    job = Job(
+        lambda: tiny("TFGPT2LMHeadModel", vocab_size=4000, n_inner=64, n_layer=2),
+        lambda: {"x": inputs, "batch_size": 2, "shuffle": False, "epochs": 1},
+    )
+    reference = job.plain()
+    with pool.leaving(FREE_MIB):
+        job.assert_plain_fails()
+        run = job.guarded()
+
+    job.assert_same(run, reference)
+    assert run.report.exact and run.report.plan.chunks and not run.report.failed_allocations

@@ -2,16 +2,15 @@
 
 from functools import cached_property, lru_cache
 
-import numpy as np
-
 from oomguard._coupling.partition import Partition
 from oomguard._execution.collector import collector_paused
 from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
 from oomguard._execution.trace import TRACING
 from oomguard._footprint.peak import StepMemory
-from oomguard._ir.layout import Chunks, Rows
+from oomguard._ir.layout import Chunks
 from oomguard._ir.program import LOOP, Node, Program
 from oomguard._ops.facts import Fact, of_value
+from oomguard._ops.loops import LargestChunk
 from oomguard._passes.accumulate import accumulate
 from oomguard._passes.evict import evict
 from oomguard._passes.split import Splitting, split
@@ -48,16 +47,14 @@ class Chunked:
     def inputs(self, partition: Partition, size: int, samples: int) -> list[Fact]:
         """Returns what is known of that loop's operands, for a chunk of `size` with full masks."""
         chunks: Chunks = self._longest.attributes["chunks"]
-        facts = []
-        for value, layout in self.found.sections[partition.longest_pass].arguments:
-            shape = [1 if it is None else it for it in partition.shapes[value]]
-            if isinstance(layout, Rows):
-                shape[layout.axis] = shape[layout.axis] * size // samples
-            is_known = layout is None and value in partition.sizes
-            facts.append(of_value(partition.sizes[value][0]) if is_known else Fact(tuple(shape)))
-        totals = [samples, *(Fact(partition.shapes[mask]).elements for mask in chunks.masks)]
-        sizes = np.array([[total * size // samples, total] for total in totals], np.int32)
-        return [*facts, of_value(sizes), Fact((len(totals) + 1,))]
+        facts = [
+            of_value(partition.sizes[value][0])
+            if layout is None and value in partition.sizes
+            else Fact(tuple(1 if it is None else it for it in partition.shapes[value]))
+            for value, layout in self.found.sections[partition.longest_pass].arguments
+        ]
+        masks = {mask: Fact(partition.shapes[mask]).elements for mask in chunks.masks}
+        return LargestChunk(chunks, size, samples, masks).operands(facts)
 
     @cached_property
     def _longest(self) -> Node:
@@ -67,5 +64,5 @@ class Chunked:
 
     def _trace(self, schedule: Schedule | None, device: str) -> Runner:
         with TRACING, collector_paused():
-            bodies = {self._longest: evict(self._longest.bodies[0], schedule)} if schedule else {}
+            bodies = {self._longest: evict(schedule)} if schedule else {}
             return Runner(accumulate(self.program, bodies), device)

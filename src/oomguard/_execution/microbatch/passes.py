@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,12 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.functions import packed_outputs, without_constant_folding
 from oomguard._coupling.partition import Partition, partition
 from oomguard._execution.batch import Batch
+from oomguard._execution.chunking import Looped
 from oomguard._execution.microbatch.chunked import Chunked
 from oomguard._execution.rewriting import StalePlanError
 from oomguard._execution.rollback import Snapshot
 from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._ir.program import LOOP, Node, Value
-from oomguard._ops.rules import is_stateful_draw
 from oomguard._passes.split import CHECK
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.sizes import even_bounds
@@ -65,38 +64,53 @@ class Passes:
         """Whether the last run failed where smaller micro-batches would not help."""
         return bool(self._runner and self._runner.reached and self._runner.reached.op != LOOP)
 
-    def __call__(self, batch: Batch, count: int, schedule: Schedule | None = None) -> StepResult:
-        """Runs the step once, in `count` micro-batches. On an error, it changes nothing."""
-        if schedule and not self.chunked(batch).recomputation.has_found(schedule):
+    def __call__(
+        self,
+        batch: Batch,
+        count: int,
+        schedule: Schedule | None = None,
+        inner: Looped | None = None,
+    ) -> StepResult:
+        """Runs the step once, in `count` micro-batches. On an error, it changes nothing.
+
+        Args:
+            schedule: How its longest loop runs each micro-batch.
+            inner: That loop's body with loops of its own, if the schedule is for that.
+        """
+        body = self.chunked(batch).memory.program if schedule else None
+        if schedule and body is not (inner.original if inner else schedule.program):
             raise StalePlanError
         distrusted_before = self._distrusted
         while True:
             try:
                 with Snapshot(self.trace.written).restored_on_error():
-                    return self._run(batch, count, schedule)
+                    return self._run(batch, count, schedule, inner)
             except WrongGuessError as wrong:
                 self._distrust(self._distrusted | {wrong.args[0]})
                 raise StalePlanError from None
             except tf.errors.InvalidArgumentError:
                 # A size may rest on a wrong guess. Any other error comes again without one.
-                unchecked, schedule = self._unchecked_guesses(), None
+                unchecked, schedule, inner = self._unchecked_guesses(), None, None
                 self._distrust(self._distrusted | unchecked if unchecked else distrusted_before)
                 if not unchecked:
                     raise
 
-    def _run(self, batch: Batch, count: int, schedule: Schedule | None) -> StepResult:
+    def _run(
+        self, batch: Batch, count: int, schedule: Schedule | None, inner: Looped | None
+    ) -> StepResult:
         (found, extents), chunked = self._prepare(batch), self.chunked(batch)
         self._runner = None
-        self._runner = chunked.runner(schedule, self.trace.step.device)
+        self._runner = chunked.runner(schedule and schedule.traced, self.trace.step.device)
         if not extents:
             extents += map(tf.constant, found.extents(chunked.found))
         stops = (stop for _, stop in even_bounds(batch.size, count))
         with tf.device("CPU"):
             edges = tf.constant(np.array([0, *stops], np.int64))
-        function, seed = self.trace.function, int(self._seeds.integers(2**62))
+        function, seed = self.trace.function, next(self.trace.seeds)
         # A regularizer's gradient would fold into a constant as large as its weight.
         with without_constant_folding() if schedule and schedule.exports else nullcontext():
             given = [*batch.components, *function.captured_inputs, edges, seed, *extents]
+            given += inner.arguments(seed) if inner else ()
             return StepResult(*packed_outputs(function, list(self._runner(given))))
 
     def _unchecked_guesses(self) -> set[Node]:
@@ -113,13 +127,6 @@ class Passes:
     @property
     def _on_host(self) -> set[Value]:
         return set(self.trace.program.outputs if self.trace.step.phase == "predict" else ())
-
-    @cached_property
-    def _seeds(self) -> np.random.Generator:
-        """Follows the seeds of the step's random operations, which are 0 unless one was set."""
-        draws = [node for node in self.trace.program.nodes if is_stateful_draw(node)]
-        seeds = [abs(node.attributes[name]) for node in draws for name in ("seed", "seed2")]
-        return np.random.default_rng(seeds if any(seeds) else None)
 
     def _prepare(self, batch: Batch) -> _Prepared:
         if batch.shapes not in self._prepared:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from oomguard._coupling.partition import Partition
 from oomguard._execution.batch import Batch
+from oomguard._execution.chunking import looped_by
 from oomguard._execution.microbatch.approximation import Approximation
 from oomguard._execution.microbatch.finite import refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.passes import Passes
@@ -14,10 +15,9 @@ from oomguard._execution.trace import StepResult
 from oomguard._execution.traces import Traces
 from oomguard._ir.program import Node
 from oomguard._messages import Caveat, caveat, logger
-from oomguard._ops.rules import is_stateful_draw
-from oomguard._planning.plan import Plan, Rewrite
+from oomguard._planning.plan import Plan
 from oomguard._planning.sizes import even_bounds, micro_batch_count
-from oomguard._runtime.draws import stream_of
+from oomguard._runtime.draws import draws_other_numbers
 
 
 class Splitter:
@@ -55,8 +55,8 @@ class Splitter:
         """Does all of a step but its deferred update. On an error, it changes nothing."""
         count = micro_batch_count(batch.size, plan.micro_batch_size)
         if plan.partitioned:
-            with rewriting(Rewrite.RECOMPUTATION if plan.recompute else Rewrite.PASSES):
-                return self.passes(batch, count, plan.recompute)
+            with rewriting(plan.rewrite):
+                return self.passes(batch, count, plan.recompute, looped_by(plan.chunking))
         before = Snapshot(self._traces.deferred.written)
         with before.restored_on_error(), ExitStack() as stack:
             stack.callback(self._traces.journal.clear)  # It has only the last micro-batch's.
@@ -73,7 +73,9 @@ class Splitter:
         """Returns each way in which micro-batches may change the result, the gravest first."""
         trace, partition = self._traces.deferred, self.partition(batch)
         if partitioned and partition:
-            return [caveat("random-draws")] if self._draws_other_numbers(partition) else []
+            streams = self.passes.chunked(batch).found.draws if partition.split_draws else {}
+            is_inexact = self.passes.trace.has_seeded_kernel or draws_other_numbers(streams)
+            return [caveat("random-draws")] if is_inexact else []
         reduction = partition.batch_reduction if partition else None
         found = [self._why_not_analysed or _caveat_for(reduction)]
         if not trace.ends_with_updates and found[0].code != "deferred-updates":
@@ -84,14 +86,6 @@ class Splitter:
             how = "by the micro-batches' mean change"
             found.append(caveat("moving-state", name=moving[0].name, how=how))
         return found
-
-    def _draws_other_numbers(self, partition: Partition) -> bool:
-        """An unseeded kernel does not count: no two plain runs agree either."""
-        step = self._traces.step
-        return self.passes.trace.has_seeded_kernel or not all(
-            is_stateful_draw(node) or stream_of(node, rows, step.device, step.jit_compile)
-            for node, rows in partition.split_draws.items()
-        )
 
 
 def _caveat_for(node: Node | None) -> Caveat:

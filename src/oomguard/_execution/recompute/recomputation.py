@@ -39,21 +39,22 @@ class Recomputation:
 
         def describe() -> Dataflow:
             flow = self.graph.dataflow(self.memory.sized(inputs), self.memory.device, exported)
-            return replace(flow, may_repeat=may_repeat, program=self.graph)
+            return replace(flow, may_repeat=may_repeat)
 
-        return Scheduler(describe, self.ready(inputs, exporting=bool(exported)))
+        return Scheduler(describe, [it for it in self._latest if it.exports == bool(exported)])
 
-    def has_found(self, schedule: Schedule) -> bool:
-        return schedule.program is self.graph
-
-    def ready(self, inputs: Sequence[Input], *, exporting: bool = False) -> list[Schedule]:
+    def ready(self, inputs: Sequence[Input]) -> list[Schedule]:
         """Returns the schedules that have run on inputs no smaller, the latest first."""
-        earlier = [it for it in reversed(self._sized_for.items()) if it[0].exports == exporting]
-        return [schedule for schedule, larger in earlier if all(map(_covers, larger, inputs))]
+        plain = (it for it in self._latest if not it.exports)
+        return [it for it in plain if all(map(_covers, self._sized_for[it], inputs))]
+
+    @property
+    def _latest(self) -> list[Schedule]:
+        return list(reversed(self._sized_for))
 
     def note_run(self, schedule: Schedule, inputs: Sequence[Input]) -> None:
-        if self.has_found(schedule):
-            self._sized_for.setdefault(schedule, inputs)
+        if schedule.program is self.memory.program:
+            self._sized_for.setdefault(schedule.traced, inputs)
         if len(self._sized_for) > MOST_SCHEDULES:
             del self._sized_for[next(iter(self._sized_for))]
 

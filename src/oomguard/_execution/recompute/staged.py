@@ -1,14 +1,13 @@
 """A traced step that runs by a schedule."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs, without_constant_folding
-from oomguard._execution.rewriting import rewriting
-from oomguard._ir.program import Program
 from oomguard._passes.evict import evict
-from oomguard._planning.plan import Rewrite
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._runtime.run import Runner
 from oomguard._types import ConcreteFunction, Nest
@@ -17,14 +16,14 @@ from oomguard._types import ConcreteFunction, Nest
 class StagedFunction:
     """Takes the arguments of `function`, and returns its results, in less memory."""
 
-    def __init__(self, function: ConcreteFunction, program: Program, schedule: Schedule) -> None:
-        self._function, self._run = function, Runner(evict(program, schedule))
+    def __init__(self, function: ConcreteFunction, schedule: Schedule) -> None:
+        self._function, self._run = function, Runner(evict(schedule))
         self._exports = schedule.exports
 
-    def __call__(self, *arguments: Nest) -> Nest:
+    def __call__(self, *arguments: Nest, ahead: Sequence[Any] = ()) -> Nest:
+        """Runs the step. `ahead` are the further inputs of a program that has loops."""
         flat = [t for t in tf.nest.flatten(arguments, expand_composites=True) if t is not None]
         # A regularizer's gradient would fold into a constant as large as its weight.
-        folding = without_constant_folding() if self._exports else nullcontext()
-        with folding, rewriting(Rewrite.RECOMPUTATION):
-            results = self._run([*flat, *self._function.captured_inputs])
+        with without_constant_folding() if self._exports else nullcontext():
+            results = self._run([*ahead, *flat, *self._function.captured_inputs])
         return packed_outputs(self._function, list(results))

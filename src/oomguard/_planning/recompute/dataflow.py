@@ -16,21 +16,27 @@ class Operation:
     Attributes:
         number: Stands for it in a schedule.
         cost: How long it takes, in any unit.
-        scratch: The bytes that it needs only while it runs.
+        scratch_blocks: The sizes of those that it needs only while it runs.
         repeatable: Whether running it again gives the same results, and has no other effect.
         in_place: Whether it writes over an input of the same size that nothing else needs.
         compiled: Whether XLA runs it. A stage is compiled as a whole or not at all.
+        is_loop: Whether it calls a function for each chunk, and so is a stage by itself.
     """
 
     number: int
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     cost: float
-    scratch: int = 0
+    scratch_blocks: tuple[int, ...] = ()
     repeatable: bool = True
     in_place: bool = False
     compiled: bool = False
+    is_loop: bool = False
     name: str = ""
+
+    @cached_property
+    def scratch(self) -> int:
+        return sum(self.scratch_blocks)
 
 
 class Bottleneck(NamedTuple):

@@ -62,5 +62,7 @@ def _run(flow: Dataflow, stage: Stage, pool: Pool) -> None:
             pool.hand_over(spare, op.outputs[0])
         for tensor in op.outputs[spare is not None :]:
             pool.allocate(tensor, flow.sizes[tensor])
-        pool.allocate(_SCRATCH, op.scratch)
-        pool.free([_SCRATCH, *ended])
+        blocks = {(_SCRATCH, number): size for number, size in enumerate(op.scratch_blocks)}
+        for block, block_size in blocks.items():
+            pool.allocate(block, block_size)
+        pool.free([*blocks, *ended])

@@ -62,6 +62,7 @@ class Schedule:
         gaps: What is set aside for small tensors before the first stage. `pool` includes it.
         duration: The expected time, in the units of `OpRule.cost`.
         program: That of its `Dataflow`. Its numbers mean nothing in any other.
+        earlier: A schedule with the same stages, sized for another batch, whose trace it shares.
     """
 
     peak: int
@@ -72,7 +73,12 @@ class Schedule:
     exports: bool = False
     gaps: Gaps = field(default=Gaps(), repr=False)
     duration: float = field(default=0, compare=False)
-    program: object = field(default=None, repr=False, compare=False)
+    program: object = field(default=None, repr=False)
+    earlier: "Schedule | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def traced(self) -> "Schedule":
+        return self.earlier or self
 
     @property
     def evicts(self) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 from oomguard._planning.recompute.dataflow import Dataflow
 from oomguard._planning.recompute.eviction import play
 from oomguard._planning.recompute.schedule import Schedule
-from oomguard._planning.recompute.stages import cut_into_stages
+from oomguard._planning.recompute.stages import cut_into_stages, resized
 
 MOST_SLOWDOWN = 3.0
 """Recomputation that would make a step slower than this is not offered."""
@@ -18,8 +18,10 @@ _FAIR_SLOWDOWN = 1.15
 # Without the second gap, each stage would be a single operation.
 _BELOW = 0.95
 _TRIES = 5
-# An already traced schedule is reused if it takes at least this share of the limit.
-_LEAST_USE = 0.8
+# A schedule that is already traced is reused unless it is this many times slower than a new one.
+_WORTH_A_TRACE = 1.1
+# Once batches have needed several schedules, a new one leaves this much for longer ones.
+_ROOM_TO_GROW = 0.2
 # `tightest` stops once its upper and lower bounds are within this factor.
 _PRECISION = 1.05
 
@@ -29,11 +31,11 @@ class Scheduler:
 
     Args:
         describe: Returns the step as numbers, which takes a while.
-        ready: Schedules that have been traced already, for batches no smaller than this one.
+        traced: The schedules that have run, on batches of any shape.
     """
 
-    def __init__(self, describe: Callable[[], Dataflow], ready: Sequence[Schedule] = ()) -> None:
-        self._describe, self._ready = describe, ready
+    def __init__(self, describe: Callable[[], Dataflow], traced: Sequence[Schedule] = ()) -> None:
+        self._describe, self._traced = describe, traced
         self._found: dict[tuple[int, int], Schedule | None] = {}
 
     @cached_property
@@ -42,9 +44,22 @@ class Scheduler:
 
     def cheapest(self, limit: int, host_limit: int = 0) -> Schedule | None:
         """Returns the least recomputation found to fit in so many bytes of device and host."""
-        for schedule in self._ready:
-            if _LEAST_USE * limit <= schedule.pool <= limit and schedule.host_bytes <= host_limit:
-                return schedule
+        if limit < self.flow.floor:
+            return None
+        fitting = (it for it in self._resized if it.pool <= limit and it.host_bytes <= host_limit)
+        ready = min(fitting, key=lambda schedule: schedule.slowdown, default=None)
+        if ready and ready.slowdown <= _WORTH_A_TRACE:
+            return ready
+        roomy = self._traced and self._best(int(limit * (1 - _ROOM_TO_GROW)), host_limit)
+        best = roomy or self._best(limit, host_limit)
+        is_worth_it = best and (not ready or best.slowdown * _WORTH_A_TRACE < ready.slowdown)
+        return best if is_worth_it else ready
+
+    @cached_property
+    def _resized(self) -> list[Schedule]:
+        return list(filter(None, (resized(schedule, self.flow) for schedule in self._traced)))
+
+    def _best(self, limit: int, host_limit: int) -> Schedule | None:
         best = self._within(limit, 0)
         if host_limit and not (best and best.slowdown <= _FAIR_SLOWDOWN):
             found = filter(None, (best, self._within(limit, host_limit)))

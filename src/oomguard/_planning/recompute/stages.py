@@ -5,8 +5,10 @@ from the host, only between stages. An operation and its repeat never share a st
 TensorFlow or XLA would merge the two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,9 @@ class _AfterUse(Enum):
     DROPPED = auto()
 
 
+_Ahead = list[tuple[Run, dict[int, _AfterUse]]]
+
+
 class _Ending(NamedTuple):
     length: int
     cost: float
@@ -40,13 +45,35 @@ class _Ending(NamedTuple):
 
 def cut_into_stages(flow: Dataflow, runs: Sequence[Run], budget: int) -> Schedule:
     """Returns `runs` in stages as long as `budget` allows. A single operation may exceed it."""
+    return _schedule(flow, runs, partial(_stage_length, flow, budget=budget))
+
+
+def resized(schedule: Schedule, flow: Dataflow) -> Schedule | None:
+    """Returns `schedule` with the sizes of `flow`, or None if other operations are free there."""
+    stages, runs = schedule.stages, list[Run]()
+    if {number for stage in stages for number in stage.operations} != flow.by_number.keys():
+        return None
+    for stage in stages:
+        fetched = set(stage.fetched)
+        for op in map(flow.by_number.__getitem__, stage.operations):
+            runs.append(Run(op, tuple(it for it in op.inputs if it in fetched)))
+            fetched -= set(op.inputs)
+    lengths = (len(stage.operations) for stage in stages)
+    made = _schedule(flow, runs, lambda _ahead, _held: next(lengths))
+    return replace(made, earlier=schedule)
+
+
+def _schedule(
+    flow: Dataflow, runs: Sequence[Run], length: Callable[[_Ahead, int], int]
+) -> Schedule:
+    """Returns `runs` in stages. `length` is given the runs ahead, and the bytes on the device."""
     stages: list[Stage] = []
     annotated = list(zip(runs, _after_each_use(flow, runs), strict=True))
     start = held = peak = on_host = host_peak = 0
     while start < len(runs):
         ahead = annotated[start : start + _LONGEST_STAGE]
         draft = _Draft(flow, held)
-        for run, outcome in ahead[: _stage_length(flow, ahead, held, budget)]:
+        for run, outcome in ahead[: length(ahead, held)]:
             draft.add(run, outcome)
         stages.append(stage := draft.stage())
         start += len(stage.operations)
@@ -63,9 +90,7 @@ def cut_into_stages(flow: Dataflow, runs: Sequence[Run], budget: int) -> Schedul
     )
 
 
-def _stage_length(
-    flow: Dataflow, ahead: list[tuple[Run, dict[int, _AfterUse]]], held: int, budget: int
-) -> int:
+def _stage_length(flow: Dataflow, ahead: _Ahead, held: int, budget: int) -> int:
     """Returns how many runs the next stage takes.
 
     It finds the longest stage that fits, and cuts its later half where the outputs are smallest.
@@ -126,7 +151,8 @@ class _Draft:
     def can_take(self, run: Run) -> bool:
         op = run.operation
         brings_back = any(tensor in self._after for tensor in (*op.outputs, *run.fetched))
-        return not brings_back and op.compiled == self._operations[0].compiled
+        first = self._operations[0]
+        return op.compiled == first.compiled and not (brings_back or op.is_loop or first.is_loop)
 
     def add(self, run: Run, after: dict[int, _AfterUse]) -> None:
         op, flow, now = run.operation, self._flow, len(self._operations)

@@ -1,0 +1,182 @@
+"""Finding the parts of a program that can run in chunks, so that no large tensor is ever whole.
+
+A *region* grows from one large tensor, along one of its axes, through every node that makes or
+reads another large one. It holds the forward and the backward pass together, since they share those
+tensors. What enters and leaves it is small: queries, keys and values, and not the scores.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from oomguard._coupling.flow import Flow
+from oomguard._coupling.shapes import Shapes
+from oomguard._ir.effects import Effects, must_run
+from oomguard._ir.layout import Layout, Rows, Split, Total, Trim
+from oomguard._ir.program import Node, Value, producers
+from oomguard._ir.walk import reach
+from oomguard._ops.rules import is_stateful_draw, rule_of
+from oomguard._types import Shape
+
+
+class Outline:
+    """A program with its shapes, less the arithmetic on those shapes.
+
+    Attributes:
+        sizes: The integers that follow from shapes alone. They are given to the program, since a
+            tensor that is never whole has no shape to read.
+        nodes: Those that are still needed then, in the order of their tracing.
+        on_host: The results that are joined in host memory, and so take none on the device.
+    """
+
+    def __init__(self, shapes: Shapes, on_host: Collection[Value] = ()) -> None:
+        self.shapes, self.program, self.on_host = shapes, shapes.program, on_host
+        from_shapes = set(self.program.inputs)
+        for node in self.program.nodes:
+            if rule_of(node).returns_shapes or not from_shapes.isdisjoint(node.inputs):
+                from_shapes.update(it for it in node.outputs if shapes.value(it) is not None)
+        self.sizes = {it for it in from_shapes if it.producer and it.dtype.is_integer}
+        ends = [*filter(must_run, self.program.nodes), *self.makers(self.program.outputs)]
+        needed = reach(ends, lambda node: self.makers(node.inputs))
+        self.nodes = {node: None for node in self.program.traced if node in needed}
+        self._effects = Effects()
+
+    def makers(self, values: Iterable[Value]) -> list[Node]:
+        return producers(value for value in values if value not in self.sizes)
+
+    def can_loop(self, node: Node) -> bool:
+        """Whether `node` gives the same in any loop, however often it runs."""
+        has_list = any(it.is_container for it in node.inputs + node.outputs)
+        return not has_list and (self._effects.can_recompute(node) or is_stateful_draw(node))
+
+    def bytes_of(self, tensors: Iterable[Value]) -> int:
+        return sum(map(self.activations.__getitem__, tensors))
+
+    def is_weight(self, tensor: Value) -> bool:
+        """Whether it has a weight's lengths in any order, as that weight's gradient has too."""
+        return _lengths(self.shapes.of(tensor)) in self._weights
+
+    @cached_property
+    def _weights(self) -> set[Shape]:
+        return set(map(_lengths, self.shapes.of_weights)) - {()}
+
+    @cached_property
+    def activations(self) -> dict[Value, int]:
+        """The bytes of each tensor that has axes and is no weight, largest first."""
+        shapes, made = self.shapes, (it for node in self.nodes for it in node.outputs)
+        sizes = {
+            it: shapes.bytes(it)
+            for it in (*self.program.inputs, *made)
+            if _lengths(shapes.of(it)) and not (it.is_container or self.is_weight(it))
+        }
+        return dict(sorted(sizes.items(), key=lambda pair: -pair[1]))
+
+
+def _lengths(shape: Shape | None) -> Shape:
+    return tuple(sorted(length for length in shape or () if length != 1))
+
+
+class Region:
+    """The nodes around `start` that can run on chunks of its `axis`.
+
+    Attributes:
+        first: The node that makes `start`.
+        length: That of the axis.
+        splits: How each node runs on a chunk.
+        chunked: The `large` tensors that then are never whole. Each loop computes them again.
+        sliced_inputs: The program's large inputs of which no more than a chunk is ever read.
+        left_whole: The large tensors that its nodes make or read, other than the `chunked` ones.
+    """
+
+    def __init__(
+        self,
+        outline: Outline,
+        start: Value,
+        axis: int,
+        large: Collection[Value],
+        taken: Collection[Node],
+    ) -> None:
+        (self.first,), self.axis = producers([start]), axis
+        self.length = (outline.shapes.of(start) or ())[axis]
+        self._outline = outline
+        self._flow = Flow(replace(outline.shapes, samples=self.length), trims=True)
+        self.splits: dict[Node, Split] = {}
+        rows, pending = {start: Rows(axis)}, deque([start])
+        while pending:
+            tensor = pending.popleft()
+            for node in (*producers([tensor]), *tensor.consumers):
+                is_open = node in outline.nodes and node not in self.splits and node not in taken
+                if is_open and (split := self.split_with(node, tensor, rows[tensor])):
+                    self.splits[node] = split
+                    for other, layout in _layouts(node, split):
+                        if other in large and other not in rows and isinstance(layout, Rows):
+                            rows[other] = layout
+                            pending.append(other)
+        touched = {it for node in self.splits for it in node.inputs + node.outputs if it in large}
+        in_parts = {it for it, layout in rows.items() if self._is_only_used_as(it, layout)}
+        self.chunked = {it for it in in_parts if it.producer}
+        self.sliced_inputs = in_parts - self.chunked
+        self.left_whole = touched - self.chunked
+
+    @property
+    def most_chunks(self) -> int:
+        """How many it can have if none is to be empty, where a reshape's -1 would be ambiguous."""
+        trims = (it.subset.rows for it in self.splits.values() if isinstance(it.subset, Trim))
+        return self.length // (max(trims, default=0) + 1)
+
+    def split_with(self, node: Node, tensor: Value, rows: Layout) -> Split | None:
+        """Returns the split of `node` in which `tensor` has these `rows`, if there is one."""
+        if not self._outline.can_loop(node):
+            return None
+        known = [rows if it is tensor else None for it in node.inputs + node.outputs]
+        split = self._flow.split_with(node, known)
+        return None if not split or any(isinstance(it, Total) for it in split.operands) else split
+
+    def _is_only_used_as(self, tensor: Value, rows: Rows) -> bool:
+        """Whether `tensor` is made and read only in the region, and only as these `rows`."""
+        outline = self._outline
+        if tensor in outline.program.outputs and tensor not in outline.on_host:
+            return False
+        return all(
+            node in self.splits
+            and all(it == rows for used, it in _layouts(node, self.splits[node]) if used is tensor)
+            for node in (*producers([tensor]), *tensor.consumers)
+            if node in outline.nodes
+        )
+
+
+def find_regions(outline: Outline, most: int) -> tuple[list[Region], set[Value]]:
+    """Returns regions for the tensors over `most` bytes, and those that are left whole anyway.
+
+    Regions grow from the largest tensors first, and share no node.
+    Each takes the axis along which the most bytes are never whole, and then the longest.
+    """
+    large = {value: size for value, size in outline.activations.items() if size > most}
+    regions: list[Region] = []
+    taken: set[Node] = set()
+    tried: set[Value] = set()
+
+    def merit(region: Region) -> tuple[int, int]:
+        return outline.bytes_of(region.chunked), region.length
+
+    def grown_from(start: Value) -> Region:
+        axes = (axis for axis, length in enumerate(outline.shapes.of(start) or ()) if length > 1)
+        return max((Region(outline, start, axis, large, taken) for axis in axes), key=merit)
+
+    for start in large:
+        if start in tried or not start.producer:
+            continue
+        best = grown_from(start)
+        # An axis that merges samples and tokens ends where they part. Either of those may go on.
+        if end := next((it for it in large if it in best.left_whole and it.producer), None):
+            best = max(best, grown_from(end), key=merit)
+        tried |= best.chunked | best.left_whole
+        if best.chunked:
+            regions.append(best)
+            taken.update(best.splits)
+    return regions, set(large).difference(*(region.chunked for region in regions))
+
+
+def _layouts(node: Node, split: Split) -> Iterator[tuple[Value, Layout]]:
+    return zip(node.inputs + node.outputs, split.operands + split.results, strict=True)

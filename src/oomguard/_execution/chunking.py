@@ -1,0 +1,194 @@
+"""Rewriting a program so that its large tensors exist only a chunk at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any, cast
+
+import numpy as np
+import tensorflow as tf
+
+from oomguard._coupling.loops import in_loops
+from oomguard._coupling.regions import Outline, Region, find_regions
+from oomguard._coupling.shapes import Shapes
+from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
+from oomguard._execution.step import Step
+from oomguard._footprint.peak import StepMemory
+from oomguard._graph.names import layer_namer
+from oomguard._ir.effects import has_seeded_kernel
+from oomguard._ir.layout import Rows
+from oomguard._ir.program import Node, Program
+from oomguard._memory.timeline import Timeline
+from oomguard._ops.factors import Call, UnknownError
+from oomguard._ops.facts import Fact, Input, of_value
+from oomguard._ops.rules import rule_of
+from oomguard._passes.split_regions import Loop, Looping, split_regions
+from oomguard._planning.plan import ChunkedPart, Chunking, Limits
+from oomguard._planning.sizes import chunk_count, even_bounds
+from oomguard._runtime.decompose import can_decompose, decompose, transposes_within
+from oomguard._runtime.draws import draws_other_numbers, stream_of
+from oomguard._types import Array
+
+# Loops that repeat the program's nodes more often than this are too slow to be worth sizing.
+_MOST_COPIES = 6
+
+
+@dataclass(eq=False)
+class Looped:
+    """A program with loops, for inputs of one shape.
+
+    Attributes:
+        original: The program that it was made from.
+        recomputation: That of the new one, which serves other shapes too.
+        edges: Where each region's chunks start, and its last one ends.
+        sizes: The values that follow from shapes alone.
+        sliced_bytes: Those of the inputs that only loops read, of which only slices leave the host.
+    """
+
+    original: Program
+    recomputation: Recomputation
+    edges: list[Array]
+    sizes: list[Array]
+    sliced_bytes: int
+    draws_other_numbers: bool
+
+    def inputs(self, original: Sequence[Input]) -> list[Input]:
+        return [Fact(()), *map(of_value, self.edges + self.sizes), *original]
+
+    def arguments(self, seed: int) -> list[Any]:
+        """Returns the arguments that come ahead of the original's."""
+        return [seed, *self._tensors]
+
+    @cached_property
+    def _tensors(self) -> list[tf.Tensor]:
+        with tf.device("CPU"):
+            return list(map(tf.constant, self.edges + self.sizes))
+
+
+def looped_by(chunking: Chunking | None) -> Looped | None:
+    return cast(Looped | None, chunking and chunking.program)
+
+
+class LoopedPrograms:
+    """The versions of `original`, which belongs to `step`. Shapes that chunk alike share one."""
+
+    def __init__(self, original: Program, step: Step) -> None:
+        self.original, self.step = original, step
+        self.untransposed = decompose(original, set(filter(transposes_within, original.nodes)))
+        self.decomposed = lru_cache(MOST_SCHEDULES)(partial(decompose, self.untransposed))
+        self._rewritten: list[tuple[Looping, Recomputation]] = []
+
+    def looped(self, outline: Outline, regions: Sequence[Region]) -> Looped | None:
+        """Returns the program with each region in one chunk, unless its loops repeat too much."""
+        program, order, step = outline.program, in_loops(outline, regions), self.step
+        passes = [part.section.nodes for part in order if isinstance(part, Loop)]
+        if sum(map(len, passes)) > _MOST_COPIES * len(outline.nodes):
+            return None
+        draws = {
+            node: stream_of(node, rows, step.device, step.jit_compile)
+            for nodes in passes
+            for node, split in nodes.items()
+            if split and rule_of(node).draws and isinstance(rows := split.results[0], Rows)
+        }
+        read = [*program.outputs, *(value for node in outline.nodes for value in node.inputs)]
+        found = Looping(
+            order=order,
+            starts=[region.first for region in regions],
+            sizes=[value for value in dict.fromkeys(read) if value in outline.sizes],
+            draws=draws,
+            on_host=outline.on_host,
+        )
+        return Looped(
+            self.original,
+            self._shared(program, found),
+            [_edges(region.length, 1) for region in regions],
+            [np.asarray(outline.shapes.value(it), it.dtype.numpy) for it in found.sizes],
+            outline.bytes_of(it for region in regions for it in region.sliced_inputs),
+            draws_other_numbers(draws) or (bool(draws) and has_seeded_kernel(program)),
+        )
+
+    def _shared(self, program: Program, found: Looping) -> Recomputation:
+        for earlier, recomputation in self._rewritten:
+            if earlier == found:
+                return recomputation
+        made = split_regions(program, found)
+        recomputation = Recomputation(StepMemory(made, len(made.inputs)))
+        self._rewritten = [*self._rewritten[1 - 2 * MOST_SCHEDULES :], (found, recomputation)]
+        return recomputation
+
+    @cached_property
+    def layer_of(self) -> Callable[[str], str]:
+        return layer_namer((node.name for node in self.original.nodes), self.step.layer_names())
+
+
+class Chunkings:
+    """The ways to chunk a program, for one shape of its inputs."""
+
+    def __init__(self, programs: LoopedPrograms, inputs: Sequence[Input]) -> None:
+        self._programs, self._inputs = programs, inputs
+        self._outline = cache(self._outline_afresh)
+        self._in_one_chunk = cache(self._in_one_chunk_afresh)
+
+    def within(self, limits: Limits) -> Chunking | None:
+        """Returns the chunking that comes closest to `limits`, or None if there is none."""
+        sizes = self._outline(frozenset()).activations.values()
+        found = self._in_one_chunk(max((it for it in sizes if it <= limits.whole), default=0))
+        if found is None:
+            return None
+        looped, regions, needs = found
+        counts = [
+            chunk_count(region.length, math.ceil(need / max(limits.loop, 1)), region.most_chunks)
+            for region, need in zip(regions, needs, strict=True)
+        ]
+        parts = tuple(
+            ChunkedPart(self._programs.layer_of(it.first.name), it.axis, it.length, count)
+            for it, count in zip(regions, counts, strict=True)
+        )
+        edges = [_edges(part.length, part.count) for part in parts]
+        return Chunking(parts, looped.recomputation, replace(looped, edges=edges))
+
+    def _in_one_chunk_afresh(self, most: int) -> tuple[Looped, list[Region], list[int]] | None:
+        """Returns loops for the tensors over `most` bytes, and what each region's would need."""
+        outline, regions = self._regions(most)
+        if not (regions and (looped := self._programs.looped(outline, regions))):
+            return None
+        memory = looped.recomputation.memory
+        scratch = Timeline(
+            memory.sized(looped.inputs(self._inputs)), memory.device
+        ).scratch_by_node()
+        edges = memory.program.inputs[1 : 1 + len(regions)]
+        return (
+            looped,
+            regions,
+            [max((sum(scratch[at]) for at in it.consumers), default=1) for it in edges],
+        )
+
+    def _regions(self, most: int) -> tuple[Outline, list[Region]]:
+        """Returns the regions of the tensors over `most` bytes, decomposing nodes if that helps."""
+        outline = self._outline(frozenset())
+        regions, whole = find_regions(outline, most)
+        obstacles = set()
+        for node in outline.nodes:
+            with suppress(UnknownError):
+                touches_one = not whole.isdisjoint(node.inputs + node.outputs)
+                if touches_one and can_decompose(Call(node, outline.shapes)):
+                    obstacles.add(node)
+        if obstacles:
+            simpler = self._outline(frozenset(obstacles))
+            its_regions, its_whole = find_regions(simpler, most)
+            if simpler.bytes_of(its_whole) < outline.bytes_of(whole):
+                return simpler, its_regions
+        return outline, regions
+
+    def _outline_afresh(self, decomposed: frozenset[Node]) -> Outline:
+        programs = self._programs
+        program = programs.decomposed(decomposed) if decomposed else programs.untransposed
+        # A loop between other nodes cannot check a guess, so none is made.
+        shapes = Shapes.infer(program, self._inputs, 1, distrusted=set(program.nodes))
+        return Outline(shapes, set(program.outputs if programs.step.phase == "predict" else ()))
+
+
+def _edges(length: int, count: int) -> Array:
+    return np.array([0, *(stop for _, stop in even_bounds(length, count))], np.int64)

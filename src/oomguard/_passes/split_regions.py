@@ -1,0 +1,65 @@
+"""Putting a `Loop` in place of each part of a program that runs in chunks of its own."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oomguard._ir.layout import Section, Stream
+from oomguard._ir.program import LOOP, Builder, Node, Program, Space, Value
+from oomguard._passes.split import NUMBERS, loop_body
+
+
+class Loop(NamedTuple):
+    """One pass over the chunks of a region, which is given by its number."""
+
+    region: int
+    section: Section
+
+
+@dataclass(frozen=True, kw_only=True)
+class Looping:
+    """What the search for regions has found. It serves all shapes for which it is equal.
+
+    Attributes:
+        order: The loops, and the nodes that stay whole.
+        starts: The node from which each region grew.
+        sizes: The values that follow from shapes alone.
+        draws: The random nodes that run in a loop, each with its stream if that is known.
+        on_host: The results that are joined in host memory.
+    """
+
+    order: Sequence[Node | Loop]
+    starts: Sequence[Node]
+    sizes: Sequence[Value]
+    draws: Mapping[Node, Stream | None]
+    on_host: Collection[Value] = ()
+
+
+def split_regions(program: Program, found: Looping) -> Program:
+    """Returns `program` with loops among its nodes. They run in its order, as `evict` keeps it.
+
+    Ahead of its own inputs, the result takes a seed, the edges of each region's chunks, and the
+    `sizes`.
+    """
+    seed, edges = NUMBERS.fresh(), [NUMBERS.fresh() for _ in found.starts]
+    given = {value: value.fresh() for value in (*found.sizes, *program.inputs)}
+    values, new = dict(given), Builder()
+    for part in found.order:
+        if isinstance(part, Node):
+            results, made = part.outputs, new.copy(part, [values[it] for it in part.inputs])
+        else:
+            results = tuple(need.tensor for need in part.section.results)
+            body, chunks, needs = loop_body(part.section, found.draws, program.compiled, True)
+            made = new.add(
+                LOOP,
+                [edges[part.region], seed, *(values[it] for it in needs)],
+                *(it.fresh(Space.HOST if it in found.on_host else None) for it in results),
+                name=found.starts[part.region].name,
+                bodies=(body,),
+                attributes={"chunks": chunks},
+            )
+        values.update(
+            pair for pair in zip(results, made.outputs, strict=True) if pair[0] not in given
+        )
+    outputs = (values[value] for value in program.outputs)
+    return new.program([seed, *edges, *given.values()], outputs, program.compiled)
