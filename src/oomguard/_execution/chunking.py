@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -123,6 +123,13 @@ class LoopedPrograms:
         return layer_namer((node.name for node in self.original.nodes), self.step.layer_names())
 
 
+class _Need(NamedTuple):
+    """The bytes that a region's loops would work in, in one chunk, and its largest tensor's."""
+
+    loop: int
+    tensor: int
+
+
 class Chunkings:
     """The ways to chunk a program, for one shape of its inputs."""
 
@@ -138,9 +145,10 @@ class Chunkings:
         if found is None:
             return None
         looped, regions, needs = found
+        least = (max(it.loop / limits.loop, it.tensor / limits.chunk) for it in needs)
         counts = [
-            chunk_count(region.length, math.ceil(need / max(limits.loop, 1)), region.most_chunks)
-            for region, need in zip(regions, needs, strict=True)
+            chunk_count(region.length, math.ceil(count), region.most_chunks)
+            for region, count in zip(regions, least, strict=True)
         ]
         parts = tuple(
             ChunkedPart(self._programs.layer_of(it.first.name), it.axis, it.length, count)
@@ -149,21 +157,22 @@ class Chunkings:
         edges = [_edges(part.length, part.count) for part in parts]
         return Chunking(parts, looped.recomputation, replace(looped, edges=edges))
 
-    def _in_one_chunk_afresh(self, most: int) -> tuple[Looped, list[Region], list[int]] | None:
+    def _in_one_chunk_afresh(self, most: int) -> tuple[Looped, list[Region], list[_Need]] | None:
         """Returns loops for the tensors over `most` bytes, and what each region's would need."""
         outline, regions = self._regions(most)
         if not (regions and (looped := self._programs.looped(outline, regions))):
             return None
         memory = looped.recomputation.memory
-        scratch = Timeline(
-            memory.sized(looped.inputs(self._inputs)), memory.device
-        ).scratch_by_node()
-        edges = memory.program.inputs[1 : 1 + len(regions)]
-        return (
-            looped,
-            regions,
-            [max((sum(scratch[at]) for at in it.consumers), default=1) for it in edges],
-        )
+        sized = memory.sized(looped.inputs(self._inputs))
+        scratch = Timeline(sized, memory.device).scratch_by_node()
+        needs = [
+            _Need(
+                max((sum(scratch[loop]) for loop in edges.consumers), default=0),
+                max(outline.activations[it] for it in region.chunked),
+            )
+            for region, edges in zip(regions, memory.program.inputs[1:], strict=False)
+        ]
+        return looped, regions, needs
 
     def _regions(self, most: int) -> tuple[Outline, list[Region]]:
         """Returns the regions of the tensors over `most` bytes, decomposing nodes if that helps."""

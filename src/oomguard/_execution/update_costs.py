@@ -17,7 +17,10 @@ from oomguard._execution.trace import TRACING
 from oomguard._execution.update import trace_update
 from oomguard._footprint.dry_run import hollow_variables
 from oomguard._footprint.peak import FunctionSizer, update_may_matter
+from oomguard._footprint.processor import present_device
+from oomguard._footprint.shapes import ShapeInference
 from oomguard._memory.update_stages import UpdateMemory, update_memory
+from oomguard._ops.facts import as_fact
 from oomguard._planning.plan import Offload
 from oomguard._types import ConcreteFunction, Shape
 
@@ -91,7 +94,9 @@ class UpdateCosts:
     def streamed(self) -> UpdateMemory:
         update, slots, _ = self._traced
         staged = stages_of(update, slots, self._step.jit_compile)
-        return update_memory(staged, slots_among_inputs(update, slots), self._sparse_rows)
+        gradients = list(map(as_fact, self._gradient_shapes()))
+        sized = ShapeInference().size(staged, gradients, self._sparse_rows)
+        return update_memory(sized, slots_among_inputs(update, slots), present_device())
 
     @contextmanager
     def _with_slots(self) -> Iterator[list[tf.Variable]]:

@@ -152,7 +152,10 @@ RULES = {
     "All": _reducing(np.all),
     "Any": _reducing(np.any),
     "Einsum": OpRule(
-        scratch=dict.fromkeys(Backend, _einsum_copies), cost=matrix_cost, factors=_einsum
+        scratch={Backend.GPU: _einsum_copies}
+        | dict.fromkeys(_PRODUCT.scratch, lambda it: _einsum_copies(it) + _float32_copies(it)),
+        cost=matrix_cost,
+        factors=_einsum,
     ),
     "InTopKV2": OpRule(factors=row_by_row("rr")),
     "L2Loss": OpRule(factors=lambda call: call.factors([call.axes(0)], [[]], Total.SUM)),

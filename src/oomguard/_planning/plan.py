@@ -41,10 +41,17 @@ class Rewrite(enum.Enum):
 
 
 class Limits(NamedTuple):
-    """The bytes of the largest tensor that may stay whole, and those that a loop may work in."""
+    """What a chunking aims at, in bytes.
+
+    Attributes:
+        whole: The largest tensor that may stay whole.
+        loop: The memory that a loop may work in.
+        chunk: The largest chunk of a tensor.
+    """
 
     whole: int
     loop: int
+    chunk: int
 
 
 @dataclass(frozen=True)

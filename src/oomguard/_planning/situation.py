@@ -16,8 +16,10 @@ from oomguard._policy import Policy
 BENEFIT_OF_DOUBT = 0.8
 # After a failure, a schedule may take at most this share of the estimate that proved too low.
 _TIGHTER = 0.8
-# How often each of the `Limits` goes into the free memory, from coarse chunks to fine ones.
+# How often `Limits.whole` and `Limits.loop` go into the free memory, from coarse to fine.
 _SHARES_OF_FREE_MEMORY = [(4, 2), (8, 3), (8, 6), (16, 2), (16, 4), (16, 12), (32, 12)]
+# The allocator may give a tensor twice its size, and a loop's tensors are cheap to make smaller.
+_CHUNKS_IN_FREE_MEMORY = 8
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,13 @@ class Situation:
             return
         taken = (self.memory.variables(base) or 0) + self.memory.costs.beside_schedule(base)
         free = int(min(self.budget - taken, self.disproved_peak(base) * _TIGHTER))
+        if free < _SHARES_OF_FREE_MEMORY[-1][0]:
+            return
         found = (
-            self.memory.chunked(base, Limits(free // whole, free // loop))
-            for whole, loop in _SHARES_OF_FREE_MEMORY * (free > 0)
+            self.memory.chunked(
+                base, Limits(free // whole, free // loop, free // _CHUNKS_IN_FREE_MEMORY)
+            )
+            for whole, loop in _SHARES_OF_FREE_MEMORY
         )
         yield from filter(None, found)
 

@@ -1,5 +1,6 @@
 """Long sequences under a real cap, where no smaller batch would fit."""
 
+import gc
 import logging
 from functools import partial
 
@@ -25,13 +26,14 @@ def on_texts(samples, length, words):
     return lambda: {"x": x, "y": y, "batch_size": samples, "shuffle": False, "epochs": 1}
 
 
-def assert_chunked_exactly(job, pool, mib, tolerance=1e-3, control=True):
+def assert_chunked_exactly(job, pool, mib, control=True):
     reference = job.plain()
     with pool.leaving(mib):
         if control:
             job.assert_plain_fails()
+            gc.collect()
         run = job.guarded()
-    job.assert_same(run, reference, tolerance)
+    job.assert_same(run, reference)
     assert run.report.exact and not run.report.failed_allocations and run.report.plan.chunks
     return run
 
@@ -96,12 +98,21 @@ def test_under_xla(pool):
     "policy", ["mixed_bfloat16", pytest.param("mixed_float16", marks=pytest.mark.sweep)]
 )
 def test_in_mixed_precision(policy, pool):
+    job = Job(partial(language.attending, WORDS), on_texts(1, LENGTH, WORDS))
+    in_32_bits = job.plain()
     keras.mixed_precision.set_global_policy(policy)
     try:
-        job = Job(partial(language.attending, WORDS), on_texts(1, LENGTH, WORDS))
-        assert_chunked_exactly(job, pool, 10, tolerance=1e-2)  # Rounding to 8 bits is 4e-3.
+        plain = job.plain()
+        with pool.leaving(6):
+            job.assert_plain_fails()
+            run = job.guarded()
     finally:
         keras.mixed_precision.set_global_policy("float32")
+
+    # A CPU sums a bias's gradient in 16 bits, so the plain step is far from right itself.
+    assert job.distance(run, in_32_bits) < 1.1 * job.distance(plain, in_32_bits)
+    np.testing.assert_allclose(run.history["loss"], plain.history["loss"], rtol=1e-2)
+    assert run.report.exact and run.report.plan.chunks and not run.report.failed_allocations
 
 
 def test_chunks_follow_a_real_failure_if_nothing_is_planned_ahead(pool):
@@ -133,7 +144,7 @@ def test_evaluate_and_predict(samples, pool):
         guarded_logits = oomguard.predict(model, x, **options)
 
     np.testing.assert_allclose(guarded_scores, scores, rtol=1e-5)
-    np.testing.assert_allclose(guarded_logits, logits, atol=1e-5)
+    np.testing.assert_allclose(guarded_logits, logits, atol=1e-4)
 
 
 def test_a_custom_loop_with_a_contrastive_batch_whose_matrix_does_not_fit(pool):

@@ -20,7 +20,7 @@ from tests.support.partitioned import assert_same_effects, traced
 
 # Every tensor of LENGTH by LENGTH, or by WORDS, is over the limit. No other is.
 LENGTH, WORDS, WIDTH = 211, 190, 8
-LIMITS = Limits(whole=LENGTH * WORDS - 1, loop=LENGTH * WORDS * 4)
+LIMITS = Limits(whole=LENGTH * WORDS - 1, loop=LENGTH * WORDS * 4, chunk=LENGTH * WORDS)
 
 
 def chunked(model, *data, size=None, xla=False):

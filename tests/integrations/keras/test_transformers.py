@@ -114,15 +114,15 @@ def test_it_works_once_transformers_has_broken_tf_keras_and_where_plain_keras_fa
 
 
 def test_gpt2_on_texts_of_which_not_even_one_fits(pool):
-    ids = np.random.default_rng(0).integers(1, 4000, (4, 1001), "int32")
-    mask = (np.arange(1001) < np.array([[1001], [900], [700], [1000]])).astype("int32")
+    ids = np.random.default_rng(0).integers(1, 4000, (4, 1501), "int32")
+    mask = (np.arange(1501) < np.array([[1501], [900], [700], [1000]])).astype("int32")
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": np.where(mask, ids, IGNORED)}
     job = Job(
-        lambda: tiny("TFGPT2LMHeadModel", vocab_size=4000, n_inner=64, n_layer=2),
+        lambda: tiny("TFGPT2LMHeadModel", vocab_size=4000, n_inner=64, n_layer=2, n_positions=2048),
         lambda: {"x": inputs, "batch_size": 2, "shuffle": False, "epochs": 1},
     )
     reference = job.plain()
-    with pool.leaving(FREE_MIB):
+    with pool.leaving(8):
         job.assert_plain_fails()
         run = job.guarded()
 

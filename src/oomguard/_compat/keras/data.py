@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.host import host_tensor
+from oomguard._compat.tensorflow.host import aligned_if_large, host_tensor
 from oomguard._patching import intercepted
 from oomguard._types import AnyTensor, Function
 
@@ -57,6 +57,12 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
         arrays = tf.nest.map_structure(partial(_adopted, keras), (x, y))
         return on_host(original, adapter, *arrays, **kw)
 
+    def from_generator(original: Function, generator: Function, *args: Any, **kw: Any) -> Any:
+        def aligned(*arguments: Any) -> Iterator[Any]:
+            return map(partial(tf.nest.map_structure, aligned_if_large), generator(*arguments))
+
+        return original(aligned, *args, **kw)
+
     if hasattr(keras, "ops"):
         adapter = import_module("keras.src.trainers.data_adapters").ArrayDataAdapter
         builds_dataset = intercepted(adapter, "get_tf_dataset", on_host)
@@ -64,7 +70,8 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
         adapters = import_module(f"{keras.__name__}.src.engine.data_adapter")
         adapter = adapters.TensorLikeDataAdapter
         builds_dataset = intercepted(adapters, "get_data_handler", on_host)
-    with intercepted(adapter, "__init__", construct), builds_dataset:
+    generators = intercepted(tf.data.Dataset, "from_generator", from_generator)
+    with intercepted(adapter, "__init__", construct), builds_dataset, generators:
         yield
 
 

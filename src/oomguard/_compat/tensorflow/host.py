@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._sizes import MIB
 from oomguard._types import Array, Shape
 
 ALIGNMENT = 64
@@ -36,6 +37,17 @@ def host_tensor(
     dtype = np.dtype(dtype or first.dtype.name)
     shape = (sum(map(len, parts)), *first.shape[1:])
     return _shared(np.concatenate(parts, out=_aligned(shape, dtype, allocate)))
+
+
+def aligned_if_large(value: Any) -> Any:
+    """Returns a large array at an address where `tf.data` uses it as it is, and leaves all else.
+
+    It would copy any other array into the CPU's allocator, and hold several batches there.
+    """
+    is_large = isinstance(value, np.ndarray) and value.nbytes >= MIB and value.dtype.kind in "biuf"
+    if not is_large or (value.flags.c_contiguous and value.ctypes.data % ALIGNMENT == 0):
+        return value
+    return np.concatenate([value], out=_aligned(value.shape, value.dtype))
 
 
 def blank_tensor(shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes) -> tf.Tensor:
