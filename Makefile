@@ -47,6 +47,7 @@ bench: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/python -m benchmarks.tiling
 	$(KERAS2)/python -m benchmarks.language_model
 	$(KERAS3)/python -m benchmarks.recompute
+	$(KERAS3)/python -m benchmarks.long_sequences
 	$(KERAS3)/python -m benchmarks.two_pass
 	$(KERAS3)/python -m benchmarks.backups
 
