@@ -1,7 +1,7 @@
 """Fine-tunes pretrained distilgpt2 under a cap at which plain Keras runs out of memory.
 
 It needs `transformers` 4 with Keras 2, and downloads the model from Hugging Face. The text is the
-language reference that comes with Python. Pass `--plain` to leave oomguard out, 
+language reference that comes with Python. Pass `--plain` to leave oomguard out,
 `--memory-limit` for another cap, and `--length` to train on one long text at a time.
 """
 
@@ -35,7 +35,9 @@ paragraphs = [" ".join(it.split()) for it in topics["assignment"].split("\n\n") 
 
 def long_texts():
     for name in ("specialnames", "assignment", "formatstrings", "types"):
-        batch = tokenizer(topics[name], truncation=True, max_length=options.length, return_tensors="np")
+        batch = tokenizer(
+            topics[name], truncation=True, max_length=options.length, return_tensors="np"
+        )
         yield {**batch, "labels": batch["input_ids"]}
 
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from oomguard._devices.configuration import Configuration as Configuration
-    from oomguard._devices.configure import configure as configure
     from oomguard._devices.status import Status as Status
     from oomguard._devices.status import status as status
     from oomguard._diagnosis.result import Diagnosis as Diagnosis
     from oomguard._errors import OutOfMemoryError as OutOfMemoryError
     from oomguard._footprint.result import Footprint as Footprint
+    from oomguard._integrations.configure import configure as configure
     from oomguard._integrations.custom_loop import step as step
     from oomguard._integrations.estimate import estimate as estimate
     from oomguard._integrations.explain import explain as explain
@@ -39,7 +39,7 @@ _HOMES = {
     "Policy": "_policy",
     "Report": "_report",
     "Status": "_devices.status",
-    "configure": "_devices.configure",
+    "configure": "_integrations.configure",
     "estimate": "_integrations.estimate",
     "evaluate": "_integrations.keras.methods",
     "explain": "_integrations.explain",

@@ -39,9 +39,15 @@ EVENTS = {
     "planned-offload": (
         "offload",
         INFO,
-        "training needs about {need} with {free} free; keeping {what} in host memory",
+        "training needs about {need} with {free} free; {what}",
     ),
-    "offload-after-oom": ("offload", WARNING, "memory has run out; keeping {what} in host memory"),
+    "offload-after-oom": ("offload", WARNING, "memory has run out; {what}"),
+    "planned-stream": (
+        "stream",
+        INFO,
+        "the weights do not fit beside the step; {what}. The step should take about {slowdown:.2f} "
+        "times as long",
+    ),
     "fixed-size": ("split", WARNING, "`model_fn` needs a fixed batch size; {how}"),
     "retry": (
         "split",

@@ -29,9 +29,11 @@ class OffloadSummary:
 
     slot_bytes: int
     gradients: bool
+    weight_bytes: int
+    by_rows: bool
 
     def __bool__(self) -> bool:
-        return self.gradients or self.slot_bytes > 0
+        return any((self.slot_bytes, self.gradients, self.weight_bytes, self.by_rows))
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class PlanSummary:
 
 
 def summary_of(plan: Plan) -> PlanSummary:
-    recompute = None
+    recompute, offload = None, plan.offload
     if schedule := plan.recompute:
         sizes = schedule.peak, schedule.pool, schedule.host_bytes
         recompute = RecomputeSummary(*sizes, plan.slowdown)
@@ -75,7 +77,9 @@ def summary_of(plan: Plan) -> PlanSummary:
         partitioned=plan.partitioned,
         two_pass=plan.two_pass,
         recompute=recompute,
-        offload=OffloadSummary(plan.offload.slot_bytes, plan.offload.gradients),
+        offload=OffloadSummary(
+            offload.slot_bytes, offload.gradients, offload.weight_bytes, offload.row_bytes > 0
+        ),
         chunks=plan.chunking.parts if plan.chunking else (),
         tile=plan.tile,
         scale=plan.scale,

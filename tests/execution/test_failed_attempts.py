@@ -30,7 +30,7 @@ from tests.support.jobs import (
 )
 from tests.support.memory import MIB
 
-WHOLE_ONLY = oomguard.Policy(plan_ahead=False, min_batch_size=BATCH)
+WHOLE_ONLY = oomguard.Policy(plan_ahead=False, min_batch_size=BATCH, recompute=False)
 
 
 def stateful_model(**options):

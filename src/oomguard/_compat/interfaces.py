@@ -42,11 +42,13 @@ TENSORFLOW: Interfaces = {
     "python.framework.ops": (
         "_default_graph_stack gradient_registry EagerTensor._numpy Graph._add_function_recursive "
         "Graph._functions Graph._get_control_flow_context Graph._get_function "
-        "Graph._variable_creator_scope Operation._add_control_input Operation._add_control_inputs "
+        "Graph._variable_creator_scope Graph._variable_creator_stack "
+        "Operation._add_control_input Operation._add_control_inputs "
         "Operation._control_flow_context Operation._set_device"
     ),
     "python.framework.random_seed": "get_seed",
     "python.framework.registry": "Registry._registry",
+    "python.ops.gen_array_ops": "fill",
     "python.ops.gen_math_ops": "mean",
     "python.ops.gen_nn_ops": "fused_batch_norm_v3",
     "python.ops.gen_random_ops": "random_standard_normal random_uniform truncated_normal",

@@ -26,14 +26,14 @@ class Flow:
     the micro-batches must be joined.
 
     Args:
-        trims: Whether to follow the axis through a slice that drops rows from one end.
+        positions: Whether to follow the factors for which a chunk must know where it lies.
 
     Attributes:
         layouts: What each tensor's producer gives or, failing that, what a consumer asked for.
     """
 
-    def __init__(self, shapes: Shapes, *, is_body: bool = False, trims: bool = False) -> None:
-        self._trims = trims
+    def __init__(self, shapes: Shapes, *, is_body: bool = False, positions: bool = False) -> None:
+        self._positions = positions
         self.shapes, self.program, self._is_body = shapes, shapes.program, is_body
         self.layouts: dict[Value, Layout] = {}
         self.splits: dict[Node, Split] = {}
@@ -87,7 +87,7 @@ class Flow:
             return split
         with suppress(UnknownError):
             found = rule_of(node).factors(Call(node, self.shapes))
-            factors = [it for it in found if self._trims or not it.trimmed]
+            factors = [it for it in found if self._positions or not it.needs_position]
             given = [(slot, rows) for slot, rows in enumerate(known) if isinstance(rows, Rows)]
             for slot, rows in given:
                 for factor in factors:

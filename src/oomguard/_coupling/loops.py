@@ -9,13 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from oomguard._coupling.flow import layout_of
 from oomguard._coupling.regions import Outline, Region
-from oomguard._ir.effects import is_repeatable, must_run, order_of_effects
+from oomguard._ir.effects import must_run, order_of_effects
 from oomguard._ir.layout import Need, Rows, Section, Split
 from oomguard._ir.program import Node, Value
 from oomguard._ir.walk import each_after_its_needs, reach
-from oomguard._passes.split_regions import Loop
+from oomguard._ops.rules import is_stateful_draw
+from oomguard._passes.split_regions import Loop, Looping
+from oomguard._types import Array
 
 
 class _Place(NamedTuple):
@@ -25,9 +29,21 @@ class _Place(NamedTuple):
     level: int
 
 
-def in_loops(outline: Outline, regions: Sequence[Region]) -> list[Node | Loop]:
-    """Returns the step's nodes in an order that works, with loops in place of the regions."""
-    return _Cutter(outline, regions).order()
+def looping(outline: Outline, regions: Sequence[Region]) -> Looping:
+    """Returns the nodes in an order that works, with loops in place of the regions."""
+    read = [*outline.program.outputs, *(it for node in outline.nodes for it in node.inputs)]
+    chunked = {tensor for region in regions for tensor in region.chunked}
+    return Looping(
+        order=_Cutter(outline, regions).order(),
+        starts=[region.first for region in regions],
+        sizes=[value for value in dict.fromkeys(read) if value in outline.sizes],
+        on_host=chunked.intersection(outline.on_host),
+    )
+
+
+def extents(outline: Outline, found: Looping) -> list[Array]:
+    """Returns the values of the `sizes`, for the outline's shapes."""
+    return [np.asarray(outline.shapes.value(it), it.dtype.numpy) for it in found.sizes]
 
 
 class _Cutter:
@@ -51,19 +67,26 @@ class _Cutter:
                 numbers[node], self._splits[node] = found
             elif node in numbers:
                 self._splits[node] = self._regions[numbers[node]].splits[node]
-            level = max((levels[earlier] for earlier in self._ordered.get(node, ())), default=0)
-            continued = -1  # The latest level from which it reads chunks.
-            for need in self._needs(node):
-                for source in self._outline.makers([need.tensor]):
-                    if numbers.get(source) == numbers.get(node) and self._is_made(need):
-                        continued = max(continued, levels[source])
-                    else:
-                        level = max(level, levels[source] + (source in numbers))
+            level, continued = 0, -1  # The second is the latest from which it goes on with chunks.
+            for source, is_alike in self._predecessors(node):
+                if numbers.get(source) == numbers.get(node) and is_alike:
+                    continued = max(continued, levels[source])
+                else:
+                    level = max(level, levels[source] + (source in numbers))
             levels[node] = max(level, continued)
             if found and continued < level:  # That loop has ended before it can run.
                 del numbers[node], self._splits[node]
             elif node in numbers:
                 self._places[node] = _Place(numbers[node], levels[node])
+
+    def _predecessors(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        """Yields the nodes that it follows, each with whether both cut what they share alike."""
+        needs = self._needs(node)
+        for need in needs:
+            yield from ((it, self._is_made(need)) for it in self._outline.makers([need.tensor]))
+        variables = {need for need in needs if need.tensor.is_resource and need.layout}
+        for earlier in self._ordered.get(node, ()):
+            yield earlier, not variables.isdisjoint(self._needs(earlier))
 
     def _continuations(self, node: Node) -> Iterator[tuple[int, Split]]:
         """Yields each region whose chunks `node` could go on with, and its split there."""
@@ -91,7 +114,7 @@ class _Cutter:
     def order(self) -> list[Node | Loop]:
         outline, homes = self._outline, self._homes
         results: dict[_Place, dict[Value, None]] = defaultdict(dict)
-        checks: dict[_Place, list[Node]] = defaultdict(list)
+        effects: dict[_Place, list[Node]] = defaultdict(list)
 
         def want(tensors: Sequence[Value]) -> None:
             for tensor in tensors:
@@ -102,21 +125,24 @@ class _Cutter:
         for node in outline.nodes:
             if node not in homes:
                 want(node.inputs)
-            elif must_run(node) and is_repeatable(node):
-                checks[homes[node]].append(node)
+            elif must_run(node) and not is_stateful_draw(node):
+                effects[homes[node]].append(node)
         # The last loop first, so that each knows what later ones need of it.
         loops: dict[_Place, Loop] = {}
         for place in sorted(set(homes.values()), key=lambda it: (-it.level, it.region)):
-            if results[place] or checks[place]:
-                loops[place] = self._loop(place, list(results[place]), checks[place])
+            if results[place] or effects[place]:
+                loops[place] = self._loop(place, list(results[place]), effects[place])
                 want([need.tensor for need in loops[place].section.arguments])
 
         def needs(part: Node | _Place) -> list[Node | _Place]:
             if isinstance(part, Node):
                 sources = [*self._ordered.get(part, ()), *outline.makers(part.inputs)]
             else:
-                sources = outline.makers(need.tensor for need in loops[part].section.arguments)
-            return [homes.get(it, it) for it in sources]
+                section = loops[part].section
+                sources = outline.makers(need.tensor for need in section.arguments)
+                sources += (it for node in section.nodes for it in self._ordered.get(node, ()))
+            found = (homes.get(it, it) for it in sources)
+            return [it for it in found if it != part and (isinstance(it, Node) or it in loops)]
 
         # A loop takes the place of its last node, unless it is needed sooner.
         last_first = dict.fromkeys(homes.get(node, node) for node in reversed(outline.nodes))
@@ -125,23 +151,25 @@ class _Cutter:
             it if isinstance(it, Node) else loops[it] for it in each_after_its_needs(ends, needs)
         ]
 
-    def _loop(self, place: _Place, results: list[Value], checks: list[Node]) -> Loop:
+    def _loop(self, place: _Place, results: list[Value], effects: list[Node]) -> Loop:
         region, arguments = self._regions[place.region], dict[Need, None]()
 
         def sources(node: Node) -> list[Node]:
             """Returns the nodes that run ahead of `node` in the loop, and notes its other needs."""
-            found = []
+            found = [it for it in self._ordered.get(node, ()) if self._homes.get(it) == place]
             for need in self._needs(node):
                 source = next(iter(self._outline.makers([need.tensor])), None)
                 is_own = source in self._homes and self._homes[source] == place
-                is_repeated = need.tensor in region.chunked or (_is_literal(need) and source)
-                if source and (is_own or is_repeated):
+                is_repeated = need.tensor in region.chunked and self._outline.can_repeat(
+                    need.tensor
+                )
+                if source and (is_own or is_repeated or _is_literal(need)):
                     found.append(source)
                 else:
                     arguments[need] = None
             return found
 
-        ends = sorted([*checks, *self._outline.makers(results)], key=lambda it: it.traced_position)
+        ends = sorted([*effects, *self._outline.makers(results)], key=lambda it: it.traced_position)
         nodes = {node: self._splits.get(node) for node in each_after_its_needs(ends, sources)}
         made = [Need(tensor, layout_of(tensor, self._splits)) for tensor in results]
         return Loop(place.region, Section(True, nodes, list(arguments), made, {}))

@@ -9,15 +9,20 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 from oomguard._coupling.flow import Flow
 from oomguard._coupling.shapes import Shapes
-from oomguard._ir.effects import Effects, must_run
+from oomguard._ir.effects import Effects, has_outside_effect, must_run
 from oomguard._ir.layout import Layout, Rows, Split, Total, Trim
 from oomguard._ir.program import Node, Value, producers
 from oomguard._ir.walk import reach
+from oomguard._ops.added import HOST_LOOKUP, HOST_READ
 from oomguard._ops.rules import is_stateful_draw, rule_of
 from oomguard._types import Shape
+
+# An axis is long enough if it allows chunks this many times smaller than what may stay whole.
+_SPARE = 16
 
 
 class Outline:
@@ -27,11 +32,15 @@ class Outline:
         sizes: The integers that follow from shapes alone. They are given to the program, since a
             tensor that is never whole has no shape to read.
         nodes: Those that are still needed then, in the order of their tracing.
-        on_host: The results that are joined in host memory, and so take none on the device.
+        on_host: The results that a loop may join in host memory.
+        cuts_weights: Whether weights and their gradients are cut too, where they are large.
     """
 
-    def __init__(self, shapes: Shapes, on_host: Collection[Value] = ()) -> None:
-        self.shapes, self.program, self.on_host = shapes, shapes.program, on_host
+    def __init__(
+        self, shapes: Shapes, on_host: Collection[Value] = (), *, cuts_weights: bool = False
+    ) -> None:
+        self.shapes, self.program = shapes, shapes.program
+        self.on_host, self.cuts_weights = on_host, cuts_weights
         from_shapes = set(self.program.inputs)
         for node in self.program.nodes:
             if rule_of(node).returns_shapes or not from_shapes.isdisjoint(node.inputs):
@@ -50,8 +59,12 @@ class Outline:
         has_list = any(it.is_container for it in node.inputs + node.outputs)
         return not has_list and (self._effects.can_recompute(node) or is_stateful_draw(node))
 
+    def can_repeat(self, tensor: Value) -> bool:
+        """Whether a later loop may compute `tensor` again."""
+        return True
+
     def bytes_of(self, tensors: Iterable[Value]) -> int:
-        return sum(map(self.activations.__getitem__, tensors))
+        return sum(map(self.tensors.__getitem__, tensors))
 
     def is_weight(self, tensor: Value) -> bool:
         """Whether it has a weight's lengths in any order, as that weight's gradient has too."""
@@ -59,18 +72,40 @@ class Outline:
 
     @cached_property
     def _weights(self) -> set[Shape]:
-        return set(map(_lengths, self.shapes.of_weights)) - {()}
+        held = (it.held.traced_shape for it in self.program.inputs if it.held)
+        return {_lengths(cast(Shape, shape)) for shape in held if None not in (shape or ())} - {()}
 
     @cached_property
-    def activations(self) -> dict[Value, int]:
-        """The bytes of each tensor that has axes and is no weight, largest first."""
+    def tensors(self) -> dict[Value, int]:
+        """The bytes of each tensor that is worth cutting if it is large, largest first."""
         shapes, made = self.shapes, (it for node in self.nodes for it in node.outputs)
         sizes = {
-            it: shapes.bytes(it)
+            it: it.bytes(0) if it.held else shapes.bytes(it)
             for it in (*self.program.inputs, *made)
-            if _lengths(shapes.of(it)) and not (it.is_container or self.is_weight(it))
+            if _lengths(shapes.of(it)) and not it.is_container and self._takes_memory(it)
         }
         return dict(sorted(sizes.items(), key=lambda pair: -pair[1]))
+
+    def _takes_memory(self, tensor: Value) -> bool:
+        is_read = tensor.producer and tensor.producer.op == "ReadVariableOp"
+        return not (is_read if self.cuts_weights else self.is_weight(tensor))
+
+
+class UpdateOutline(Outline):
+    """A stage of an update. Its loops write variables, so each node runs in only one of them."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        made = {it for node in shapes.program.nodes for it in node.outputs}
+        super().__init__(shapes, made, cuts_weights=True)
+
+    def can_loop(self, node: Node) -> bool:
+        return not (node.bodies or has_outside_effect(node) or rule_of(node).draws)
+
+    def can_repeat(self, tensor: Value) -> bool:
+        return False
+
+    def _takes_memory(self, tensor: Value) -> bool:
+        return True
 
 
 def _lengths(shape: Shape | None) -> Shape:
@@ -81,12 +116,11 @@ class Region:
     """The nodes around `start` that can run on chunks of its `axis`.
 
     Attributes:
-        first: The node that makes `start`.
         length: That of the axis.
         splits: How each node runs on a chunk.
-        chunked: The `large` tensors that then are never whole. Each loop computes them again.
-        sliced_inputs: The program's large inputs of which no more than a chunk is ever read.
-        left_whole: The large tensors that its nodes make or read, other than the `chunked` ones.
+        chunked: The `large` tensors that it makes, and that then are never whole.
+        sliced: Those on the host, or among the inputs, of which it needs only slices.
+        left_whole: The other large tensors that its nodes make or read.
     """
 
     def __init__(
@@ -97,10 +131,9 @@ class Region:
         large: Collection[Value],
         taken: Collection[Node],
     ) -> None:
-        (self.first,), self.axis = producers([start]), axis
-        self.length = (outline.shapes.of(start) or ())[axis]
+        self.axis, self.length = axis, (outline.shapes.of(start) or ())[axis]
         self._outline = outline
-        self._flow = Flow(replace(outline.shapes, samples=self.length), trims=True)
+        self._flow = Flow(replace(outline.shapes, samples=self.length), positions=True)
         self.splits: dict[Node, Split] = {}
         rows, pending = {start: Rows(axis)}, deque([start])
         while pending:
@@ -114,10 +147,18 @@ class Region:
                             rows[other] = layout
                             pending.append(other)
         touched = {it for node in self.splits for it in node.inputs + node.outputs if it in large}
-        in_parts = {it for it, layout in rows.items() if self._is_only_used_as(it, layout)}
-        self.chunked = {it for it in in_parts if it.producer}
-        self.sliced_inputs = in_parts - self.chunked
-        self.left_whole = touched - self.chunked
+        in_parts = {it for it in touched if it in rows and self._is_only_used_as(it, rows[it])}
+        self.chunked = {it for it in in_parts if it.producer in self.splits}
+        self.sliced, self.left_whole = in_parts - self.chunked, touched - in_parts
+
+    @property
+    def first(self) -> Node:
+        """The node from which it grew."""
+        return next(iter(self.splits))
+
+    @property
+    def in_parts(self) -> set[Value]:
+        return self.chunked | self.sliced
 
     @property
     def most_chunks(self) -> int:
@@ -142,40 +183,49 @@ class Region:
             node in self.splits
             and all(it == rows for used, it in _layouts(node, self.splits[node]) if used is tensor)
             for node in (*producers([tensor]), *tensor.consumers)
-            if node in outline.nodes
+            if node in outline.nodes and node.op not in (HOST_READ, HOST_LOOKUP)
         )
 
 
 def find_regions(outline: Outline, most: int) -> tuple[list[Region], set[Value]]:
     """Returns regions for the tensors over `most` bytes, and those that are left whole anyway.
 
-    Regions grow from the largest tensors first, and share no node.
-    Each takes the axis along which the most bytes are never whole, and then the longest.
+    Regions grow from the largest tensors first, and share no node. Each takes
+    the axis along which the most bytes are never whole, and then the first that is
+    long enough.
     """
-    large = {value: size for value, size in outline.activations.items() if size > most}
+    large = {value: size for value, size in outline.tensors.items() if size > most}
     regions: list[Region] = []
     taken: set[Node] = set()
     tried: set[Value] = set()
 
     def merit(region: Region) -> tuple[int, int]:
-        return outline.bytes_of(region.chunked), region.length
+        largest = max(map(large.__getitem__, region.in_parts), default=0)
+        return outline.bytes_of(region.in_parts), min(
+            region.length, _SPARE * largest // max(most, 1)
+        )
 
     def grown_from(start: Value) -> Region:
         axes = (axis for axis, length in enumerate(outline.shapes.of(start) or ()) if length > 1)
         return max((Region(outline, start, axis, large, taken) for axis in axes), key=merit)
 
     for start in large:
-        if start in tried or not start.producer:
+        if start in tried or not (start.producer or outline.cuts_weights):
             continue
         best = grown_from(start)
         # An axis that merges samples and tokens ends where they part. Either of those may go on.
         if end := next((it for it in large if it in best.left_whole and it.producer), None):
             best = max(best, grown_from(end), key=merit)
-        tried |= best.chunked | best.left_whole
-        if best.chunked:
+        tried |= best.in_parts | best.left_whole
+        if best.in_parts if outline.cuts_weights else best.chunked:
             regions.append(best)
             taken.update(best.splits)
-    return regions, set(large).difference(*(region.chunked for region in regions))
+    in_parts = (region.in_parts for region in regions)
+    return regions, set(filter(_is_read_on_the_device, large)).difference(*in_parts)
+
+
+def _is_read_on_the_device(tensor: Value) -> bool:
+    return not tensor.consumers or any(node.op != HOST_LOOKUP for node in tensor.consumers)
 
 
 def _layouts(node: Node, split: Split) -> Iterator[tuple[Value, Layout]]:

@@ -11,8 +11,8 @@ def split_along(node: Node, shapes: Shapes, factor: Factor, slot: int, given: Ro
     call = Call(node, shapes)
     if factor.axes.get(slot) != given.axis:
         return None
-    if factor.trimmed:
-        return _trimming(call, factor, slot, given)
+    if factor.needs_position:
+        return _by_position(call, factor, slot, given)
     partial = (it for it in range(call.result, len(call.tensors)) if it not in factor.axes)
     if factor.total is Total.SUM and any(call.tensors[it].dtype == "bool" for it in partial):
         return None
@@ -42,15 +42,17 @@ def split_along(node: Node, shapes: Shapes, factor: Factor, slot: int, given: Ro
     return Split(operands, results, sizes, squeezed=factor.squeezed)
 
 
-def _trimming(call: Call, factor: Factor, slot: int, given: Rows) -> Split | None:
-    """Returns the split of a slice that drops rows from one end of the axis, or of its gradient."""
+def _by_position(call: Call, factor: Factor, slot: int, given: Rows) -> Split | None:
+    """Returns the split of a trim or a lookup, in which each chunk has one range of the axis."""
     trims = factor.trimmed
     rows = {it: Rows(axis, trim=trims.get(it)) for it, axis in factor.axes.items()}
-    (whole,) = rows.keys() - trims
+    whole = min(rows.keys() - trims)
     if rows[slot] != given or call.shape(whole)[rows[whole].axis] != call.shapes.samples:
         return None
-    layouts = tuple(map(rows.get, range(len(call.tensors))))
-    return Split(layouts[: call.result], layouts[call.result :])
+    operands = tuple(map(rows.get, range(call.result)))
+    results = tuple(rows.get(it, factor.total) for it in range(call.result, len(call.tensors)))
+    sizes = tuple(Size(it, entries) for it, entries in factor.counts.items())
+    return Split(operands, results, sizes, lookup=factor.lookup)
 
 
 def _divides(call: Call, shapes: Shapes, slot: int, rows: Rows) -> bool:

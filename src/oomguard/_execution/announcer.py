@@ -40,6 +40,8 @@ class Announcer:
             return
         if plan.tile:
             self._tiling(plan.tile, now)
+        elif plan.offload.weight_bytes:
+            return  # Its line has given the cost of the whole plan.
         elif plan.chunking or (plan.recompute and plan.recompute.evicts):
             self._repeating_work(plan, now, how)
         elif now.step.why_not_split:
@@ -62,15 +64,29 @@ class Announcer:
         self._reporter.event_once("unguarded", reason=reason)
 
     def _offloading(self, plan: Plan, now: Situation) -> None:
-        offload = self._announced_offload = plan.offload
-        moved = [f"{format_size(offload.slot_bytes)} of optimizer slots"] * bool(offload.slot_bytes)
-        if offload.gradients:
-            moved.append(f"{format_size(now.memory.costs.gradients)} of gradients")
-        if now.failed:
-            self._reporter.event("offload-after-oom", what=" and ".join(moved))
+        offload, before, self._announced_offload = (
+            plan.offload,
+            self._announced_offload,
+            plan.offload,
+        )
+        sizes = {
+            "weights": offload.weight_bytes,
+            "optimizer slots": offload.slot_bytes,
+            "gradients": now.memory.costs.gradients * offload.gradients,
+        }
+        moved = [f"{format_size(size)} of {name}" for name, size in sizes.items() if size]
+        steps = [f"keeping {' and '.join(moved)} in host memory"] * bool(moved)
+        steps += ["updating large variables a few rows at a time"] * bool(offload.row_bytes)
+        what = ", and ".join(steps)
+        if offload.weight_bytes > before.weight_bytes:
+            self._reporter.event("planned-stream", what=what, slowdown=plan.slowdown)
+        elif replace(offload, row_bytes=before.row_bytes) == before and before.row_bytes:
+            return
+        elif now.failed:
+            self._reporter.event("offload-after-oom", what=what)
         else:
-            sizes = _shortfall(replace(now.smallest, offload=Offload()), now)
-            self._reporter.event("planned-offload", what=" and ".join(moved), **sizes)
+            need = _shortfall(replace(now.smallest, offload=Offload()), now)
+            self._reporter.event("planned-offload", what=what, **need)
 
     def _repeating_work(self, plan: Plan, now: Situation, how: str) -> None:
         """Announces recomputation, or chunks with any recomputation that goes with them."""

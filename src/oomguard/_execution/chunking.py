@@ -1,16 +1,15 @@
 """Rewriting a program so that its large tensors exist only a chunk at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import tensorflow as tf
 
-from oomguard._coupling.loops import in_loops
+from oomguard._coupling.loops import extents, looping
 from oomguard._coupling.regions import Outline, Region, find_regions
 from oomguard._coupling.shapes import Shapes
 from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
@@ -24,9 +23,10 @@ from oomguard._memory.timeline import Timeline
 from oomguard._ops.factors import Call, UnknownError
 from oomguard._ops.facts import Fact, Input, of_value
 from oomguard._ops.rules import rule_of
-from oomguard._passes.split_regions import Loop, Looping, split_regions
+from oomguard._passes.split_regions import Looping, split_regions
+from oomguard._passes.stream import stream
 from oomguard._planning.plan import ChunkedPart, Chunking, Limits
-from oomguard._planning.sizes import chunk_count, even_bounds
+from oomguard._planning.sizes import chunk_count, chunk_edges
 from oomguard._runtime.decompose import can_decompose, decompose, transposes_within
 from oomguard._runtime.draws import draws_other_numbers, stream_of
 from oomguard._types import Array
@@ -72,40 +72,36 @@ def looped_by(chunking: Chunking | None) -> Looped | None:
 
 
 class LoopedPrograms:
-    """The versions of `original`, which belongs to `step`. Shapes that chunk alike share one."""
+    """The versions of `original`, which belongs to `step`. Shapes that chunk alike share one.
 
-    def __init__(self, original: Program, step: Step) -> None:
-        self.original, self.step = original, step
-        self.untransposed = decompose(original, set(filter(transposes_within, original.nodes)))
+    Args:
+        streamed: The places among its inputs of the variables that lie on the host.
+    """
+
+    def __init__(self, original: Program, streamed: Collection[int], step: Step) -> None:
+        self.original, self.streams, self.step = original, bool(streamed), step
+        program = stream(original, streamed) if streamed else original
+        self.untransposed = decompose(program, set(filter(transposes_within, program.nodes)))
         self.decomposed = lru_cache(MOST_SCHEDULES)(partial(decompose, self.untransposed))
         self._rewritten: list[tuple[Looping, Recomputation]] = []
 
     def looped(self, outline: Outline, regions: Sequence[Region]) -> Looped | None:
         """Returns the program with each region in one chunk, unless its loops repeat too much."""
-        program, order, step = outline.program, in_loops(outline, regions), self.step
-        passes = [part.section.nodes for part in order if isinstance(part, Loop)]
-        if sum(map(len, passes)) > _MOST_COPIES * len(outline.nodes):
+        program, found, step = outline.program, looping(outline, regions), self.step
+        if sum(len(it.nodes) for it in found.passes) > _MOST_COPIES * len(outline.nodes):
             return None
         draws = {
             node: stream_of(node, rows, step.device, step.jit_compile)
-            for nodes in passes
-            for node, split in nodes.items()
+            for section in found.passes
+            for node, split in section.nodes.items()
             if split and rule_of(node).draws and isinstance(rows := split.results[0], Rows)
         }
-        read = [*program.outputs, *(value for node in outline.nodes for value in node.inputs)]
-        found = Looping(
-            order=order,
-            starts=[region.first for region in regions],
-            sizes=[value for value in dict.fromkeys(read) if value in outline.sizes],
-            draws=draws,
-            on_host=outline.on_host,
-        )
         return Looped(
             self.original,
-            self._shared(program, found),
-            [_edges(region.length, 1) for region in regions],
-            [np.asarray(outline.shapes.value(it), it.dtype.numpy) for it in found.sizes],
-            outline.bytes_of(it for region in regions for it in region.sliced_inputs),
+            self._shared(program, replace(found, draws=draws)),
+            [chunk_edges(region.length, 1) for region in regions],
+            extents(outline, found),
+            outline.bytes_of(it for region in regions for it in region.sliced if not it.producer),
             draws_other_numbers(draws) or (bool(draws) and has_seeded_kernel(program)),
         )
 
@@ -131,16 +127,22 @@ class _Need(NamedTuple):
 
 
 class Chunkings:
-    """The ways to chunk a program, for one shape of its inputs."""
+    """The ways to chunk a program, for one shape of its inputs.
 
-    def __init__(self, programs: LoopedPrograms, inputs: Sequence[Input]) -> None:
-        self._programs, self._inputs = programs, inputs
+    Args:
+        exported: The places among its results of the gradients that go to the host.
+    """
+
+    def __init__(
+        self, programs: LoopedPrograms, inputs: Sequence[Input], exported: Collection[int] = ()
+    ) -> None:
+        self._programs, self._inputs, self._exported = programs, inputs, exported
         self._outline = cache(self._outline_afresh)
         self._in_one_chunk = cache(self._in_one_chunk_afresh)
 
     def within(self, limits: Limits) -> Chunking | None:
         """Returns the chunking that comes closest to `limits`, or None if there is none."""
-        sizes = self._outline(frozenset()).activations.values()
+        sizes = self._outline(frozenset()).tensors.values()
         found = self._in_one_chunk(max((it for it in sizes if it <= limits.whole), default=0))
         if found is None:
             return None
@@ -154,13 +156,14 @@ class Chunkings:
             ChunkedPart(self._programs.layer_of(it.first.name), it.axis, it.length, count)
             for it, count in zip(regions, counts, strict=True)
         )
-        edges = [_edges(part.length, part.count) for part in parts]
+        edges = [chunk_edges(part.length, part.count) for part in parts]
         return Chunking(parts, looped.recomputation, replace(looped, edges=edges))
 
     def _in_one_chunk_afresh(self, most: int) -> tuple[Looped, list[Region], list[_Need]] | None:
         """Returns loops for the tensors over `most` bytes, and what each region's would need."""
         outline, regions = self._regions(most)
-        if not (regions and (looped := self._programs.looped(outline, regions))):
+        is_needed = regions or self._programs.streams
+        if not (is_needed and (looped := self._programs.looped(outline, regions))):
             return None
         memory = looped.recomputation.memory
         sized = memory.sized(looped.inputs(self._inputs))
@@ -168,7 +171,7 @@ class Chunkings:
         needs = [
             _Need(
                 max((sum(scratch[loop]) for loop in edges.consumers), default=0),
-                max(outline.activations[it] for it in region.chunked),
+                max(outline.tensors[it] for it in region.in_parts),
             )
             for region, edges in zip(regions, memory.program.inputs[1:], strict=False)
         ]
@@ -179,10 +182,11 @@ class Chunkings:
         outline = self._outline(frozenset())
         regions, whole = find_regions(outline, most)
         obstacles = set()
+        hindered = {node for region in regions if region.left_whole for node in region.splits}
         for node in outline.nodes:
             with suppress(UnknownError):
-                touches_one = not whole.isdisjoint(node.inputs + node.outputs)
-                if touches_one and can_decompose(Call(node, outline.shapes)):
+                is_near = node in hindered or not whole.isdisjoint(node.inputs + node.outputs)
+                if is_near and can_decompose(Call(node, outline.shapes)):
                     obstacles.add(node)
         if obstacles:
             simpler = self._outline(frozenset(obstacles))
@@ -196,8 +200,6 @@ class Chunkings:
         program = programs.decomposed(decomposed) if decomposed else programs.untransposed
         # A loop between other nodes cannot check a guess, so none is made.
         shapes = Shapes.infer(program, self._inputs, 1, distrusted=set(program.nodes))
-        return Outline(shapes, set(program.outputs if programs.step.phase == "predict" else ()))
-
-
-def _edges(length: int, count: int) -> Array:
-    return np.array([0, *(stop for _, stop in even_bounds(length, count))], np.int64)
+        places = range(len(program.outputs)) if programs.step.phase == "predict" else self._exported
+        on_host = {program.outputs[place] for place in places}
+        return Outline(shapes, on_host, cuts_weights=bool(self._exported) or programs.streams)

@@ -1,6 +1,6 @@
 """What each part of a traced step costs, for the planner's memory model."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -10,14 +10,13 @@ from oomguard._execution.batch import Batch
 from oomguard._execution.chunking import looped_by
 from oomguard._execution.executor import Executor
 from oomguard._execution.microbatch.approximation import FACTORS
-from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.rollback import size_of
 from oomguard._execution.update_costs import UpdateCosts
 from oomguard._footprint.peak import StepMemory, compiled_peak
 from oomguard._memory.allocator import pool_for_xla
 from oomguard._planning.memory import Costs, StepPeak
-from oomguard._planning.plan import Chunking, Limits, Offload, Plan
+from oomguard._planning.plan import Chunking, Limits, Plan
 from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._policy import Policy
 from oomguard._types import ConcreteFunction, Shape
@@ -60,7 +59,8 @@ class StepCosts(Costs):
         return max(filter(None, (copies, peak)), default=peak)
 
     def update_stage(self, plan: Plan) -> int | None:
-        return None if self._may_be_rebuilt(plan) else self._update.streamed.device
+        is_unknown = self._may_be_rebuilt(plan) or not self._trace.calls
+        return None if is_unknown else self._update.streamed(plan.offload.row_bytes).device
 
     def slot_sizes(self, plan: Plan) -> list[int]:
         return self._update.slot_sizes
@@ -166,17 +166,18 @@ class StepCosts(Costs):
         recomputation, inputs = executor.recomputation(plan, batch)
         if not recomputation.graph.can_be_cut:
             return None
-        if not plan.offload.gradients:
-            return recomputation.scheduler(inputs)
-        if plan.partitioned:
-            exported: Collection[int] = executor.splitter.passes.chunked(batch).sums
-        else:
-            exported = large_gradients(executor.trace_for(plan, batch))
-        return recomputation.scheduler(inputs, exported, may_repeat=self._policy.recompute)
+        may_repeat = self._policy.recompute or not plan.offload.gradients
+        return recomputation.scheduler(
+            inputs, executor.exported(plan, batch), may_repeat=may_repeat
+        )
 
     def chunking(self, plan: Plan, limits: Limits) -> Chunking | None:
-        chunkings = self._chunkings(replace(plan, offload=Offload()))
+        offload = replace(plan.offload, slot_bytes=0, row_bytes=0)  # These leave the step alone.
+        chunkings = self._chunkings(replace(plan, offload=offload))
         return chunkings.within(limits) if chunkings else None
+
+    def weight_sizes(self, plan: Plan) -> list[int]:
+        return [size_of([weight]) for weight in self._executor.updater.weights.in_order()]
 
     def beside_schedule(self, plan: Plan) -> int:
         batch, size = self._batch, plan.micro_batch_size

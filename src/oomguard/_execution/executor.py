@@ -1,6 +1,6 @@
 """Running a batch by a plan. Nothing here chooses one."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -15,6 +15,7 @@ from oomguard._execution.collector import collector_paused
 from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.microbatch.finite import is_healthy, refuse_if_split_is_to_blame
 from oomguard._execution.microbatch.splitter import Splitter
+from oomguard._execution.offload.gradients import large_gradients
 from oomguard._execution.predictions import find_batch_axes
 from oomguard._execution.recompute.recomputation import MOST_SCHEDULES, Recomputation
 from oomguard._execution.recompute.staged import StagedFunction
@@ -97,7 +98,7 @@ class Executor:
             if plan.partitioned:  # Its loop takes the schedule from the plan.
                 return nullcontext()
             trace = self.trace_for(plan, batch)
-            staged = self._staged(trace.function, plan.recompute.traced)
+            staged = self._staged(trace.function, plan.recompute.traced, self.step.device)
         looped = looped_by(plan.chunking)
 
         def run(tensors: list[AnyTensor]) -> Nest:
@@ -155,7 +156,17 @@ class Executor:
         elif not batch.is_dense:
             return None
         recomputation, inputs = self.recomputation(plan, batch)
-        return Chunkings(self._looped(recomputation.memory.program), inputs)
+        streamed = self.updater.weights.places(plan.offload.weight_bytes)
+        programs = self._looped(recomputation.memory.program, streamed)
+        return Chunkings(programs, inputs, self.exported(plan, batch))
+
+    def exported(self, plan: Plan, batch: Batch) -> Collection[int]:
+        """Returns the places of the gradients that go to the host, among each chunk's results."""
+        if not plan.offload.gradients:
+            return ()
+        if plan.partitioned:
+            return self.splitter.passes.chunked(batch).sums
+        return large_gradients(self.trace_for(plan, batch))
 
     def tiler(self, batch: Batch) -> Tiler:
         if batch.shapes not in self._tilers:
@@ -297,6 +308,7 @@ class Executor:
 
 def executor_for(step: Step, batch: Batch, known: list[Executor]) -> Executor:
     """Returns an executor for `batch`. A new one replaces those in `known` that it covers."""
+    known[:] = [executor for executor in known if not executor.updater.weights.have_moved]
     traces = traces_for(step, batch, [executor.traces for executor in known])
     for executor in known:
         if executor.traces is traces:

@@ -290,13 +290,15 @@ class GuardedStep:
     def _adopt(
         self, key: Hashable, executor: Executor, plan: Plan, now: Situation, batch: Batch
     ) -> _Adopted:
-        self._place_slots(executor, plan.offload)
+        self._place(executor, plan.offload)
         if executor.traces.waits_for_peers:
             self.reporter.event_once("unguarded", reason=executor.traces.why_not_split)
         partition = executor.splitter.partition(batch) if plan.partitioned else None
         if partition and partition.outer_product:
             self.reporter.event_once("outer-product", name=partition.outer_product.name)
         self._announcer.adopted(plan, now, batch.shapes)
+        if executor.updater.weights.have_moved:
+            raise _TryAgainError  # The step must be traced again.
         self.batch_axes = partial(executor.batch_axes, [batch.shapes_at(size) for size in (2, 3)])
         # Validation has sizes of its own, and a short last batch says nothing about the memory.
         if batch.bytes >= self._largest_batch and not self.step.is_validation:
@@ -333,12 +335,15 @@ class GuardedStep:
         """Plans again if another step has moved this one's slots, and leaves them where it did."""
         self._moves_seen = Moves.count
         for executor in self._executors:
-            if executor.updater.forget_moved_slots():
+            if executor.updater.forget_moved_slots() or executor.updater.weights.on_host():
                 self._history.offloaded, self._adopted = executor.updater.bytes_on_host(), {}
 
-    def _place_slots(self, executor: Executor, offload: Offload) -> None:
-        executor.updater.place_slots(offload)
+    def _place(self, executor: Executor, offload: Offload) -> None:
+        streamed = executor.updater.weights.streamed_bytes()
+        executor.updater.place(offload)
         self._moves_seen = Moves.count
+        if offload.weight_bytes != streamed:
+            self._adopted = {}
         if offload.slot_bytes != self._history.offloaded:
             # Other plans, and the failures that shaped them, had another amount of free memory.
             self._history.offloaded, self._adopted = offload.slot_bytes, {}
@@ -384,6 +389,8 @@ class GuardedStep:
         """Corrects the estimates by a batch that went well, and lets micro-batches grow."""
         adopted.runs += 1
         self.reporter.step += 1
+        self.reporter.report.failed_allocations += adopted.executor.updater.failures
+        adopted.executor.updater.failures = 0
         self._scaling.rebuild = None  # A new model would lose what this one has learnt.
         plan = adopted.plan
         count = micro_batch_count(batch.size, plan.micro_batch_size)

@@ -51,7 +51,10 @@ class History:
             step.eager or executor.calibration.surely_fits(batch.shapes_at(batch.size), budget)
         )
         # Sizing takes time, and looking into an eager step takes a run of it.
-        if is_settled and not self.broken and not executor.updater.bytes_on_host():
+        weights = executor.updater.weights
+        if is_settled and not (
+            self.broken or executor.updater.bytes_on_host() or weights.on_host()
+        ):
             traits = StepTraits(batch_size=batch.size, scale=scaling.factor)
             return Situation((), MemoryModel(Costs(), batch.size, 0), budget, traits, self._policy)
         why_not_offload = self._why_not(Rewrite.OFFLOAD) or _why_not_offload(executor)
@@ -59,13 +62,18 @@ class History:
         has_stages = not (
             step.eager or traces.waits_for_peers or self._why_not(Rewrite.RECOMPUTATION)
         )
+        can_chunk = has_stages and not self._why_not(Rewrite.CHUNKS)
+        can_stream = can_chunk and self._policy.recompute and batch.is_dense
+        can_stream = can_stream and not (why_not_offload and step.phase == "train")
         traits = StepTraits(
             batch_size=batch.size,
             why_not_split=traces.why_not_split or batch.why_not_split or self.why_not_split,
             why_split_is_inexact=lambda: self._why_split_is_inexact(executor, batch, budget),
             exact_passes=lambda: self._exact_passes(executor, batch, budget),
             can_recompute=has_stages and step.phase == "train",
-            can_chunk=has_stages and not self._why_not(Rewrite.CHUNKS),
+            can_chunk=can_chunk,
+            can_stream=can_stream,
+            streamed=weights.streamed_bytes() if can_stream else 0,
             why_not_offload=why_not_offload,
             offloaded=0 if why_not_offload else self.offloaded,
             tileable=lambda: _tileable(executor, batch, self._why_not(Rewrite.TILES)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -20,7 +20,7 @@ from oomguard._footprint.peak import FunctionSizer, update_may_matter
 from oomguard._footprint.processor import present_device
 from oomguard._footprint.shapes import ShapeInference
 from oomguard._memory.update_stages import UpdateMemory, update_memory
-from oomguard._ops.facts import as_fact
+from oomguard._ops.facts import as_fact, as_held
 from oomguard._planning.plan import Offload
 from oomguard._types import ConcreteFunction, Shape
 
@@ -42,31 +42,35 @@ class UpdateCosts:
         self._step, self._trace = executor.step, executor.traces.deferred
         self._unbuilt = [it for it in self._trace.calls if not optimizers.is_built(it.optimizer)]
         specs = self._trace.gradient_specs
+        self.streamed = cache(self._size_in_stages)
         self.dense_gradients = size_of([it for it in specs if isinstance(it, tf.TensorSpec)])
 
     def slots(self, offload: Offload) -> int:
-        """The bytes of slots that the device gains. Negative if more leave it than arrive."""
-        return self._unbuilt_bytes + self._on_host - offload.slot_bytes
+        """The bytes of variables that the device gains. Negative if more leave it than arrive."""
+        return self._unbuilt_bytes + self._on_host - offload.slot_bytes - self._sent(offload)
 
     def peak(self, offload: Offload) -> int | None:
-        if not offload:
+        if not (offload and self._trace.calls):
             return self._plain_peak
         pairs = zip(self._trace.gradient_specs, self._trace.weights, strict=True)
         tables = [weight for spec, weight in pairs if isinstance(spec, tf.IndexedSlicesSpec)]
         sparse = sum(size_of([table]) // table.shape[0] for table in tables) * self._sparse_rows
         gradients = self.dense_gradients + sparse - self._exported(offload)
-        return int(gradients + self.streamed.device)
+        return int(gradients + self.streamed(offload.row_bytes).device)
 
     def host(self, offload: Offload) -> int:
         """The bytes that the host gains."""
-        if not offload:
-            return 0
-        gained = max(offload.slot_bytes - self._on_host, 0)
-        return gained + self._exported(offload) + self.streamed.host
+        gained = max(offload.slot_bytes - self._on_host, 0) + max(self._sent(offload), 0)
+        if not (offload and self._trace.calls):
+            return gained
+        return gained + self._exported(offload) + self.streamed(offload.row_bytes).host
 
     @property
     def slot_sizes(self) -> list[int]:
         return [size_of([slot]) for slot in self._traced.slots]
+
+    def _sent(self, offload: Offload) -> int:
+        return offload.weight_bytes - size_of(self._executor.updater.weights.on_host())
 
     def _exported(self, offload: Offload) -> int:
         return sum(large_gradients(self._trace).values()) if offload.gradients else 0
@@ -90,12 +94,12 @@ class UpdateCosts:
             update = trace_update(self._trace) if self._unbuilt else updater.function
             return _Traced(update, updater.slots(), hollow)
 
-    @cached_property
-    def streamed(self) -> UpdateMemory:
+    def _size_in_stages(self, row_bytes: int) -> UpdateMemory:
         update, slots, _ = self._traced
-        staged = stages_of(update, slots, self._step.jit_compile)
-        gradients = list(map(as_fact, self._gradient_shapes()))
-        sized = ShapeInference().size(staged, gradients, self._sparse_rows)
+        staged = stages_of(update, slots, self._step.jit_compile, row_bytes)
+        inputs = list(map(as_fact, self._gradient_shapes()))
+        inputs += map(as_held, staged.inputs[len(inputs) :])
+        sized = ShapeInference().size(staged, inputs, self._sparse_rows)
         return update_memory(sized, slots_among_inputs(update, slots), present_device())
 
     @contextmanager

@@ -12,6 +12,7 @@ from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.interrupts import uninterrupted
 from oomguard._execution.offload.slots import is_on_host, place, slots_created_on_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
+from oomguard._execution.offload.weights import Weights
 from oomguard._execution.rollback import size_of
 from oomguard._execution.traces import Traces
 from oomguard._execution.transaction import Transaction
@@ -24,20 +25,23 @@ class Updater:
     """Makes the update that `traces` deferred, wherever the slots are.
 
     Attributes:
+        failures: The failed allocations from which its updates have recovered.
         fixed: The transactions that were traced for one shape of batch, by that shape.
     """
 
     def __init__(self, traces: Traces) -> None:
         self._traces, self._step = traces, traces.step
+        self.weights, self.failures = Weights(traces), 0
         self.fixed: dict[Hashable, Transaction] = {}
-        self._streamed: dict[bool, StreamedUpdate] = {}
+        self._streamed: dict[Hashable, StreamedUpdate] = {}
         self._slot_handles: list[tf.Tensor] = []
 
     def __call__(self, gradients: Sequence[Gradient], offload: Offload) -> None:
-        update = self._streaming(offload.fetch_ahead) if offload else self.function
+        update = self._streaming(offload) if offload else self.function
         # Keras 2's SGD multiplies its slots by zero, which would fold into a copy of each.
         with cut_short_on_oom(), without_constant_folding():
             update(gradients)
+        self.failures += update.runner.failures if offload else 0
 
     @cached_property
     def function(self) -> ConcreteFunction:
@@ -65,10 +69,11 @@ class Updater:
     def bytes_on_host(self) -> int:
         return size_of([slot for slot in self.slots() if is_on_host(slot, self._step.device)])
 
-    def place_slots(self, offload: Offload) -> None:
+    def place(self, offload: Offload) -> None:
         self.forget_moved_slots()
         with uninterrupted():
             place(self.slots(), offload.slot_bytes, self._step.device)
+            self.weights.place(offload.weight_bytes)
             self.forget_moved_slots()
 
     def forget_moved_slots(self) -> bool:
@@ -91,8 +96,9 @@ class Updater:
             if transaction:
                 transaction.release()
 
-    def _streaming(self, fetch_ahead: bool) -> StreamedUpdate:
-        if fetch_ahead not in self._streamed:
-            how = self._step.device, self._step.jit_compile, fetch_ahead
-            self._streamed[fetch_ahead] = StreamedUpdate(self.function, self.slots(), *how)
-        return self._streamed[fetch_ahead]
+    def _streaming(self, offload: Offload) -> StreamedUpdate:
+        kind = offload.fetch_ahead, offload.row_bytes, offload.weight_bytes
+        if kind not in self._streamed:
+            how = self._step.device, self._step.jit_compile, offload, self.weights.on_host()
+            self._streamed[kind] = StreamedUpdate(self.function, self.slots(), *how)
+        return self._streamed[kind]

@@ -12,6 +12,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from oomguard._compat.interfaces import why_tensorflow_differs, why_unsupported
+from oomguard._integrations.configure import build_on_host_when_full
 from oomguard._integrations.on_import import on_import
 from oomguard._integrations.restarts import generators
 from oomguard._integrations.restarts.notes import Notebook, Orders
@@ -59,6 +60,7 @@ def guard_everything(
     if orders:
         generators.seed_python_and_numpy(orders.seed)
     on_import("tensorflow", watch_devices)
+    build_on_host_when_full()
     on_import("keras", guard_keras)
     on_import("tf_keras", guard_keras)
     on_import("tensorflow_estimator.python.estimator.estimator", guard_estimator)

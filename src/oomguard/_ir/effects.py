@@ -14,7 +14,7 @@ COLLECTIVES = ("Collective", "Nccl", "HorovodAll", "HorovodBroadcast", "HorovodG
 """Prefixes of the operations that wait for other workers."""
 
 _READS = re.compile(
-    r"LookupTable(Export|Find|Size)V2|ReadVariableOp|ResourceGather(Nd)?"
+    r"LookupTable(Export|Find|Size)V2|ReadVariableOp|ResourceGather(Nd)?|HostRead"
     r"|VariableShape|VarIsInitializedOp"
 )
 # TensorFlow declares these stateful, so that it does not merge or drop them.

@@ -77,6 +77,7 @@ class Split:
         operands: The layout in which it reads each one. `results` has those that it makes.
         sizes: The shapes among those that must be scaled between the batch and a micro-batch.
         squeezed: The axes that a `Squeeze` drops, so that it keeps a batch axis of length 1.
+        lookup: The operand whose indices point into the rows of all chunks.
     """
 
     operands: tuple[Layout, ...]
@@ -84,6 +85,7 @@ class Split:
     sizes: tuple[Size, ...] = ()
     bodies: tuple["Body", ...] = ()
     squeezed: tuple[int, ...] = ()
+    lookup: int | None = None
 
     @property
     def subset(self) -> Subset:

@@ -12,7 +12,7 @@ Most nodes are TensorFlow's operations. Passes add these, and the few of `_ops/a
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -197,15 +197,22 @@ class Builder:
             self._last = (node,)
         return node
 
-    def inline(self, program: Program, operands: Sequence[Value], **changes: Any) -> list[Value]:
-        """Adds a copy of each of `program`'s nodes, and returns its results."""
+    def inline(
+        self, program: Program, operands: Sequence[Value], add: "Rewrite | None" = None
+    ) -> list[Value]:
+        """Adds a copy of each of `program`'s nodes, and returns its results.
+
+        Args:
+            add: Adds something else in place of each. The nodes then come in the order of tracing,
+                and only that order says what they wait for.
+        """
         values, copies = dict(zip(program.inputs, operands, strict=True)), dict[Node, Node]()
-        for node in program.nodes:
-            after = [copies[earlier] for earlier in node.after]
-            copies[node] = self.copy(
-                node, [values[value] for value in node.inputs], after, **changes
-            )
-            values.update(zip(node.outputs, copies[node].outputs, strict=True))
+        for node in program.traced if add else program.nodes:
+            inputs = [values[value] for value in node.inputs]
+            if not add:
+                copies[node] = self.copy(node, inputs, [copies[earlier] for earlier in node.after])
+            results = add(self, node, inputs) if add else copies[node].outputs
+            values.update(zip(node.outputs, results, strict=True))
         return [values[value] for value in program.outputs]
 
     def stage(self, body: Program, operands: Sequence[Value], **fields: Any) -> Sequence[Value]:
@@ -218,3 +225,13 @@ class Builder:
         self, inputs: Iterable[Value], outputs: Iterable[Value], compiled: bool = False
     ) -> Program:
         return Program(tuple(self.nodes), tuple(inputs), tuple(outputs), compiled)
+
+
+Rewrite = Callable[[Builder, Node, list[Value]], Sequence[Value]]
+"""Adds what stands for a node, given its new operands, and returns its new results."""
+
+
+def rewrite(program: Program, add: Rewrite, inputs: Sequence[Value] | None = None) -> Program:
+    """Returns a program with what `add` makes of each node, and with `inputs` if they are given."""
+    new, inputs = Builder(), inputs or [value.fresh() for value in program.inputs]
+    return new.program(inputs, new.inline(program, inputs, add), program.compiled)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 
 from oomguard._devices.model import DeviceModel
 from oomguard._ir.effects import Effects
-from oomguard._ir.program import LOOP, Node, Program, Value
+from oomguard._ir.program import LOOP, Node, Program, Space, Value
 from oomguard._memory.threads import duration
 from oomguard._memory.timeline import Timeline
+from oomguard._ops.added import HOST_READ
 from oomguard._ops.facts import Fact, Sized
 from oomguard._ops.rule import Storage
 from oomguard._ops.rules import rule_of
@@ -70,12 +71,14 @@ class StepGraph:
                     in_place=rule_of(node).storage is Storage.IN_PLACE,
                     compiled=self.program.compiled
                     and node.op != LOOP
+                    and all(it.space is Space.DEVICE for it in node.inputs)
                     and all(map(self._is_array, (*inputs, *own))),
                     is_loop=node.op == LOOP,
                     name=_label(node),
                 )
             )
-        leaving = {self._numbers.get(self.program.outputs[place]) for place in exported}
+        outputs = (self.program.outputs[place] for place in exported)
+        leaving = {self._numbers.get(it) for it in outputs if it.space is Space.DEVICE}
         returned = {self._numbers[tensor] for tensor in results}
         return Dataflow(
             operations,
@@ -101,7 +104,7 @@ def _label(node: Node) -> str:
 def _is_free(node: Node, sized: Sized) -> bool:
     """Whether it takes next to no time or memory: a view, a constant, or arithmetic on shapes."""
     rule = rule_of(node)
-    if rule.is_view or node.op in ("Const", "NoOp", "ReadVariableOp"):
+    if rule.is_view or node.op in ("Const", "NoOp", "ReadVariableOp", HOST_READ):
         return True
     results = [sized.facts[tensor] for tensor in node.outputs]
     inputs = [sized.facts[tensor] for tensor in node.inputs]

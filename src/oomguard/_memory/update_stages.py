@@ -5,7 +5,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from oomguard._devices.model import DeviceModel
-from oomguard._ir.program import STAGE, Node, Value
+from oomguard._ir.program import LOOP, STAGE, Node, Value
 from oomguard._memory.allocator import allocator_peak
 from oomguard._memory.timeline import Timeline
 from oomguard._ops.facts import Sized
@@ -32,11 +32,16 @@ def update_memory(update: Sized, is_slot: Sequence[bool], device: DeviceModel) -
     most = working = waiting = 0
     for stage, body, slots in _stages(update, is_slot):
         program = body.program
-        given = sum(value.bytes(0) for value in program.inputs if value.is_resource)
+        handles = (value for value in program.inputs if value.held)
+        given = sum(body.facts[it].elements * (it.held or it).dtype.size for it in handles)
         peak = given + allocator_peak(Timeline(body, device, len(program.inputs)).buffers, program)
-        on_host = peak if is_summary(stage) else _HOST_COPIES * sum(it.bytes(0) for it in slots)
+        on_host = (
+            peak
+            if stage.op == STAGE and is_summary(stage)
+            else _HOST_COPIES * sum(it.bytes(0) for it in slots)
+        )
         most, working = max(most, peak), max(working, on_host)
-        results = (body.facts[it].elements * it.dtype.size for it in program.outputs)
+        results = (it.bytes(unknown=1) for it in stage.outputs)
         waiting += sum(size for size in results if size >= LARGE)
     return UpdateMemory(most, working + waiting)
 
@@ -46,7 +51,8 @@ def _stages(sized: Sized, is_slot: Sequence[bool]) -> Iterator[tuple[Node, Sized
     slots = set(compress(sized.program.inputs, is_slot))
     for node in sized.program.nodes:
         for body in sized.inner[node][0]:
-            if node.op == STAGE:
-                yield node, body, [value for value in node.inputs if value in slots]
+            if node.op in (STAGE, LOOP):
+                inner = body.inner[body.program.nodes[0]][0][0] if node.op == LOOP else body
+                yield node, inner, [value for value in node.inputs if value in slots]
             else:
                 yield from _stages(body, [value in slots for value in node.inputs[1:]])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oomguard._devices.model import Backend
-from oomguard._ir.program import Node, Shape
+from oomguard._ir.program import MOVE, Node, Shape
 from oomguard._ops.factors import Call, Factor, but
 from oomguard._ops.facts import UNKNOWN, Fact, described, of_value
 from oomguard._ops.rule import Kernel, OpRule, Storage, instant
@@ -23,6 +23,10 @@ SQUEEZE_AXES = "SqueezeAxes"
 """Drops the given axes, and so keeps one that has length 1 only in this chunk or tile."""
 TRIM = "Trim"
 """Drops a chunk's share of the rows of a `Trim` or, as its gradient, puts zeros in their place."""
+LOOKUP_PART = "LookupPart"
+"""Runs a gather, a scatter or a segment sum for the indices that point into one chunk."""
+HOST_READ, HOST_LOOKUP = "HostRead", "HostLookup"
+"""`HostRead` is the value of a variable on the host. `HostLookup` gathers rows of one, there."""
 LITERAL, SET_ENTRY = "Literal", "SetEntry"
 """`Literal` is a constant. `SetEntry` replaces one entry of a shape by a constant."""
 CROP = "Crop"
@@ -85,6 +89,18 @@ def _ranges_in_flight(kernel: Kernel) -> float:
     return 2 * kernel.sizes[-1] / runs if rows.axis and kernel.node.attributes["stream"] else 0
 
 
+def _gathered(_node: Node, table: Fact, indices: Fact, *_others: Fact) -> list[Fact]:
+    is_known = table.shape is not None and indices.shape is not None
+    return [Fact((*(indices.shape or ()), *(table.shape or ())[1:])) if is_known else UNKNOWN]
+
+
+def _lookup_part(node: Node, _sizes: Fact, _starts: Fact, *operands: Fact) -> list[Fact]:
+    if node.attributes["lookup"].op != "UnsortedSegmentSum":
+        return _gathered(node, *operands)[: len(node.outputs)]
+    count, traced = operands[2].value, node.outputs[0].traced_shape
+    return [UNKNOWN if count is None or not traced else Fact((int(count), *traced[1:]))]
+
+
 def _set_entry(node: Node, shape: Fact) -> list[Fact]:
     if shape.value is None:
         return [shape]
@@ -98,6 +114,13 @@ def _set_entry(node: Node, shape: Fact) -> list[Fact]:
 
 RULES = {
     FACTORS: OpRule(shape=_factors),
+    HOST_LOOKUP: OpRule(shape=_gathered, cost=lambda it: it.sizes[-1]),
+    HOST_READ: OpRule(shape=lambda node, _: [Fact(node.outputs[0].traced_shape)], cost=instant),
+    LOOKUP_PART: OpRule(shape=_lookup_part),
+    MOVE: OpRule(
+        shape=lambda _node, tensor: [Fact(tensor.shape)],
+        cost=lambda it: it.sizes[0] * it.node.outputs[0].dtype.size * it.device.copy_cost / 2,
+    ),
     LITERAL: OpRule(shape=lambda node: [of_value(node.attributes["value"])], cost=instant),
     RANDOM_PART: DRAW.but(
         shape=lambda _node, shape, *_others: [described(shape)],

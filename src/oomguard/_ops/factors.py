@@ -39,6 +39,7 @@ class Factor:
         selection: The mask that those indices come from, if any.
         squeezed: As in `Split`.
         trimmed: The slot that lacks some of the other's rows, if one does.
+        lookup: A slot of indices that may point to any row. Each chunk takes those of its own.
     """
 
     axes: dict[int, int]
@@ -50,6 +51,12 @@ class Factor:
     selection: Value | None = None
     squeezed: tuple[int, ...] = ()
     trimmed: Mapping[int, Trim] = field(default_factory=dict)
+    lookup: int | None = None
+
+    @property
+    def needs_position(self) -> bool:
+        """Whether a chunk must know where it lies, which one of a batch's need not."""
+        return bool(self.trimmed) or self.lookup is not None
 
 
 class KnownShapes(Protocol):

@@ -57,6 +57,11 @@ def as_fact(given: Input) -> Fact:
     return given if isinstance(given, Fact) else Fact(tuple(map(int, given)))
 
 
+def as_held(value: Value) -> Fact:
+    """Returns a value's traced shape or, for a handle, its variable's, so that it can be cut."""
+    return Fact((value.held or value).traced_shape)
+
+
 def of_value(value: "Array | np.generic | int") -> Fact:
     return Fact(np.shape(value), np.asarray(value))
 

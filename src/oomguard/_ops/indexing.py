@@ -37,6 +37,9 @@ def _gather(call: Call) -> Iterator[Factor]:
     shared, indices = call.node.attributes["batch_dims"], call.axes(1)
     shared += len(indices) if shared < 0 else 0
     if call.node.op == "ResourceGather":
+        yield from (
+            [Factor({0: 0}, total=Total.SUM, lookup=1)] if call.axes(0) and not shared else ()
+        )
         yield from call.factors([[], indices], [indices]) if shared == 0 else ()
         return
     table, (axis,) = call.axes(0), call.named_axes(2)
@@ -46,6 +49,8 @@ def _gather(call: Call) -> Iterator[Factor]:
     if indices and not shared:
         yield from _within_samples(call, {0: axis, 1: 0, call.result: axis}, indices=1, table=0)
     yield from call.factors(operands, [[*before, *picked, *after]])
+    if not (axis or shared) and call.tensors[0].dtype.is_floating:
+        yield Factor({0: 0}, total=Total.SUM, lookup=1)
 
 
 def _gather_nd(call: Call) -> Iterator[Factor]:
@@ -61,6 +66,7 @@ def _scatter_nd(call: Call) -> Iterator[Factor]:
 
 
 def _segment_sum(call: Call) -> Iterator[Factor]:
+    yield Factor({3: 0}, {2: (0,)}, lookup=1)
     placed, data = call.axes(1), call.axes(0)
     if placed:
         yield from _within_samples(call, {0: 0, 1: 0, 3: 0}, indices=1, table=3)

@@ -18,6 +18,7 @@ from oomguard._ops import (
     sizes,
     slicing,
     sources,
+    variables,
 )
 from oomguard._ops.rule import OpRule
 from oomguard._types import Array
@@ -35,6 +36,7 @@ FAMILIES = (
     sizes,
     slicing,
     sources,
+    variables,
 )
 RULES: dict[str, OpRule] = {op: rule for it in FAMILIES for op, rule in it.RULES.items()}
 _UNKNOWN = OpRule()

@@ -1,7 +1,7 @@
-"""Operations whose results come from elsewhere: constants, variables, generators and Python."""
+"""Operations whose results come from elsewhere: constants, generators and Python."""
 
 from oomguard._ops.factors import from_a_shape
-from oomguard._ops.rule import Fusion, Lengths, OpRule, Storage, each, instant
+from oomguard._ops.rule import Lengths, OpRule, each, instant
 
 _PASSES_PER_RANDOM_NUMBER = 6
 
@@ -13,9 +13,7 @@ DRAW = OpRule(
 )
 
 RULES = {
-    **each("AssignAddVariableOp AssignSubVariableOp", OpRule(fusion=Fusion.STORED)),
     **each("EagerPyFunc PyFunc PyFuncStateless", OpRule(is_guessed=True)),
-    **each("ReadVariableOp Variable VariableV2", OpRule(storage=Storage.VARIABLE, cost=instant)),
     **each(
         """
         RandomStandardNormal RandomUniform StatelessRandomNormal StatelessRandomNormalV2

@@ -10,18 +10,21 @@ from typing import Any
 
 from oomguard._ir.effects import has_outside_effect, running_alone
 from oomguard._ir.layout import Body, Layout, Need, Rows, Size, Split, Stream, Subset, Total, Trim
-from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Value
-from oomguard._ops.added import FACTORS, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES, TRIM
+from oomguard._ir.program import LOOPS, Builder, DType, Node, Program, Space, Value
+from oomguard._ops.added import FACTORS, LOOKUP_PART, RANDOM_PART, SCALE, SHARE, SQUEEZE_AXES, TRIM
 
 _SUMS_IN_FLIGHT = 2  # One layer's kernel and bias.
 
 
 def chunk_of(value: Value, layout: Layout) -> Value:
     """Returns a fresh value for what a chunk has of `value`."""
+    value = value.fresh(None if value.is_resource else Space.DEVICE)
     if not isinstance(layout, Rows):
-        return value.fresh()
+        return value
     if value.is_container:  # Its elements no longer have the traced shape.
         return replace(value, source=None)
+    if value.held:
+        return replace(value, source=None, held=chunk_of(value.held, layout))
     shape = value.traced_shape
     return replace(
         value, traced_shape=shape and (*shape[: layout.axis], None, *shape[layout.axis + 1 :])
@@ -99,6 +102,11 @@ class Chunker:
         if node.op == "Squeeze" and isinstance(rows, Rows) and split.squeezed:
             axes = {"axes": split.squeezed}
             return new.add(SQUEEZE_AXES, inputs, *outputs, attributes=axes, pure=True).outputs
+        if split.lookup is not None:
+            fields = {"name": node.name, "pure": node.pure}
+            which = {"lookup": node, "indices": split.lookup}
+            operands = [self.sizes, self.starts, *inputs]
+            return new.add(LOOKUP_PART, operands, *outputs, attributes=which, **fields).outputs
         if trimming := self._trimming(split, inputs):
             operands, where = [trimming[0], self.sizes], trimming[1]
             return new.add(TRIM, operands, *outputs, attributes=where, pure=True).outputs

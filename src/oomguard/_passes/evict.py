@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
-from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value
+from oomguard._ir.program import LOOP, Builder, DType, Node, Program, Space, Value, producers
+from oomguard._ops.added import HOST_READ
 from oomguard._passes.stage import Group, as_one_stage, stage
 from oomguard._planning.recompute.schedule import Schedule
 
@@ -37,8 +38,13 @@ def evict(schedule: Schedule) -> Program:
     for planned in schedule.stages:
         send(planned.fetched, Space.DEVICE)
         values = arguments | {numbered[it]: latest[numbered[it]] for it in planned.inputs}
+        nodes = [program.traced[number] for number in planned.operations]
+        # A function would return a variable's value on the device, so these run between stages.
+        for source in dict.fromkeys(it for node in nodes for it in producers(node.inputs)):
+            if source.op == HOST_READ:
+                copy(source)
         first, previous = len(new.nodes), list[Node]()
-        for node in (program.traced[number] for number in planned.operations):
+        for node in nodes:
             for free in _free_nodes_for(node, values):
                 copy(free)
             # In order, or TensorFlow would start all that it can, and need more than was planned.

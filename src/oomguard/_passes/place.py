@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from oomguard._ir.effects import is_repeatable
-from oomguard._ir.program import MOVE_BACK, STAGE, Builder, Node, Program, Space, Value
+from oomguard._ir.program import LOOP, MOVE_BACK, STAGE, Builder, Node, Program, Space, Value
 from oomguard._passes.update import is_large
 
 OVERWRITE = "Overwrite"
@@ -34,6 +34,8 @@ def place(program: Program, spaces: Sequence[Space], *, fetch_ahead: bool = Fals
             made = new.stage(*_with_moves(node, values, fetched, ahead))
             results = made[: len(node.outputs)]
             fetched = dict(zip(ahead, made[len(results) :], strict=True))
+        elif node.op == LOOP:  # It slices its operands wherever they lie.
+            results = new.copy(node, [values[value] for value in node.inputs]).outputs
         else:
             operands = [values[value] for value in node.inputs]
             inner = [value.space for value in operands[1:]]

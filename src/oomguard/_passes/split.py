@@ -90,7 +90,8 @@ def loop_body(
     masks = tuple(it for it in subsets if isinstance(it, Value))
     trims = tuple(it for it in subsets if isinstance(it, Trim))
     # XLA would compile the body again for each number of selected rows.
-    compiled = jit_compile and (not masks or _needs_xla(section))
+    scatters = any(it and it.lookup is not None and not it.results for it in section.nodes.values())
+    compiled = jit_compile and (not (masks or scatters) or _needs_xla(section))
     chunker = Chunker([*masks, *trims], draws, compiled, in_order=in_order)
     body = chunker.program(
         section.nodes, section.arguments, section.results, [chunker.sizes, chunker.starts]

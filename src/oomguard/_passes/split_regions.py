@@ -1,11 +1,12 @@
 """Putting a `Loop` in place of each part of a program that runs in chunks of its own."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oomguard._ir.layout import Section, Stream
 from oomguard._ir.program import LOOP, Builder, Node, Program, Space, Value
+from oomguard._ops.added import HOST_LOOKUP
 from oomguard._passes.split import NUMBERS, loop_body
 
 
@@ -31,28 +32,46 @@ class Looping:
     order: Sequence[Node | Loop]
     starts: Sequence[Node]
     sizes: Sequence[Value]
-    draws: Mapping[Node, Stream | None]
-    on_host: Collection[Value] = ()
+    on_host: Collection[Value]
+    draws: Mapping[Node, Stream | None] = field(default_factory=dict)
+
+    @property
+    def passes(self) -> list[Section]:
+        return [part.section for part in self.order if isinstance(part, Loop)]
 
 
 def split_regions(program: Program, found: Looping) -> Program:
     """Returns `program` with loops among its nodes. They run in its order, as `evict` keeps it.
 
     Ahead of its own inputs, the result takes a seed, the edges of each region's chunks, and the
-    `sizes`.
+    `sizes`. A value on the host is sliced there by a loop, and is moved for any other reader.
     """
     seed, edges = NUMBERS.fresh(), [NUMBERS.fresh() for _ in found.starts]
     given = {value: value.fresh() for value in (*found.sizes, *program.inputs)}
     values, new = dict(given), Builder()
+    moved: dict[Value, Value] = {}
+
+    def operand(value: Value, is_read_on_host: bool) -> Value:
+        if is_read_on_host or value.space is Space.DEVICE or value.is_resource:
+            return values[value]
+        if value not in moved:
+            moved[value] = new.move(values[value], Space.DEVICE)
+        return moved[value]
+
     for part in found.order:
         if isinstance(part, Node):
-            results, made = part.outputs, new.copy(part, [values[it] for it in part.inputs])
+            operands = [operand(it, part.op == HOST_LOOKUP) for it in part.inputs]
+            results, made = part.outputs, new.copy(part, operands)
         else:
             results = tuple(need.tensor for need in part.section.results)
-            body, chunks, needs = loop_body(part.section, found.draws, program.compiled, True)
+            body, chunks, _ = loop_body(part.section, found.draws, program.compiled, True)
             made = new.add(
                 LOOP,
-                [edges[part.region], seed, *(values[it] for it in needs)],
+                [
+                    edges[part.region],
+                    seed,
+                    *(operand(it, bool(rows)) for it, rows in part.section.arguments),
+                ],
                 *(it.fresh(Space.HOST if it in found.on_host else None) for it in results),
                 name=found.starts[part.region].name,
                 bodies=(body,),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from oomguard._planning.plan import Chunking, Limits, Plan
+from oomguard._planning.plan import Chunking, Limits, Offload, Plan
 from oomguard._planning.recompute.dataflow import Bottleneck
 from oomguard._planning.recompute.scheduler import MOST_SLOWDOWN, Scheduler
 from oomguard._policy import Policy
@@ -67,6 +67,10 @@ class Costs:
         """The bytes of each slot that could be offloaded."""
         return ()
 
+    def weight_sizes(self, plan: Plan) -> Sequence[int] | None:
+        """The bytes of each weight that could be streamed, in the order in which they would be."""
+        return ()
+
     def host(self, plan: Plan) -> int | None:
         """The host memory that the plan's offload takes."""
         return 0
@@ -113,6 +117,7 @@ class MemoryModel:
         self.update = _or_unknown(costs.update, on_unknown)
         self.update_stage = _or_unknown(costs.update_stage, on_unknown)
         self.slot_sizes = _or_unknown(costs.slot_sizes, on_unknown)
+        self.weight_sizes = _or_unknown(costs.weight_sizes, on_unknown)
         self.host = _or_unknown(costs.host, on_unknown)
         self._on_unknown = on_unknown
         self._scheduler = _or_unknown(costs.scheduler, on_unknown)
@@ -163,9 +168,10 @@ class MemoryModel:
         chunking = _or_unknown(lambda _: self.costs.chunking(plan, limits), self._on_unknown)(plan)
         if chunking is None:
             return None
-        plans = plan, replace(plan, chunking=chunking)
+        plans = replace(plan, offload=Offload()), replace(plan, chunking=chunking)
         before, after = (self._ask_scheduler(it, lambda it: it.flow.cost) for it in plans)
-        if not (before and after) or after > before * MOST_SLOWDOWN:
+        is_last_resort = plan.offload.gradients or plan.offload.weight_bytes
+        if not (before and after) or (after > before * MOST_SLOWDOWN and not is_last_resort):
             return None
         return replace(plan, chunking=replace(chunking, slowdown=max(after / before, 1)))
 

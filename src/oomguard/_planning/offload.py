@@ -1,28 +1,66 @@
-"""Where a plan keeps the optimizer's slots and the gradients: on the device, or on the host."""
+"""Where a plan keeps the slots, the gradients and the weights: on the device, or on the host."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from oomguard._planning.plan import Offload, Plan
 from oomguard._planning.situation import Situation
 from oomguard._sizes import format_size
 
 _WORTH_ANOTHER_TRY = 1 / 8  # After an OOM, offload must free this share of the budget.
+# How often a chunk of one variable goes into the free memory. Adam's update needs eight at once.
+_ROWS_IN_FREE_MEMORY = 16, 64, 256
+# The shares of the device's memory that the weights which stay there may take.
+_SHARES_FOR_WEIGHTS = 3 / 4, 1 / 2, 1 / 4, 0
 
 
 def placements(now: Situation) -> Iterator[Situation]:
-    """Yields the situation as it is, then with its slots on the host, then its gradients too.
+    """Yields the situation as it is, then with its slots on the host, its gradients, its weights.
 
     As many slots go as the host can hold. Offloading just enough for micro-batches of one sample
     would slow the step more than the copies do.
     """
     yield now
+    found = []
     if freed := _with_most_offloaded(now):
         if not _is_too_little(freed.step.offloaded - now.step.offloaded, now):
-            yield freed
+            found.append(freed)
         if not _is_too_little(now.memory.costs.gradients, now):
-            yield freed.with_gradients_exported()
+            found.append(freed.with_gradients_exported())
+    yield from found
+    for placed in [now, *found] if freed else ():
+        if placed.update_is_tight and (by_rows := _by_rows(placed)):
+            yield by_rows
+    for placed in _streaming(freed.with_gradients_exported() if freed else now):
+        yield (_by_rows(placed) if freed and placed.update_is_tight else None) or placed
+
+
+def _by_rows(now: Situation) -> Situation | None:
+    """Returns the situation with the largest chunks of rows that give the update its margin."""
+    free = now.budget - (now.memory.variables(now.whole) or 0)
+    for share in _ROWS_IN_FREE_MEMORY if free >= _ROWS_IN_FREE_MEMORY[-1] else ():
+        # A power of two, so that plans for other batches share the update's trace.
+        placed = replace(now, row_bytes=2 ** int(math.log2(free / share)))
+        if not placed.update_is_tight and placed.memory.update(placed.whole) is not None:
+            return placed
+    return None
+
+
+def _streaming(now: Situation) -> Iterator[Situation]:
+    """Yields the situation with more and more of its weights on the host."""
+    if not (now.policy.offload and now.step.can_stream and now.memory.costs.host_budget):
+        return
+    levels = [0, *accumulate(now.memory.weight_sizes(now.whole) or ())]
+    room = now.budget - (now.memory.variables(now.whole) or 0) + levels[-1] - now.step.streamed
+    wanted = (levels[-1] - max(room, 0) * share for share in _SHARES_FOR_WEIGHTS)
+    for level in dict.fromkeys(levels[bisect_left(levels, it)] for it in wanted):
+        if level > now.step.streamed and now.host_has_room(
+            (placed := now.with_streamed(level)).whole
+        ):
+            yield placed
 
 
 def keeping_slots_that_fit(plan: Plan, now: Situation) -> Plan:
@@ -31,7 +69,8 @@ def keeping_slots_that_fit(plan: Plan, now: Situation) -> Plan:
     # After a failure, the estimates are not trusted that far.
     if most == now.step.offloaded or plan.offload.gradients or now.failed:
         return plan
-    plans = [replace(plan, offload=Offload(level)) for level in now.slot_levels if 0 < level < most]
+    levels = (level for level in now.slot_levels if 0 < level < most)
+    plans = [replace(plan, offload=replace(plan.offload, slot_bytes=level)) for level in levels]
     least = bisect_left(plans, True, key=lambda it: now.memory.peak(it) <= now.budget)
     return [*plans, plan][least]
 

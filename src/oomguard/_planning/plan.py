@@ -18,16 +18,20 @@ class Offload:
     Attributes:
         slot_bytes: How much of the optimizer's slots, the largest first.
         gradients: Whether each gradient goes there as it is produced.
+        weight_bytes: How much of the weights. They cross to the device whenever they are used.
+        row_bytes: If not 0, the update works on so much of each larger variable at a time.
         fetch_ahead: Whether each stage of the update fetches the next one's operands. It is no
             part of a plan's identity: a plan that failed is not tried again the other way.
     """
 
     slot_bytes: int = 0
     gradients: bool = False
+    weight_bytes: int = 0
+    row_bytes: int = 0
     fetch_ahead: bool = field(default=False, compare=False)
 
     def __bool__(self) -> bool:
-        return self.gradients or self.slot_bytes > 0
+        return any((self.slot_bytes, self.gradients, self.weight_bytes, self.row_bytes))
 
 
 class Rewrite(enum.Enum):
@@ -170,6 +174,8 @@ class StepTraits:
             if it has no partition that fits. It too is asked only about a split.
         can_recompute: Whether it has a backward pass, and a graph that can be run in stages.
         can_chunk: Whether it has such a graph, with a backward pass or without.
+        can_stream: Whether it can read its weights from the host.
+        streamed: The bytes of weights that lie there already. They stay there.
         why_not_offload: Why its slots and gradients must stay on the device, if they must.
         offloaded: The bytes of slots that this run keeps on the host already.
         tileable: Returns how its input can be cut into tiles. Asked only if nothing else fits.
@@ -191,6 +197,8 @@ class StepTraits:
     exact_passes: Callable[[], int] = lambda: 0
     can_recompute: bool = False
     can_chunk: bool = False
+    can_stream: bool = False
+    streamed: int = 0
     why_not_offload: str | None = "this entry point makes its own updates"
     offloaded: int = 0
     tileable: Callable[[], Tileable] = Tileable

@@ -1,6 +1,6 @@
 """The search for a plan that fits: where the state lies, and then how the step is rewritten.
 
-A placement says whether the slots and the gradients lie on the device or on the host. A move
+A placement says which of the slots, the gradients and the weights lie on the host. A move
 rewrites the step: it splits the batch, evicts activations, cuts the input into tiles, or runs the
 largest tensors in chunks. The search tries each placement, from the one that copies the least, and
 takes the first move that fits.
@@ -42,7 +42,8 @@ def search(now: Situation, terms: Terms) -> Plan | None:
     if terms.approximate and not now.avoids_splitting:
         return None
     for placed in placements(now):
-        for move in _whole, _split, _evict, _tile, _chunk:
+        # Only the last rewrites a step so that it can read weights on the host.
+        for move in [_chunk] if placed.step.streamed else [_whole, _split, _evict, _tile, _chunk]:
             if (plan := move(placed, terms)) and plan not in now.failed:
                 return keeping_slots_that_fit(plan, now)
     return None
@@ -144,7 +145,8 @@ def _chunk(now: Situation, terms: Terms) -> Plan | None:
     """Returns a plan whose largest tensors are never whole, with any eviction that it needs."""
     if terms.approximate or (now.update_is_tight and (terms.margin or now.exports_gradients)):
         return None
-    for base in now.leanest_bases:
+    # Each micro-batch would send all its gradients to the host.
+    for base in now.leanest_bases[:: -1 if now.exports_gradients else 1]:
         if not terms.margin:
             best = _tightest(now, now.chunked(base))
         else:

@@ -30,6 +30,7 @@ class Situation:
         failed: The plans that have run out of memory on this batch.
         budget: The free bytes on the device.
         exports_gradients: Whether its plans send each gradient to the host as it is produced.
+        row_bytes: That of its plans' `Offload`.
     """
 
     failed: Sequence[Plan]
@@ -38,6 +39,7 @@ class Situation:
     step: StepTraits
     policy: Policy
     exports_gradients: bool = False
+    row_bytes: int = 0
 
     def plan(self, size: int) -> Plan:
         """Returns the guarded plan for micro-batches of `size`, at the present scale and device."""
@@ -51,7 +53,7 @@ class Situation:
             two_pass=passes > 1,
             scale=step.scale,
             cpu_fallback=step.cpu_fallback,
-            offload=Offload(step.offloaded, self.exports_gradients),
+            offload=Offload(step.offloaded, self.exports_gradients, step.streamed, self.row_bytes),
         )
 
     @property
@@ -64,7 +66,7 @@ class Situation:
 
     @property
     def unguarded(self) -> Plan:
-        return replace(self.whole, guarded=False, offload=Offload())
+        return replace(self.whole, guarded=False, offload=Offload(weight_bytes=self.step.streamed))
 
     @property
     def has_failed(self) -> bool:
@@ -161,7 +163,9 @@ class Situation:
 
         They are the smallest exact micro-batches, and the whole batch, which sums no gradients.
         """
-        plans = map(self.plan, dict.fromkeys([self.exact_sizes[-1], self.step.batch_size]))
+        # Streamed weights would cross again for each micro-batch.
+        sizes = [] if self.step.streamed else [self.exact_sizes[-1]]
+        plans = map(self.plan, dict.fromkeys([*sizes, self.step.batch_size]))
         return [it for it in plans if not self.exports_gradients or self.host_has_room(it)]
 
     def recomputing(self, plan: Plan) -> Plan | None:
@@ -199,6 +203,10 @@ class Situation:
     def with_gradients_exported(self) -> "Situation":
         """Returns the situation in which plans send each gradient to the host as it is produced."""
         return replace(self, step=replace(self.step, failed_pool=None), exports_gradients=True)
+
+    def with_streamed(self, weight_bytes: int) -> "Situation":
+        step = replace(self.step, streamed=weight_bytes, failed_size=None, failed_pool=None)
+        return replace(self, step=step)
 
     @cached_property
     def tiled(self) -> list[Plan]:

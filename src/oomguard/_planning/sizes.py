@@ -4,7 +4,10 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from oomguard._planning.plan import Sizing
+from oomguard._types import Array
 
 
 def micro_batch_count(batch_size: int, micro_batch_size: int) -> int:
@@ -19,6 +22,11 @@ def even_bounds(batch_size: int, count: int) -> list[tuple[int, int]]:
     """
     length, longer = divmod(batch_size, count)
     return list(itertools.pairwise(i * length + min(i, longer) for i in range(count + 1)))
+
+
+def chunk_edges(length: int, count: int) -> Array:
+    """Returns where each of so many even chunks starts, and where the last one ends."""
+    return np.array([0, *(stop for _, stop in even_bounds(length, count))], np.int64)
 
 
 def chunk_count(length: int, least: int, most: int) -> int:

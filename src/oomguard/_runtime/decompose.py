@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from oomguard._ir.program import Builder, Node, Program
+from oomguard._ir.program import Builder, Node, Program, Value, rewrite
 from oomguard._ops.factors import Call
 from oomguard._ops.reductions import product_terms
 from oomguard._runtime.read import read_function
@@ -39,18 +39,19 @@ def transposes_within(node: Node) -> bool:
 
 def decompose(program: Program, nodes: Collection[Node]) -> Program:
     """Returns `program` with simpler nodes in place of `nodes`. It must run in its order."""
-    values = {value: value.fresh() for value in program.inputs}
-    inputs, new, traced = list(values.values()), Builder(), dict[Hashable, Program]()
-    for node in program.traced:
-        operands = [values[value] for value in node.inputs]
-        if node in nodes:
-            kind = node.signature, *((it.dtype, it.traced_shape) for it in node.inputs)
-            traced[kind] = traced.get(kind) or _simpler(node, program.compiled)
-            results = new.inline(traced[kind], operands, name=node.name)
-        else:
-            results = list(new.copy(node, operands).outputs)
-        values.update(zip(node.outputs, results, strict=True))
-    return new.program(inputs, map(values.__getitem__, program.outputs), program.compiled)
+    traced: dict[Hashable, Program] = {}
+
+    def add(new: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        def named(new: Builder, inner: Node, inputs: list[Value]) -> Sequence[Value]:
+            return new.copy(inner, inputs, name=node.name).outputs
+
+        if node not in nodes:
+            return new.copy(node, operands).outputs
+        kind = node.signature, *((it.dtype, it.traced_shape) for it in node.inputs)
+        traced[kind] = traced.get(kind) or _simpler(node, program.compiled)
+        return new.inline(traced[kind], operands, named)
+
+    return rewrite(program, add)
 
 
 def _simpler(node: Node, compiled: bool) -> Program:

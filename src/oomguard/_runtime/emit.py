@@ -34,7 +34,7 @@ def emit_node(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation]
     if node.op in LOWERINGS:
         with tf.control_dependencies(after):
             results = LOWERINGS[node.op](node, *inputs)
-        return Emitted(results, [result.op for result in results])
+        return Emitted(results[: len(node.outputs)], [getattr(it, "op", it) for it in results])
     if node.op == OVERWRITE:
         return _overwrite(*inputs, after=after)
     if node.op == STAGE:
@@ -84,7 +84,8 @@ def function_of(
 
         def lower(node: Node, inputs: list[tf.Tensor], after: Sequence[tf.Operation]) -> Emitted:
             if node.op in (MOVE, MOVE_BACK):
-                return _move(node, inputs, device, blanks)
+                with tf.control_dependencies(after):
+                    return _move(node, inputs, device, blanks)
             emitted = emit_node(node, inputs, after)
             for value, result in zip(node.outputs, emitted.results, strict=True):
                 result.set_shape(value.traced_shape)
@@ -130,7 +131,8 @@ def _move(
 ) -> Emitted:
     if not node.inputs[0].is_resource:
         with tf.device(device):
-            return Emitted([to_device(inputs[0])])
+            moved = to_device(inputs[0])
+        return Emitted([moved], [moved.op])
     source, *target = map(variable_behind, node.inputs, inputs)
     value = shared_value(source)
     if node.op == MOVE_BACK:

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.host import host_tensor
-from oomguard._compat.tensorflow.variables import BareVariable, shared_value, temporary_variable
-from oomguard._ir.layout import Chunks, Layout, Rows, Subset, Total
-from oomguard._ir.program import Node, Space, Value
-from oomguard._runtime.parts import COMBINE, cut, join
+from oomguard._ir.layout import Chunks, Layout, Rows, Subset
+from oomguard._ir.program import Node
+from oomguard._runtime.parts import Join, add_to, cut
 from oomguard._types import Array
 
 
@@ -40,20 +38,25 @@ def run_loop(
         bounds = pairwise(samples * (lengths[place] // samples[-1]))
         parts[place] = map(partial(_rebased_indices, node), parts[place], bounds)
 
-    joins = list(map(_Join, loop.outputs, chunks.results))
+    joins = [Join(*it, int(samples[-1])) for it in zip(loop.outputs, chunks.results, strict=True)]
     for place in chunks.sums:
         joins[place].adds_on_host = True
     table = np.array(list(edges.values()))
     try:
         for starts, stops in pairwise(table.T):
-            with tf.device("CPU"):
-                sizes = tf.constant(np.stack([stops - starts, table[:, -1]], 1), tf.int32)
-                numbers = sizes, tf.constant(np.array([seed, *starts]), tf.int64)
+            numbers = chunk_numbers(starts, stops, table[:, -1], seed)
             # Within one statement, so that nothing of this chunk is held during the next.
-            list(map(_Join.add, joins, body([*map(next, parts), *numbers])))
+            add_to(joins, body([*map(next, parts), *numbers]), int(stops[0] - starts[0]))
         return [it.result() for it in joins]
     finally:
         joins.clear()  # A traceback would keep the tensors alive during the next attempt.
+
+
+def chunk_numbers(starts: Array, stops: Array, totals: Array, seed: Any) -> list[tf.Tensor]:
+    """Returns the last two arguments of a loop's body: its sizes, and its seed and starts."""
+    with tf.device("CPU"):
+        sizes = tf.constant(np.stack([stops - starts, totals], 1), tf.int32)
+        return [sizes, tf.constant(np.array([seed, *starts]), tf.int64)]
 
 
 def count_selected(node: Node, shape: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -68,41 +71,6 @@ def check_rows(node: Node, tensor: tf.Tensor, edges: tf.Tensor) -> None:
     """Raises `WrongGuessError` unless `tensor` has a row for each sample."""
     if tensor.shape[0] != np.asarray(edges)[-1]:
         raise WrongGuessError(node.attributes["guess"])
-
-
-class _Join:
-    """Gathers one result of each chunk."""
-
-    def __init__(self, value: Value, layout: Layout) -> None:
-        self._value, self._layout, self.adds_on_host = value, layout, False
-        self._parts: list[Any] = []
-        self._total: BareVariable | None = None
-
-    def add(self, part: tf.Tensor) -> None:
-        parts, value = self._parts, self._value
-        if isinstance(self._layout, Rows):
-            parts.append(np.array(part) if value.space is Space.HOST else part)
-        elif self.adds_on_host and parts:
-            parts[0] += np.asarray(part)
-        elif self.adds_on_host:
-            parts.append(np.array(part, np.float32 if value.dtype.size < 4 else value.dtype.numpy))
-        elif self._layout is Total.SUM and value.dtype.is_floating:
-            # In place, and in at least 32 bits: there may be hundreds of terms.
-            term = part if value.dtype.size >= 4 else tf.cast(part, tf.float32)
-            if self._total:
-                tf.raw_ops.AssignAddVariableOp(resource=self._total.handle, value=term)
-            else:
-                self._total = temporary_variable(term)
-        else:
-            parts[:] = [COMBINE[self._layout](parts[0], part) if self._layout and parts else part]
-
-    def result(self) -> tf.Tensor:
-        parts, total, self._parts, self._total = self._parts, self._total, [], None
-        if total:
-            return tf.cast(shared_value(total), self._value.dtype)
-        if self.adds_on_host:
-            return host_tensor([parts[0].astype(self._value.dtype.numpy, copy=False)])
-        return join(parts, self._layout)
 
 
 def _parts(edges: dict[Subset, Array], tensor: tf.Tensor, rows: Layout) -> Iterator[tf.Tensor]:

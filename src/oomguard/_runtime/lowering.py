@@ -1,4 +1,7 @@
-"""Tracing the nodes that passes add. Each function takes the node, and then its operands."""
+"""Tracing the nodes that passes add. Each function takes the node, and then its operands.
+
+It returns the node's results or, if there are none, what the next node must wait for.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.variables import BareVariable, restore_value, temporary_variable
+from oomguard._compat.tensorflow.variables import (
+    BareVariable,
+    restore_value,
+    temporary_variable,
+)
 from oomguard._ir.program import Node, Value
 from oomguard._ops import added
 from oomguard._passes import accumulate
+from oomguard._runtime.copying import copy_node
 from oomguard._runtime.draws import random_part
 
 
@@ -63,6 +71,32 @@ def _trim(node: Node, tensor: tf.Tensor, sizes: tf.Tensor) -> Sequence[tf.Tensor
     if attributes["pads"]:
         return [tf.pad(tensor, tf.stack([before, after], 1))]
     return [tf.slice(tensor, before, tf.shape(tensor) - along)]
+
+
+def _lookup_part(
+    part: Node, sizes: tf.Tensor, starts: tf.Tensor, *given: tf.Tensor
+) -> Sequence[tf.Tensor | tf.Operation]:
+    node, slot, inputs = part.attributes["lookup"], part.attributes["indices"], list(given)
+    indices = inputs[slot] - tf.cast(starts[1], inputs[slot].dtype)
+    is_own = (indices >= 0) & (indices < tf.cast(sizes[0, 0], indices.dtype))
+    if not node.outputs:  # A write. Each of its operands that has axes has a row for each index.
+        own = tf.where(is_own)[:, 0]
+        inputs[slot] = indices
+        for at, value in enumerate(node.inputs):
+            inputs[at] = inputs[at] if value.traced_shape == () else tf.gather(inputs[at], own)
+        return [copy_node(node, inputs)]
+    if node.op == "UnsortedSegmentSum":  # It drops the values of a negative index.
+        inputs[slot] = tf.where(is_own, indices, tf.constant(-1, indices.dtype))
+        return copy_node(node, inputs).outputs
+    inputs[slot] = indices * tf.cast(is_own, indices.dtype)
+    (rows,) = copy_node(node, inputs).outputs
+    along_rows = tf.pad(tf.shape(is_own), [[0, tf.rank(rows) - tf.rank(is_own)]], constant_values=1)
+    return [tf.where(tf.reshape(is_own, along_rows), rows, tf.zeros([], rows.dtype))]
+
+
+def _host_lookup(_node: Node, table: tf.Tensor, indices: tf.Tensor) -> Sequence[tf.Tensor]:
+    with tf.device("CPU"):
+        return [tf.gather(table, indices)]
 
 
 def _new_total(node: Node, edges: tf.Tensor) -> Sequence[tf.Tensor]:
@@ -132,6 +166,8 @@ LOWERINGS: dict[str, Callable[..., Sequence[tf.Tensor]]] = {
     accumulate.TAKE_TOTAL: _take_total,
     added.CROP: _crop,
     added.FACTORS: _factors,
+    added.HOST_LOOKUP: _host_lookup,
+    added.LOOKUP_PART: _lookup_part,
     added.LITERAL: lambda node: [tf.constant(node.attributes["value"], node.outputs[0].dtype)],
     added.RANDOM_PART: lambda *arguments: [random_part(*arguments)],
     added.REPEAT: _repeat,

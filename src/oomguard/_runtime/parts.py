@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from oomguard._compat.tensorflow.host import ALIGNMENT, host_tensor
+from oomguard._compat.tensorflow.host import ALIGNMENT, HostArray, host_tensor
+from oomguard._compat.tensorflow.variables import BareVariable, shared_value, temporary_variable
 from oomguard._ir.layout import Layout, Rows, Total
+from oomguard._ir.program import Space, Value
+from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._sizes import KIB
 from oomguard._types import Array
 
@@ -29,7 +33,7 @@ def cut(tensor: tf.Tensor, rows: Rows, edges: Array) -> Iterator[tf.Tensor]:
     each = tensor.shape[rows.axis] // rows.blocks // max(int(edges[-1]), 1)
     edges = edges * each
     if rows[:2] != (0, 1) or not _splits_for_free(tensor):
-        yield from (_part(tensor, rows, start, stop) for start, stop in pairwise(edges.tolist()))
+        yield from (part(tensor, rows, start, stop) for start, stop in pairwise(edges.tolist()))
         return
     # A separate call ahead of each micro-batch would add a sixth to a short step.
     with tf.device(tensor.device):
@@ -49,7 +53,7 @@ def _splits_for_free(tensor: tf.Tensor) -> bool:
     return row % ALIGNMENT == 0 or row * tensor.shape[0] <= _NEGLIGIBLE_COPY
 
 
-def _part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
+def part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
     """Returns the rows from `start` to `stop` of each block."""
     # Cut where the tensor lies, so that only the micro-batch travels to the device.
     with tf.device(tensor.device):
@@ -60,7 +64,70 @@ def _part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
         return tf.gather(tensor, positions, axis=rows.axis)
 
 
-def join(parts: Sequence["tf.Tensor | Array"], layout: Layout) -> tf.Tensor:
+class Join:
+    """Gathers one result of each chunk of a loop over so many `samples`.
+
+    Attributes:
+        adds_on_host: Whether it keeps a sum there.
+    """
+
+    def __init__(self, value: Value, layout: Layout, samples: int) -> None:
+        self._value, self._layout, self._samples = value.held or value, layout, samples
+        self._is_on_host, self.adds_on_host = value.space is Space.HOST, False
+        self._parts: list[Any] = []
+        self._total: BareVariable | None = None
+        self._array: HostArray | None = None
+        self._filled = 0
+
+    def add(self, part: tf.Tensor, samples: int) -> None:
+        """Takes the result of the next chunk, which has so many `samples`."""
+        parts, dtype, layout = self._parts, self._value.dtype, self._layout
+        if isinstance(layout, Rows):
+            self._add_rows(part, layout, samples)
+        elif self.adds_on_host and parts:
+            parts[0] += np.asarray(part)
+        elif self.adds_on_host:
+            parts.append(np.array(part, np.float32 if dtype.size < 4 else dtype.numpy))
+        elif layout is Total.SUM and dtype.is_floating:
+            # In place, and in at least 32 bits: there may be hundreds of terms.
+            term = part if dtype.size >= 4 else tf.cast(part, tf.float32)
+            if self._total:
+                tf.raw_ops.AssignAddVariableOp(resource=self._total.handle, value=term)
+            else:
+                self._total = temporary_variable(term)
+        else:
+            parts[:] = [COMBINE[layout](parts[0], part) if layout and parts else part]
+
+    def _add_rows(self, part: tf.Tensor, rows: Rows, samples: int) -> None:
+        is_plain = rows == Rows(rows.axis) and part.dtype.is_floating and 0 not in part.shape
+        if not (self._is_on_host and is_plain):
+            self._parts.append(np.array(part) if self._is_on_host else part)
+            return
+        if self._array is None:
+            shape = list(part.shape)
+            shape[rows.axis] = shape[rows.axis] // samples * self._samples
+            self._array = HostArray(tuple(shape), part.dtype, HOST_BUFFERS.lend)
+        self._array.write(part, rows.axis, self._filled)
+        self._filled += part.shape[rows.axis]
+
+    def result(self) -> tf.Tensor:
+        """Returns the whole tensor, and lets go of its parts."""
+        parts, total, self._parts, self._total = self._parts, self._total, [], None
+        if self._array:
+            return self._array.tensor()
+        if total:
+            return tf.cast(shared_value(total), self._value.dtype)
+        if self.adds_on_host:
+            return host_tensor([parts[0].astype(self._value.dtype.numpy, copy=False)])
+        return _joined(parts, self._layout)
+
+
+def add_to(joins: Sequence[Join], results: Sequence[tf.Tensor], samples: int) -> None:
+    for join, result in zip(joins, results, strict=True):
+        join.add(result, samples)
+
+
+def _joined(parts: Sequence["tf.Tensor | Array"], layout: Layout) -> tf.Tensor:
     """Returns the whole batch's tensor. Parts that were moved to the host are joined there."""
     if not isinstance(layout, Rows):
         return parts[-1]

@@ -9,13 +9,17 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import call_flat
 from oomguard._compat.tensorflow.host import blank_tensor, to_device, to_host_memory
+from oomguard._compat.tensorflow.variables import shared_value
 from oomguard._devices.allocation import take_each
 from oomguard._ir.program import LOOP, MOVE, STAGE, TILE_LOOP, Node, Program, Space, Value
+from oomguard._ops.added import HOST_READ
 from oomguard._passes.evict import KEEP, LEAVE_GAPS
 from oomguard._passes.split import CHECK, COUNT
 from oomguard._runtime.emit import blanks_for, function_of
 from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._runtime.loops import check_rows, count_selected, run_loop
+from oomguard._runtime.lowering import variable_behind
+from oomguard._runtime.rows import run_rows
 from oomguard._runtime.tiles import run_tiles
 from oomguard._types import Shape
 
@@ -29,6 +33,7 @@ class Runner:
 
     Attributes:
         moved: The bytes that its latest call brought into each space.
+        failures: The failed allocations from which its latest call recovered by itself.
         reached: The node of `program` that its latest call began last.
     """
 
@@ -36,10 +41,12 @@ class Runner:
         self.program, self._device = program, device
         self.reached: Node | None = None
         self.moved: Counter[Space] = Counter()
+        self.failures = 0
         self._run = self._prepare(program)
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[tf.Tensor]:
         self.moved.clear()
+        self.failures = 0
         return self._run(list(arguments))
 
     def _prepare(self, program: Program) -> _Call:
@@ -72,13 +79,34 @@ class Runner:
             return self._stage(node.bodies[0])
         if node.op == MOVE:
             return lambda operands: [self._move(operands[0], node.outputs[0].space)]
-        if node.op in (LOOP, TILE_LOOP):
-            loop = run_loop if node.op == LOOP else run_tiles
-            return partial(loop, node, self._prepare(node.bodies[0]))
+        if node.op == LOOP:
+            return self._loop(node)
+        if node.op == TILE_LOOP:
+            return partial(run_tiles, node, self._prepare(node.bodies[0]))
         if node.op in _RUN_IN_PYTHON:
             return lambda operands: [_RUN_IN_PYTHON[node.op](node, *operands)][: len(node.outputs)]
         if_false, if_true = map(self._prepare, node.bodies)
         return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
+
+    def _loop(self, node: Node) -> _Call:
+        body, written = self._prepare(node.bodies[0]), node.attributes.get("written", ())
+
+        def call(operands: list[Any]) -> Sequence[tf.Tensor]:
+            if "written" in node.attributes:
+                results = run_rows(node, body, operands, self._note_failure)
+            else:
+                results = run_loop(node, body, operands)
+            for place, (value, operand) in enumerate(zip(node.inputs, operands, strict=True), -2):
+                size = _bytes_of(value, operand) if value.space is Space.HOST else 0
+                self.moved.update({Space.DEVICE: size, Space.HOST: size * (place in written)})
+            joined = zip(node.outputs, results, strict=True)
+            self.moved[Space.HOST] += sum(_bytes(it) for to, it in joined if to.space is Space.HOST)
+            return results
+
+        return call
+
+    def _note_failure(self) -> None:
+        self.failures += 1
 
     def _stage(self, body: Program) -> _Call:
         function = function_of(body, self._device)
@@ -89,9 +117,9 @@ class Runner:
             # A variable gets new memory, since the user may hold a tensor that shares its own.
             memory = [blank_tensor(shape, dtype, HOST_BUFFERS.lend) for shape, dtype in blanks]
             self.moved[Space.HOST] += sum(map(_bytes, memory))
-            for place in fetched:
-                held = body.inputs[place].held
-                self.moved[Space.DEVICE] += held.bytes(0) if held else _bytes(operands[place])
+            self.moved[Space.DEVICE] += sum(
+                _bytes_of(body.inputs[it], operands[it]) for it in fetched
+            )
             return call_flat(function, [*operands, *memory]) or ()
 
         return call
@@ -112,9 +140,14 @@ def _leave_gaps(node: Node) -> list[tf.Tensor]:
 _RUN_IN_PYTHON: dict[str, Callable[..., Any]] = {
     CHECK: check_rows,
     COUNT: count_selected,
+    HOST_READ: lambda node, handle: shared_value(variable_behind(node.inputs[0], handle)),
     KEEP: lambda _node, _value: None,
     LEAVE_GAPS: _leave_gaps,
 }
+
+
+def _bytes_of(value: Value, operand: tf.Tensor) -> int:
+    return value.bytes(0) if value.held else _bytes(operand)
 
 
 def _bytes(tensor: tf.Tensor) -> int:

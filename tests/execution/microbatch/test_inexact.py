@@ -78,10 +78,10 @@ def test_inference_stops_too_unless_it_may_approximate(method, pool):
     model, data = classifier(middle=on_the_wide_layer(batch_softmax)), arrays()
     given = [data["x"], data["y"]][: 1 + (method is oomguard.evaluate)]
     with pool.leaving(8), pytest.raises(oomguard.OutOfMemoryError, match="mixer"):
-        method(model, *given, batch_size=97, verbose=0)
+        method(model, *given, batch_size=97, verbose=0, policy=oomguard.Policy(recompute=False))
     with pool.leaving(8):
-        report = oomguard.Report()
-        method(model, *given, batch_size=97, verbose=0, policy=APPROXIMATE, report=report)
+        report, policy = oomguard.Report(), oomguard.Policy(recompute=False, approximate=True)
+        method(model, *given, batch_size=97, verbose=0, policy=policy, report=report)
 
     assert codes(report.caveats) == ["needs-whole-batch"]
 

@@ -9,7 +9,9 @@ from oomguard._compat.tensorflow.host import to_host_memory
 from oomguard._execution.offload.slots import is_on_host, place, send_to_host, slots_of
 from oomguard._execution.offload.streaming import StreamedUpdate
 from oomguard._execution.rollback import size_of
-from oomguard._ir.program import Space
+from oomguard._ir.program import STAGE, Space
+from oomguard._planning.plan import Offload
+from oomguard._runtime import rows
 from tests.support.jobs import KERAS3, flat, keras
 
 O = keras.optimizers  # noqa: E741
@@ -72,12 +74,14 @@ def traced(make, sparse=False):
     return function, optimizer, lambda: flat([*weights, *tools.state_of(optimizer)])
 
 
-def stream(make, steps, *, sparse=False, xla=False, ahead=False):
+def stream(make, steps, *, sparse=False, xla=False, ahead=False, row_bytes=0):
     """Runs both updates, checks that they agree, and returns the streamed one and its slots."""
     plain, _, expected = traced(make, sparse)
     update, optimizer, state = traced(make, sparse)
     slots = slots_of([optimizer])
-    streamed = StreamedUpdate(update, slots, DEVICE, xla, ahead)
+    streamed = StreamedUpdate(
+        update, slots, DEVICE, xla, Offload(row_bytes=row_bytes, fetch_ahead=ahead)
+    )
     for slot in slots:
         send_to_host(slot)
     for gradients in steps:
@@ -113,6 +117,48 @@ def test_sparse_gradients_and_xla(sparse, xla, ahead):
     stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=xla, ahead=ahead)
 
 
+ROW_BYTES = 3000
+
+
+def whole_variables(program):
+    """Yields the large variables that a stage uses outside any loop."""
+    for node in program.nodes:
+        if node.op == STAGE:
+            yield from (it for it in node.inputs if it.held and it.bytes(0) > ROW_BYTES)
+        elif node.op.endswith("If"):
+            for body in node.bodies:
+                yield from whole_variables(body)
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_makes_its_own_update_by_rows(name, sparse):
+    steps = [gradients_of(step, sparse) for step in range(3)]
+    streamed, _ = stream(OPTIMIZERS[name], steps, sparse=sparse, row_bytes=ROW_BYTES)
+
+    # Muon multiplies each matrix by its own transpose, several times over.
+    assert name == "Muon" or not list(whole_variables(streamed.runner.program))
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_rows_under_xla(sparse):
+    steps = [gradients_of(step, sparse) for step in range(2)]
+    stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=True, row_bytes=ROW_BYTES)
+
+
+def test_a_chunk_that_runs_out_of_memory_runs_again_in_halves(monkeypatch):
+    rows_of, failing = rows._rows_of, iter([False] * 9 + [True] + [False] * 5 + [True])
+
+    def sometimes_full(*arguments):
+        if next(failing, False):
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+        return rows_of(*arguments)
+
+    monkeypatch.setattr(rows, "_rows_of", sometimes_full)
+    streamed, _ = stream(O.Adam, [gradients_of(0, False)], row_bytes=ROW_BYTES)
+    assert streamed.runner.failures == 2
+
+
 def test_an_overflow_skips_the_update_and_moves_no_slot():
     overflowed = [gradient * np.inf for gradient in gradients_of(1, False)]
     streamed, _ = stream(loss_scaled, [gradients_of(0, False), overflowed])
@@ -138,7 +184,7 @@ def test_a_norm_with_noise_draws_it_as_xla_does():
 
     gradient = to_host_memory(gradients_of(0, False)[0])
     plain = tf.function(noisy_norm, jit_compile=True).get_concrete_function(gradient)
-    streamed = StreamedUpdate(plain, [], DEVICE, jit_compile=True)
+    streamed = StreamedUpdate(plain, [], DEVICE, True, Offload())
 
     np.testing.assert_allclose(streamed([gradient]), plain(gradient), rtol=1e-5)
 
@@ -158,7 +204,7 @@ def test_a_slot_is_updated_wherever_it_has_been_moved_since():
     plain, _, expected = traced(O.Adam)
     update, optimizer, state = traced(O.Adam)
     slots = slots_of([optimizer])
-    streamed = StreamedUpdate(update, slots, DEVICE, jit_compile=False, fetch_ahead=True)
+    streamed = StreamedUpdate(update, slots, DEVICE, False, Offload(fetch_ahead=True))
     for step, share in enumerate([1, 0.5, 0, 1]):
         place(slots, int(share * size_of(slots)), DEVICE)
         places = [is_on_host(slot, DEVICE) for slot in slots]

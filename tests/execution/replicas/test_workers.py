@@ -97,7 +97,7 @@ def worker(index):
 
     reference, guarded = run(None), run(REACTIVE)
     with pytest.raises(oomguard.OutOfMemoryError) as caught:
-        run(oomguard.Policy(min_batch_size=BATCH))
+        run(oomguard.Policy(min_batch_size=BATCH, recompute=False))
     return reference, guarded, caught.value
 
 

@@ -1,5 +1,7 @@
 """When one sample or the model itself does not fit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,7 +11,8 @@ from tests.support.jobs import Job, compiled, flat, keras, layers
 
 HEIGHT, WIDTH = 256, 192
 FREE_MIB = 9
-SHRINK = oomguard.Policy(min_scale=0.25)
+# These layers treat each pixel alone, so chunks would train them at full size.
+SHRINK = oomguard.Policy(min_scale=0.25, recompute=False)
 
 
 def images(count=4):
@@ -82,7 +85,7 @@ def test_shrinks_after_a_real_failure(pool):
     with pool.leaving(20, for_data=2):
         job.assert_plain_fails()
     with pool.leaving(20, for_data=2):
-        run = job.guarded(oomguard.Policy(plan_ahead=False, min_scale=0.25))
+        run = job.guarded(replace(SHRINK, plan_ahead=False))
 
     assert run.report.failed_allocations >= 1
     assert run.report.scale < 1

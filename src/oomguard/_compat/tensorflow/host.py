@@ -2,15 +2,18 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import gen_array_ops
 
+from oomguard._patching import intercepted
 from oomguard._sizes import MIB
-from oomguard._types import Array, Shape
+from oomguard._types import Array, Function, Shape
 
 ALIGNMENT = 64
 """What TensorFlow's kernels expect of a buffer's address."""
@@ -58,6 +61,37 @@ def blank_tensor(shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes)
         if not (math.prod(shape) and (dtype.is_floating or dtype.is_integer)):
             return tf.zeros(shape, dtype)
         return tf.bitcast(_shared(_aligned(shape, np.dtype(f"i{dtype.size}"), allocate)), dtype)
+
+
+class HostArray:
+    """Host memory that NumPy fills a part at a time, and that then becomes a tensor."""
+
+    def __init__(self, shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes) -> None:
+        # Only the bits are copied, since NumPy cannot export every type.
+        self._bits, self._dtype = _aligned(shape, np.dtype(f"i{dtype.size}"), allocate), dtype
+
+    def write(self, part: tf.Tensor, axis: int, start: int) -> None:
+        rows = slice(start, start + part.shape[axis])
+        self._bits[(slice(None),) * axis + (rows,)] = _view(part).view(self._bits.dtype)
+
+    def tensor(self) -> tf.Tensor:
+        with tf.device("CPU"):
+            return tf.bitcast(_shared(self._bits), self._dtype)
+
+
+@contextmanager
+def large_fills_on_host() -> Iterator[None]:
+    """Gives the large zeros and ones that this thread makes in the block memory of NumPy's."""
+
+    def fill(original: Function, dims: Any, value: Any, name: str | None = None) -> tf.Tensor:
+        if tf.executing_eagerly() and np.prod(dims) >= MIB / 4:
+            return host_tensor(
+                [np.broadcast_to(tf.convert_to_tensor(value).numpy(), np.array(dims))]
+            )
+        return original(dims, value, name)
+
+    with intercepted(gen_array_ops, "fill", fill):
+        yield
 
 
 def written_into(blank: tf.Tensor, value: tf.Tensor) -> tf.Tensor:

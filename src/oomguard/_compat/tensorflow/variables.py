@@ -42,20 +42,27 @@ def before_each_write(notify: Callable[[tf.Variable], None]) -> Iterator[None]:
         yield
 
 
-def after_each_write(variable: tf.Variable, notify: Callable[[tf.Variable], None] | None) -> None:
-    """Calls `notify(variable)` after each later eager `assign` or `scatter`. None ends that."""
+def keep_on_cpu(variable: tf.Variable, after_write: Callable[[tf.Variable], None] | None) -> None:
+    """Runs its eager writes and its `numpy()` on the CPU, and calls `after_write` after a write.
+
+    TensorFlow would send the value through the GPU. With None, the variable is as usual again.
+    """
     alive = weakref.ref(variable)  # A cycle would delay the freeing of its memory.
 
-    def write(name: str, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(type(alive()), name)(alive(), *args, **kwargs)
-        if notify and tf.executing_eagerly():
-            notify(alive())
+    def call(name: str, *args: Any, **kwargs: Any) -> Any:
+        method = partial(getattr(type(alive()), name), alive(), *args, **kwargs)
+        if not tf.executing_eagerly():
+            return method()
+        with tf.device("CPU"):
+            result = method()
+        if after_write and name in _WRITES:
+            after_write(alive())
         return result
 
-    for name in _WRITES:
+    for name in (*_WRITES, "numpy"):
         vars(variable).pop(name, None)
-        if notify:
-            vars(variable)[name] = partial(write, name)
+        if after_write:
+            vars(variable)[name] = partial(call, name)
 
 
 @contextmanager
@@ -88,6 +95,16 @@ def shared_value(variable: tf.Variable | BareVariable) -> tf.Tensor:
 def restore_value(variable: tf.Variable | BareVariable, value: tf.Tensor) -> tf.Operation | None:
     """Points the variable at `value`'s buffer, allocating nothing."""
     return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+def write_rows(variable: BareVariable, rows: tf.Tensor, axis: int, start: int) -> None:
+    """Writes `rows` along `axis` from `start`, within the memory that the variable has."""
+    begin, end = ([0] * axis + [it] for it in (start, start + rows.shape[axis]))
+    others = {"strides": [1] * (axis + 1), "begin_mask": 2**axis - 1, "end_mask": 2**axis - 1}
+    tf.raw_ops.ResourceStridedSliceAssign(
+        ref=variable.handle, begin=begin, end=end, value=rows, **others
+    )
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
 def local_variable(value: tf.Tensor) -> tf.Variable:

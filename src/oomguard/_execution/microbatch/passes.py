@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import packed_outputs, without_constant_folding
@@ -19,7 +18,7 @@ from oomguard._execution.trace import StepResult, TracedStep
 from oomguard._ir.program import LOOP, Node, Value
 from oomguard._passes.split import CHECK
 from oomguard._planning.recompute.schedule import Schedule
-from oomguard._planning.sizes import even_bounds
+from oomguard._planning.sizes import chunk_edges
 from oomguard._runtime.draws import stream_of
 from oomguard._runtime.loops import WrongGuessError
 from oomguard._runtime.run import Runner
@@ -103,9 +102,8 @@ class Passes:
         self._runner = chunked.runner(schedule and schedule.traced, self.trace.step.device)
         if not extents:
             extents += map(tf.constant, found.extents(chunked.found))
-        stops = (stop for _, stop in even_bounds(batch.size, count))
         with tf.device("CPU"):
-            edges = tf.constant(np.array([0, *stops], np.int64))
+            edges = tf.constant(chunk_edges(batch.size, count))
         function, seed = self.trace.function, next(self.trace.seeds)
         # A regularizer's gradient would fold into a constant as large as its weight.
         with without_constant_folding() if schedule and schedule.exports else nullcontext():

@@ -1,4 +1,4 @@
-"""Moving an optimizer's slots between the device and the host.
+"""Moving an optimizer's slots, and other variables, between the device and the host.
 
 Beside a GPU, the host is the CPU device. Under a capped CPU allocator, it is any memory outside
 the allocator's pool.
@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
-from oomguard._compat.tensorflow.host import is_outside_pool, to_host_memory
+from oomguard._compat.tensorflow.host import is_outside_pool, large_fills_on_host, to_host_memory
 from oomguard._compat.tensorflow.variables import (
-    after_each_write,
     before_each_write,
+    keep_on_cpu,
     move_variable,
     restore_value,
     shared_value,
@@ -26,13 +26,13 @@ from oomguard._passes.update import LARGE
 from oomguard._runtime.host_buffers import HOST_BUFFERS
 from oomguard._types import Function, Optimizer
 
-_HOST = "CPU:0"
+_HOST, _HOME = "CPU:0", "_oomguard_home"
 # The kernel ends a process that runs out of host memory, so a plan leaves it plenty.
 _SHARE_OF_HOST = 3 / 4
 
 
 class Moves:
-    """Counts the slots that have changed their device, so that other steps can notice."""
+    """Counts the variables that have moved, so that other steps can notice."""
 
     count = 0
 
@@ -74,26 +74,34 @@ def place(slots: Sequence[tf.Variable], host_bytes: int, device: str) -> None:
             bring_to_device(slot, device)
 
 
-def send_to_host(slot: tf.Variable) -> None:
-    if "CPU" in slot.device:
-        _leave_the_pool(slot)
-        after_each_write(slot, _leave_the_pool)  # A written value lies in the pool.
-    else:
-        move_variable(slot, _HOST)
-        Moves.count += 1
+def home_of(variable: tf.Variable) -> str | None:
+    """Returns the device that a variable is used on, if oomguard keeps it on the host."""
+    return vars(variable).get(_HOME)
 
 
-def _leave_the_pool(slot: tf.Variable) -> None:
-    restore_value(slot, to_host_memory(shared_value(slot)))
+def send_to_host(variable: tf.Variable, home: str | None = None) -> None:
+    """Moves `variable` to the host. `home` is where it is used, if that is not where it lies."""
+    vars(variable)[_HOME] = home or home_of(variable) or variable.device
+    if "CPU" not in variable.device:
+        move_variable(variable, _HOST)
+    _leave_the_pool(variable)
+    keep_on_cpu(variable, _leave_the_pool)  # A written value lies in the pool.
+    Moves.count += 1
 
 
-def bring_to_device(slot: tf.Variable, device: str) -> None:
+def _leave_the_pool(variable: tf.Variable) -> None:
+    if "CPU" in vars(variable)[_HOME]:
+        restore_value(variable, to_host_memory(shared_value(variable)))
+
+
+def bring_to_device(variable: tf.Variable, device: str) -> None:
     if "CPU" in device:
-        restore_value(slot, tf.raw_ops.DeepCopy(x=shared_value(slot)))
-        after_each_write(slot, None)
+        restore_value(variable, tf.raw_ops.DeepCopy(x=shared_value(variable)))
     else:
-        move_variable(slot, device)
-        Moves.count += 1
+        move_variable(variable, device)
+    keep_on_cpu(variable, None)
+    vars(variable).pop(_HOME, None)
+    Moves.count += 1
 
 
 @contextmanager
@@ -126,9 +134,9 @@ def slots_created_on_host(device: str) -> Iterator[None]:
             variable = next_creator(**options)
         if size_of([variable]) < LARGE:
             bring_to_device(variable, device)
-        elif "CPU" in device:
-            send_to_host(variable)
+        else:
+            send_to_host(variable, device)
         return variable
 
-    with tf.device(_HOST), tf.variable_creator_scope(create):
+    with tf.device(_HOST), tf.variable_creator_scope(create), large_fills_on_host():
         yield

@@ -6,13 +6,14 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow.functions import without_constant_folding
 from oomguard._execution.collector import collector_paused
+from oomguard._execution.offload.rows import by_rows
 from oomguard._execution.offload.slots import is_on_host
 from oomguard._execution.rewriting import rewriting
 from oomguard._execution.trace import TRACING
 from oomguard._ir.program import Program, Space
 from oomguard._passes.place import place
 from oomguard._passes.update import stage_update
-from oomguard._planning.plan import Rewrite
+from oomguard._planning.plan import Offload, Rewrite
 from oomguard._runtime.read import read_function
 from oomguard._runtime.run import Runner
 from oomguard._types import ConcreteFunction, Gradient
@@ -24,13 +25,17 @@ def slots_among_inputs(update: ConcreteFunction, slots: Sequence[tf.Variable]) -
     return [False] * (len(update.inputs) - len(captured)) + captured
 
 
-def stages_of(update: ConcreteFunction, slots: Sequence[tf.Variable], jit_compile: bool) -> Program:
+def stages_of(
+    update: ConcreteFunction, slots: Sequence[tf.Variable], jit_compile: bool, row_bytes: int = 0
+) -> Program:
+    """Returns the update in stages and, given `Offload.row_bytes`, by rows."""
     program = read_function(update.graph, compiled=jit_compile)
-    return stage_update(program, slots_among_inputs(update, slots))
+    staged = stage_update(program, slots_among_inputs(update, slots))
+    return by_rows(staged, row_bytes) if row_bytes else staged
 
 
 class StreamedUpdate:
-    """Does what the traced `update` does, wherever `slots` are.
+    """Does what the traced `update` does, wherever `slots` are, with these `weights` on the host.
 
     Attributes:
         runner: That of its latest call.
@@ -42,13 +47,14 @@ class StreamedUpdate:
         slots: Sequence[tf.Variable],
         device: str,
         jit_compile: bool,
-        fetch_ahead: bool = False,
+        offload: Offload,
+        weights: Sequence[tf.Variable] = (),
     ) -> None:
         with collector_paused(), rewriting(Rewrite.OFFLOAD):
-            self._staged = stages_of(update, slots, jit_compile)
-        self._device, self._fetch_ahead = device, fetch_ahead
+            self._staged = stages_of(update, slots, jit_compile, offload.row_bytes)
+        self._device, self._fetch_ahead = device, offload.fetch_ahead
         # A slot's handle changes when it moves, so it is looked up at each call.
-        by_handle = {id(slot.handle): slot for slot in slots}
+        by_handle = {id(slot.handle): slot for slot in (*slots, *weights)}
         self._captured = [by_handle.get(id(tensor), tensor) for tensor in update.captured_inputs]
         self._spaces: list[Space] | None = None
 

@@ -16,8 +16,10 @@ from oomguard._types import ConcreteFunction, Nest
 class StagedFunction:
     """Takes the arguments of `function`, and returns its results, in less memory."""
 
-    def __init__(self, function: ConcreteFunction, schedule: Schedule) -> None:
-        self._function, self._run = function, Runner(evict(schedule))
+    def __init__(
+        self, function: ConcreteFunction, schedule: Schedule, device: str | None = None
+    ) -> None:
+        self._function, self.runner = function, Runner(evict(schedule), device)
         self._exports = schedule.exports
 
     def __call__(self, *arguments: Nest, ahead: Sequence[Any] = ()) -> Nest:
@@ -25,5 +27,5 @@ class StagedFunction:
         flat = [t for t in tf.nest.flatten(arguments, expand_composites=True) if t is not None]
         # A regularizer's gradient would fold into a constant as large as its weight.
         with without_constant_folding() if self._exports else nullcontext():
-            results = self._run([*ahead, *flat, *self._function.captured_inputs])
+            results = self.runner([*ahead, *flat, *self._function.captured_inputs])
         return packed_outputs(self._function, list(results))

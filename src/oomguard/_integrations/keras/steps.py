@@ -17,6 +17,7 @@ from oomguard._execution.guard import GuardedStep
 from oomguard._execution.microbatch.outputs import to_host
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.offload.slots import (
+    home_of,
     slots_created_on_host,
     spare_host_memory,
     why_not_offload_from,
@@ -86,7 +87,19 @@ class GuardedFunction:
             kept = vars(getattr(model, f"{mode}_function")).setdefault("_oomguard_executors", {})
             executors = kept.setdefault(step.eager, [])
             self._step = GuardedStep(step, policy, monitor, scaling, executors)
-        self.reporter, self.release = self._step.reporter, self._step.release
+        self.reporter, self._devices = self._step.reporter, self._devices_of_weights()
+
+    def release(self) -> None:
+        self._step.release()
+        if self._devices != self._devices_of_weights()[: len(self._devices)]:
+            # Keras' own traces would still read the memory that the weights have left.
+            for mode in PHASES:
+                if getattr(self._model, f"{mode}_function", None):
+                    getattr(self._model, f"make_{mode}_function")(force=True)
+
+    def _devices_of_weights(self) -> list[str]:
+        weights = models.weights_of(self._model) if self._model.built else []
+        return [optimizers.raw(weight).device for weight in weights]
 
     def __call__(self, source: Any) -> Nest:
         outputs = []
@@ -155,7 +168,7 @@ def _describe(
 def _device_of(model: Model) -> str:
     weights = list(map(optimizers.raw, models.weights_of(model))) if model.built else []
     largest = max(weights, key=lambda weight: weight.shape.num_elements(), default=None)
-    return training_device() if largest is None else largest.device
+    return training_device() if largest is None else home_of(largest) or largest.device
 
 
 def _model_facts(model: Model, mode: str) -> Facts:

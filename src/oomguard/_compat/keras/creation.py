@@ -1,0 +1,85 @@
+"""Stepping in where Keras creates a weight or a slot, while only its size is known."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+
+from oomguard._types import Function
+
+Creator = Callable[[int, Callable[[], tf.Variable]], object]
+"""Is given the bytes of a new variable, and the function that creates it, which it must call."""
+
+
+def around_each_new_variable(keras: ModuleType, creator: Creator) -> None:
+    """Has `creator` make every later variable of a layer or an optimizer, for good."""
+
+    def wrap(owner: type, name: str, describe: Function) -> None:
+        original = getattr(owner, name)
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            shape, dtype = describe(**signature.bind(*args, **kwargs).arguments)
+            made = []
+
+            def create() -> tf.Variable:
+                made.append(original(*args, **kwargs))
+                variable = args[0] if made[0] is None else made[0]
+                return getattr(variable, "_value", variable)
+
+            # Another creator means a strategy, a trace or an estimate, which place it themselves.
+            if (
+                not tf.executing_eagerly()
+                or tf.compat.v1.get_default_graph()._variable_creator_stack
+            ):
+                return original(*args, **kwargs)
+            elements = math.prod(
+                length or 0 for length in tf.TensorShape(() if shape is None else shape)
+            )
+            creator(elements * _bytes_of(dtype), create)
+            return made[0]
+
+        setattr(owner, name, method)
+
+    if hasattr(getattr(keras, "Variable", None), "_initialize_with_initializer"):
+        wrap(
+            keras.Variable,
+            "_initialize_with_initializer",
+            lambda self, **_: (self._shape, self.dtype),
+        )
+    elif not hasattr(keras, "ops"):
+        wrap(keras.layers.Layer, "add_weight", lambda shape=None, dtype=None, **_: (shape, dtype))
+        wrap(keras.optimizers.Optimizer, "add_variable_from_reference", _like_its_weight)
+
+
+def assign_on_cpu(keras: ModuleType) -> None:
+    """Stops Keras 3 from sending a new value through the GPU, for a variable on the CPU."""
+    if not hasattr(keras, "ops"):
+        return
+    original = keras.Variable.assign
+
+    @functools.wraps(original)
+    def assign(self: Any, value: Any) -> Any:
+        stays = "CPU" in (getattr(self._value, "device", None) or "") and tf.executing_eagerly()
+        with tf.device("CPU") if stays else nullcontext():
+            return original(self, value)
+
+    keras.Variable.assign = assign
+
+
+def _like_its_weight(model_variable: tf.Variable, shape: Any = None, **_: Any) -> tuple[Any, Any]:
+    return model_variable.shape if shape is None else shape, model_variable.dtype
+
+
+def _bytes_of(dtype: Any) -> int:
+    """Returns those of an element, or 0 for a type that only Keras knows, such as `int4`."""
+    try:
+        return tf.as_dtype(dtype or "float32").size
+    except TypeError:
+        return 0

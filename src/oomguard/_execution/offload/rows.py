@@ -1,0 +1,89 @@
+"""Rewriting the stages of an update so that they work on a few rows of each variable at a time."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from oomguard._coupling.loops import extents, looping
+from oomguard._coupling.regions import UpdateOutline, find_regions
+from oomguard._coupling.shapes import Shapes
+from oomguard._ir.effects import is_repeatable
+from oomguard._ir.program import CALLS, LOOP, STAGE, Builder, Node, Program, Value, rewrite
+from oomguard._ops.added import LITERAL
+from oomguard._ops.facts import as_held
+from oomguard._passes.split_regions import split_regions
+from oomguard._passes.stage import Group, as_one_stage, stage
+from oomguard._planning.sizes import chunk_count, chunk_edges
+from oomguard._types import Array
+
+
+def by_rows(update: Program, most: int) -> Program:
+    """Returns a staged update with loops for its tensors of over `most` bytes.
+
+    Whatever needs a whole variable, such as its norm, ends one loop. The large tensors that the
+    next one needs wait on the host.
+    """
+
+    def rewritten(new: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op != STAGE:
+            return new.copy(
+                node, operands, bodies=tuple(by_rows(it, most) for it in node.bodies)
+            ).outputs
+        is_large = any(value.bytes(unknown=1) > most for value in node.inputs + node.outputs)
+        looped = _in_loops(_without_calls(node.bodies[0]), most) if is_large else None
+        return new.inline(looped, operands) if looped else new.copy(node, operands).outputs
+
+    return rewrite(update, rewritten)
+
+
+def _without_calls(body: Program) -> Program:
+    """Returns `body` with its calls inlined. Keras 2 compiles each variable's update as one."""
+
+    def inlined(new: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op in CALLS:
+            return new.inline(_without_calls(node.bodies[0]), operands)
+        return new.copy(node, operands).outputs
+
+    return rewrite(body, inlined)
+
+
+def _in_loops(body: Program, most: int) -> Program | None:
+    """Returns one stage as loops with stages between them, or None if nothing can be cut."""
+    inputs = list(map(as_held, body.inputs))
+    outline = UpdateOutline(Shapes.infer(body, inputs, 1, distrusted=set(body.nodes)))
+    if not (regions := find_regions(outline, most)[0]):
+        return None
+    found, numbers = looping(outline, regions), [np.array(0)]
+    for region in regions:
+        least = math.ceil(max(map(outline.tensors.__getitem__, region.in_parts)) / most)
+        numbers.append(
+            chunk_edges(region.length, chunk_count(region.length, least, region.most_chunks))
+        )
+    return _staged(split_regions(body, found), [*numbers, *extents(outline, found)])
+
+
+def _staged(looped: Program, constants: Sequence[Array]) -> Program:
+    """Returns `looped` with `constants` for its first inputs, and all but its loops in stages."""
+    new, inputs = Builder(in_order=True), [it.fresh() for it in looped.inputs[len(constants) :]]
+    literals = [
+        new.add(LITERAL, (), value, attributes={"value": constant}, pure=True).outputs[0]
+        for value, constant in zip(looped.inputs, constants, strict=False)
+    ]
+
+    def as_it_runs(new: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op != LOOP:
+            return new.copy(node, operands).outputs
+        (body,) = node.bodies
+        written = [at for at, it in enumerate(body.inputs) if it.held and _is_written(it)]
+        attributes = {**node.attributes, "written": written}
+        return new.copy(node, operands, bodies=(as_one_stage(body),), attributes=attributes).outputs
+
+    flat = new.program(inputs, new.inline(looped, [*literals, *inputs], as_it_runs))
+    runs = groupby(flat.nodes, key=lambda node: node.op == LOOP)
+    return stage(flat, [Group(list(nodes)) for is_loop, nodes in runs if not is_loop])
+
+
+def _is_written(handle: Value) -> bool:
+    return not all(is_repeatable(node.attributes.get("lookup", node)) for node in handle.consumers)

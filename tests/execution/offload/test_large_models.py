@@ -1,0 +1,72 @@
+"""Variables too large for their own update, and weights too large for the device."""
+
+import gc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import oomguard
+from oomguard._compat.keras import optimizers
+from oomguard._execution.offload.slots import home_of, send_to_host
+from tests.support.jobs import codes, distance, flat
+from tests.support.large import JOBS, MIB_OF_WEIGHTS
+
+pytestmark = pytest.mark.slow
+
+
+def slots(model):
+    return flat([it for it in optimizers.state_of(model.optimizer) if it.shape.rank])
+
+
+def assert_trains_with(free_mib, job, pool, on_host=False, policy=None):
+    """Builds the model, and only then leaves it so much more memory. Returns the report."""
+    reference = job.plain()
+    expected, initial = slots(reference.model), job.initial_weights()
+    del reference.model
+    model = job.model()
+    for weight in map(optimizers.raw, model.weights if on_host else ()):
+        if weight.shape.rank > 1 and weight.shape.num_elements() > 2**14:
+            send_to_host(weight)
+    gc.collect()
+    with pool.leaving(free_mib, for_data=1):
+        history = oomguard.fit(model, **job.arguments(), policy=policy)
+
+    assert distance(flat(model.trainable_weights), reference.weights, initial) < 1e-3
+    assert distance(slots(model), expected, 0) < 1e-3
+    np.testing.assert_allclose(history.history["loss"], reference.history["loss"], rtol=1e-4)
+    assert history.report.exact and not history.report.failed_allocations
+    return history.report, model
+
+
+@pytest.mark.parametrize("name", ["flattened", "table"])
+def test_one_huge_variable_trains_beside_a_third_of_its_size(name, pool):
+    job = JOBS[name]()
+    model = job.model()
+    with pool.leaving(0.3 * MIB_OF_WEIGHTS), pytest.raises(tf.errors.ResourceExhaustedError):
+        model.fit(**job.arguments())
+    del model
+
+    report, _ = assert_trains_with(0.3 * MIB_OF_WEIGHTS, job, pool)
+    assert report.plan.offload.by_rows and not report.plan.offload.weight_bytes
+
+
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(("name", "share"), [("flattened", 0.5), ("table", 0.5), ("layers", 0.25)])
+def test_weights_on_the_host_train_in_a_part_of_their_size(name, share, xla, pool):
+    job = JOBS[name](jit_compile=xla)
+    report, model = assert_trains_with(share * MIB_OF_WEIGHTS, job, pool, on_host=True)
+    x = job.data()["x"]
+    with pool.leaving(share * MIB_OF_WEIGHTS):
+        streamed = oomguard.predict(model, x, batch_size=4, verbose=0)
+
+    assert report.plan.offload.weight_bytes and "planned-stream" in codes(report.events)
+    np.testing.assert_allclose(streamed, model(x), rtol=1e-4, atol=1e-5)
+
+
+def test_weights_leave_a_device_that_they_fill_and_as_few_as_need_to(pool):
+    report, model = assert_trains_with(0.75, JOBS["layers"](samples=256), pool)
+    moved = [it for it in map(optimizers.raw, model.weights) if home_of(it)]
+
+    assert 0 < report.plan.offload.weight_bytes < MIB_OF_WEIGHTS * 2**20 / 2
+    assert report.plan.offload.weight_bytes == sum(it.numpy().nbytes for it in moved)

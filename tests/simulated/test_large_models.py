@@ -1,0 +1,77 @@
+"""Models that are larger than the GPU: built, trained, saved and loaded in the usual way."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import oomguard
+from tests.support.isolation import isolated
+from tests.support.machine import error_of
+from tests.support.simulated_gpu import bytes_to_device
+
+pytestmark = pytest.mark.slow
+
+
+def train_and_load(name, limit, folder):
+    oomguard.configure(memory_limit=limit)
+    import tensorflow as tf
+
+    from tests.support import jobs, large
+
+    job = large.JOBS[name]()
+    x = job.data()["x"]
+    with tf.device("CPU"):
+        reference, initial = job.plain(), job.initial_weights()
+        expected = reference.model(x).numpy()
+    model = job.model()
+    starts_alike = np.array_equal(jobs.flat(model.trainable_weights), initial)
+    counts = []
+    watcher = jobs.keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: counts.append(bytes_to_device())
+    )
+    report = oomguard.fit(
+        model,
+        **job.arguments(),
+        callbacks=[watcher],
+        validation_data=(x, expected),
+    ).report
+    distance = jobs.distance(jobs.flat(model.trainable_weights), reference.weights, initial)
+    state = jobs.all_state(model)
+    model.save(path := str(folder / "model.keras"))
+    del model
+    gc.collect()
+
+    loaded = jobs.keras.models.load_model(path)
+    np.testing.assert_array_equal(jobs.all_state(loaded)[: len(initial)], state[: len(initial)])
+    np.testing.assert_allclose(oomguard.predict(loaded, x, verbose=0), expected, atol=1e-3)
+    return starts_alike, distance, report, (counts[1] - counts[0]) / 2**20 / large.MIB_OF_WEIGHTS
+
+
+def build_plainly(name, mib):
+    import tensorflow as tf
+
+    from tests.support import large
+
+    limit = tf.config.LogicalDeviceConfiguration(memory_limit=mib)
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [limit])
+    return error_of(large.JOBS[name]().model)
+
+
+@pytest.mark.parametrize(
+    ("name", "mib", "crossings"), [("flattened", 16, 6), ("table", 16, 3), ("layers", 8, 6)]
+)
+def test_a_model_trains_in_a_part_of_its_weights(name, mib, crossings, one_gpu, tmp_path):
+    starts_alike, distance, report, moved = isolated(
+        train_and_load, name, f"{mib}MiB", tmp_path, env=one_gpu.env
+    )
+
+    assert starts_alike and distance < 1e-3
+    assert report.exact and not report.failed_allocations
+    assert "stream" in [event.action for event in report.events]
+    # A weight crosses for each pass. For the update it does so with its gradient and two slots.
+    assert moved < crossings * 1.02
+
+
+def test_plain_keras_cannot_even_build_it(one_gpu):
+    assert "OOM" in str(isolated(build_plainly, "layers", 8, env=one_gpu.env))
