@@ -73,5 +73,36 @@ def test_a_model_trains_in_a_part_of_its_weights(name, mib, crossings, one_gpu, 
     assert moved < crossings * 1.02
 
 
+def train_a_model_that_fills_the_gpu():
+    oomguard.configure(memory_limit="38MiB")
+    import tensorflow as tf
+
+    from tests.support import jobs, large
+
+    def running_sum(x):
+        """Nothing can cut it, so the step needs more than the weights leave."""
+        sums = tf.cumsum(tf.tile(tf.reshape(x, [-1]), [2]))
+        return x + 1e-6 * tf.reshape(sums[::2], tf.shape(x))
+
+    job = large.JOBS["layers"](samples=1024, last=jobs.layers.Lambda(running_sum))
+    with tf.device("CPU"):
+        reference, initial = job.plain(), job.initial_weights()
+        expected = reference.model(job.data()["x"][:2]).numpy()
+    model, x = job.model(), job.data()["x"][:2]
+    model.predict(x, verbose=0)
+    devices = {str(it.value.device if jobs.KERAS3 else it.device)[-5:] for it in model.weights}
+    report = oomguard.fit(model, **job.arguments()).report
+
+    np.testing.assert_allclose(model.predict(x, verbose=0), expected, atol=1e-3)
+    return devices, jobs.distance(jobs.flat(model.weights), reference.weights, initial), report
+
+
+def test_as_few_weights_leave_as_need_to_and_plain_keras_still_predicts(one_gpu):
+    devices, distance, report = isolated(train_a_model_that_fills_the_gpu, env=one_gpu.env)
+
+    assert devices == {"GPU:0"} and distance < 1e-3 and not report.failed_allocations
+    assert 0 < report.plan.offload.weight_bytes <= 16 * 2**20
+
+
 def test_plain_keras_cannot_even_build_it(one_gpu):
     assert "OOM" in str(isolated(build_plainly, "layers", 8, env=one_gpu.env))

@@ -29,11 +29,11 @@ def table(**options):
     )
 
 
-def many_layers(**options):
+def many_layers(last=lambda x: x, **options):
     x = inputs = keras.Input((WIDTH,))
     for _ in range(MIB_OF_WEIGHTS):
         x = x + 0.1 * layers.Dense(WIDTH, "tanh")(x)
-    return with_adam(inputs, layers.Dense(1)(x), **options)
+    return with_adam(inputs, layers.Dense(1)(last(x)), **options)
 
 
 def _job(build, draw, samples=8, **options):

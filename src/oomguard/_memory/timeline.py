@@ -201,27 +201,23 @@ class Timeline:
 
     def _run_chunks(self, loop: Node) -> None:
         """Counts a `Loop` as one node: its whole results, and what one chunk or a join takes."""
-        (body,), chunks, start = (
-            self.sized.inner[loop][0],
-            loop.attributes["chunks"],
-            self._start[loop],
-        )
-        inner = Timeline(body, self._device)
+        ((body,), _), chunks = self.sized.inner[loop], loop.attributes["chunks"]
+        inner, start = Timeline(body, self._device), self._start[loop]
         operands = zip(body.program.inputs, chunks.operands, strict=False)
-        working = sum(inner._bytes(it) for it, rows in operands if isinstance(rows, Rows))
-        working += allocator_peak(inner.buffers, body.program)
-        joining = 0
+        slices = [inner._bytes(it) for it, rows in operands if isinstance(rows, Rows)]
+        working, joining = sum(slices) + allocator_peak(inner.buffers, body.program), 1
         for tensor, layout in zip(loop.outputs, chunks.results, strict=True):
             size = self._bytes(tensor)
             self._hold(tensor, [self._allocate(size, start, tensor)])
             joining = max(joining, size)
             if layout is Total.SUM and tensor.dtype.size < 4:
                 working += 3 * size  # The total and each term are cast to 32 bits.
-        # XLA takes one block. Otherwise each tensor finds its own, and none is over this size.
-        piece = working if body.program.compiled else max(it.size for it in inner.buffers)
-        working, piece = max(working, joining, 1), max(piece, joining, 1)
-        for piece_size in [piece] * (working // piece) + [working % piece]:
-            self._allocate(piece_size, start, loop.inputs[0]).freed = self._finish[loop]
+        # XLA takes one block. Otherwise each tensor finds its own, of at most the largest's size.
+        tensors = [working] if body.program.compiled else [it.size for it in inner.buffers]
+        block = max(joining, *slices, *tensors)
+        count, rest = divmod(max(working, joining), block)
+        for size in [*[block] * count, rest]:
+            self._allocate(size, start, loop.inputs[0]).freed = self._finish[loop]
 
     def _run_bodies(self, node: Node) -> None:
         """Counts a loop or a conditional as one node: the buffers that it keeps, plus its peak."""

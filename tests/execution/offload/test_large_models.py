@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import oomguard
 from oomguard._compat.keras import optimizers
-from oomguard._execution.offload.slots import home_of, send_to_host
+from oomguard._execution.offload.slots import send_to_host
 from tests.support.jobs import codes, distance, flat
 from tests.support.large import JOBS, MIB_OF_WEIGHTS
 
@@ -62,11 +62,3 @@ def test_weights_on_the_host_train_in_a_part_of_their_size(name, share, xla, poo
 
     assert report.plan.offload.weight_bytes and "planned-stream" in codes(report.events)
     np.testing.assert_allclose(streamed, model(x), rtol=1e-4, atol=1e-5)
-
-
-def test_weights_leave_a_device_that_they_fill_and_as_few_as_need_to(pool):
-    report, model = assert_trains_with(0.75, JOBS["layers"](samples=256), pool)
-    moved = [it for it in map(optimizers.raw, model.weights) if home_of(it)]
-
-    assert 0 < report.plan.offload.weight_bytes < MIB_OF_WEIGHTS * 2**20 / 2
-    assert report.plan.offload.weight_bytes == sum(it.numpy().nbytes for it in moved)

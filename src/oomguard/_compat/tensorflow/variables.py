@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import (
@@ -88,7 +89,8 @@ def shared_value(variable: tf.Variable | BareVariable) -> tf.Tensor:
 
     After a gather, TensorFlow copies a variable on every read. `DisableCopyOnRead` stops that.
     """
-    with tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=variable.handle)]):
+    disabled = tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    with nullcontext() if disabled is None else tf.control_dependencies([disabled]):
         return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
@@ -99,11 +101,17 @@ def restore_value(variable: tf.Variable | BareVariable, value: tf.Tensor) -> tf.
 
 def write_rows(variable: BareVariable, rows: tf.Tensor, axis: int, start: int) -> None:
     """Writes `rows` along `axis` from `start`, within the memory that the variable has."""
-    begin, end = ([0] * axis + [it] for it in (start, start + rows.shape[axis]))
-    others = {"strides": [1] * (axis + 1), "begin_mask": 2**axis - 1, "end_mask": 2**axis - 1}
-    tf.raw_ops.ResourceStridedSliceAssign(
-        ref=variable.handle, begin=begin, end=end, value=rows, **others
-    )
+    handle, stop = variable.handle, start + rows.shape[axis]
+    if axis == 0:  # This copies whole rows, and is several times faster.
+        tf.raw_ops.ResourceScatterUpdate(
+            resource=handle, indices=np.arange(start, stop), updates=rows
+        )
+    else:
+        whole = dict.fromkeys(["begin_mask", "end_mask"], 2**axis - 1)
+        begin, end, ones = [0] * axis + [start], [0] * axis + [stop], [1] * (axis + 1)
+        tf.raw_ops.ResourceStridedSliceAssign(
+            ref=handle, begin=begin, end=end, strides=ones, value=rows, **whole
+        )
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
