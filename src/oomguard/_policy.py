@@ -23,7 +23,7 @@ class Policy:
         min_scale: How far images may shrink when no micro-batch fits: 0.5 allows half the side.
         cpu_fallback: Train a builder's model on the CPU when it fits only in host memory.
         recompute: Recompute activations in the backward pass, and run large tensors in chunks.
-        offload: Keep optimizer slots, gradients or checkpoints in host memory, if they must be.
+        offload: Keep slots, gradients, weights or checkpoints in host memory, if they must be.
         require_exact: Stop even for other random numbers, and overrule the opt-ins above.
         approximate: Allow micro-batches that change what is computed, as BatchNorm's do.
     """

@@ -18,6 +18,7 @@ from oomguard._coupling.splits import split_along
 from oomguard._ir.layout import Rows
 from oomguard._ir.program import Builder, Node
 from oomguard._ir.walk import reach
+from oomguard._ops import variables
 from oomguard._ops.added import RANDOM_PART, SQUEEZE_AXES
 from oomguard._ops.factors import Call, UnknownError
 from oomguard._ops.recurrent import CUDNN_RNN_GRADIENTS, CUDNN_RNNS
@@ -145,6 +146,7 @@ def test_the_examples_split_every_operation_that_has_factors():
 
     # cuDNN's have no kernel for a CPU. `tests/gpu` runs them.
     # No trace has those that a split adds. `tests/execution/chunking` splits them again.
+    with_factors -= variables.RULES.keys()  # `test_variables.py` has these.
     assert with_factors - checked == CUDNN_RNNS | CUDNN_RNN_GRADIENTS | {RANDOM_PART, SQUEEZE_AXES}
 
 

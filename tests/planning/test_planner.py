@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from oomguard import Policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak
-from oomguard._planning.plan import Plan, Sizing, StepTraits, Stop
+from oomguard._planning.plan import Chunking, Plan, Sizing, StepTraits, Stop
 from oomguard._planning.planner import block_to_reserve, next_plan
 from oomguard._planning.recompute.dataflow import Bottleneck
 from oomguard._planning.recompute.schedule import Schedule
@@ -33,7 +33,7 @@ class FormulaScheduler:
 
     @property
     def flow(self):
-        return SimpleNamespace(bottleneck=Bottleneck("an operation", self.least))
+        return SimpleNamespace(cost=1, bottleneck=Bottleneck("an operation", self.least))
 
     def cheapest(self, limit, host_limit):
         peak = min(limit, self.most)
@@ -50,19 +50,27 @@ class Formula(Costs):
     sample: int | None = 10
     host_budget: int = 0
     least_share: float = 1
+    weights: int = 0
 
     @property
     def guard_overhead(self):
         return self.gradients
 
     def variables(self, plan):
-        return self.slots - plan.offload.slot_bytes
+        return self.slots - plan.offload.slot_bytes - plan.offload.weight_bytes
+
+    def weight_sizes(self, plan):
+        return [self.weights // 4] * 4
+
+    def chunking(self, plan, limits):
+        return Chunking((), structure=limits.loop) if self.sample else None
 
     def slot_sizes(self, plan):
         return [self.slots // 4] * 4
 
     def host(self, plan):
-        return plan.offload.slot_bytes + self.gradients * plan.offload.gradients
+        offload = plan.offload
+        return offload.slot_bytes + self.gradients * offload.gradients + offload.weight_bytes
 
     def step(self, plan):
         if self.sample is None:
@@ -75,9 +83,14 @@ class Formula(Costs):
     def scheduler(self, plan):
         held = 0 if plan.offload.gradients else self.gradients
         activations = self.sample * plan.micro_batch_size
-        return FormulaScheduler(held + round(activations * self.least_share), held + activations)
+        least = round(activations * self.least_share)
+        if plan.chunking:  # A quarter of the largest operation cannot be cut.
+            least = min(least, max(plan.chunking.structure, least // 4))
+        return FormulaScheduler(held + least, held + activations)
 
     def update(self, plan):
+        if plan.offload.row_bytes:
+            return self.gradients * (not plan.offload.gradients) + 6 * plan.offload.row_bytes
         return self.gradients // 4 if plan.offload.gradients else 2 * self.gradients
 
     def update_stage(self, plan):
@@ -95,13 +108,14 @@ def situation(costs, budget, step, policy=None):
         tileable = Tileable([Axis(step.batch_size, most_cut=step.batch_size - 1), SIDE])
         forward = {"can_recompute": False, "why_not_offload": "it has no update"}
         step = replace(step, tileable=lambda: tileable, **forward)
+    step = replace(step, can_stream=step.can_chunk and policy.recompute)
     return Situation((), MemoryModel(costs, step.batch_size, policy.headroom), budget, step, policy)
 
 
 amounts = st.integers(0, 2000)
 situations = st.builds(
     situation,
-    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts, st.floats(0.02, 1)),
+    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts, st.floats(0.02, 1), amounts),
     st.integers(0, 20_000),
     st.builds(
         StepTraits,
@@ -110,6 +124,7 @@ situations = st.builds(
         why_not_split=st.sampled_from([None, None, "it is stateful"]),
         why_not_offload=st.sampled_from([None, "it runs eagerly"]),
         can_recompute=st.booleans(),
+        can_chunk=st.booleans(),
         why_split_is_inexact=st.sampled_from([lambda: None, lambda: "it has BatchNorm"]),
         tileable=st.sampled_from([Tileable, Tileable, Tileable, lambda: None]),
         can_accumulate=st.booleans(),
@@ -153,6 +168,9 @@ def moves_of(plan, now):
         "split": is_split,
         "evict": plan.recompute and plan.recompute.evicts,
         "tile": plan.tile,
+        "chunk": plan.chunking,
+        "rows": plan.offload.row_bytes,
+        "weights": plan.offload.weight_bytes,
         "slots": plan.offload.slot_bytes,
         "gradients": plan.offload.gradients,
         "inexact": is_split and now.step.why_split_is_inexact(),
@@ -188,10 +206,14 @@ def test_the_generated_jobs_reach_each_kind_of_move():
             "split evict slots gradients no-margin",
             Formula(slots=4000, gradients=1000, sample=1000, least_share=0.48),
         ),
+        ("split evict gradients rows", Formula(gradients=4000, sample=1000, least_share=0.1)),
+        ("split evict chunk", Formula(sample=1000)),
+        ("evict chunk gradients weights", Formula(gradients=100, sample=9000, weights=10**5)),
     ],
 )
 def test_moves_combine(moves, costs):
     step = StepTraits(batch_size=17, can_recompute=True, why_not_offload=None)
+    step = replace(step, can_chunk="chunk" in moves)
     now = situation(replace(costs, host_budget=10**6), 500, step)
     made = moves_of(next_plan(now), now)
 
@@ -213,13 +235,17 @@ def test_it_respects_the_policy_and_the_step(start):
     for plan, _ in attempts(start):
         is_split = plan.micro_batch_size < step.batch_size and not plan.tile
         assert plan.tile or min(policy.min_batch_size, step.batch_size) <= plan.micro_batch_size
-        assert not plan.recompute or plan.offload.gradients or start.can_recompute
+        assert not plan.chunking or (plan.recompute and step.can_chunk and policy.recompute)
+        is_staged_anyway = plan.offload.gradients or plan.chunking
+        assert not plan.recompute or is_staged_anyway or start.can_recompute
         assert not (is_split and step.why_split_is_inexact()) or start.why_split_is_refused is None
         assert plan.micro_batch_size <= step.batch_size
         assert (1 if step.why_not_downscale else policy.min_scale) <= plan.scale <= 1
         assert not plan.cpu_fallback or (policy.cpu_fallback and step.host_budget is not None)
         assert plan.guarded or (step.can_run_unguarded and not is_split)
-        assert not plan.offload or (policy.offload and plan.guarded and not step.why_not_offload)
+        assert not plan.offload or (policy.offload and plan.guarded)
+        assert not (replace(plan.offload, weight_bytes=0) and step.why_not_offload)
+        assert not plan.offload.weight_bytes or (plan.chunking and not is_split)
         assert start.memory.costs.host(plan) <= start.memory.costs.host_budget
         assert not (is_split and step.why_not_split)
         if is_split:

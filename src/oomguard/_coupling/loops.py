@@ -18,7 +18,7 @@ from oomguard._ir.layout import Need, Rows, Section, Split
 from oomguard._ir.program import Node, Value
 from oomguard._ir.walk import each_after_its_needs, reach
 from oomguard._ops.rules import is_stateful_draw
-from oomguard._passes.split_regions import Loop, Looping
+from oomguard._passes.split_regions import Looping, RegionPass
 from oomguard._types import Array
 
 
@@ -111,7 +111,7 @@ class _Cutter:
         sources = self._outline.makers(node.inputs)
         return [it for it in sources if self._places.get(it) == self._places[node]]
 
-    def order(self) -> list[Node | Loop]:
+    def order(self) -> list[Node | RegionPass]:
         outline, homes = self._outline, self._homes
         results: dict[_Place, dict[Value, None]] = defaultdict(dict)
         effects: dict[_Place, list[Node]] = defaultdict(list)
@@ -128,7 +128,7 @@ class _Cutter:
             elif must_run(node) and not is_stateful_draw(node):
                 effects[homes[node]].append(node)
         # The last loop first, so that each knows what later ones need of it.
-        loops: dict[_Place, Loop] = {}
+        loops: dict[_Place, RegionPass] = {}
         for place in sorted(set(homes.values()), key=lambda it: (-it.level, it.region)):
             if results[place] or effects[place]:
                 loops[place] = self._loop(place, list(results[place]), effects[place])
@@ -151,7 +151,7 @@ class _Cutter:
             it if isinstance(it, Node) else loops[it] for it in each_after_its_needs(ends, needs)
         ]
 
-    def _loop(self, place: _Place, results: list[Value], effects: list[Node]) -> Loop:
+    def _loop(self, place: _Place, results: list[Value], effects: list[Node]) -> RegionPass:
         region, arguments = self._regions[place.region], dict[Need, None]()
 
         def sources(node: Node) -> list[Node]:
@@ -172,7 +172,7 @@ class _Cutter:
         ends = sorted([*effects, *self._outline.makers(results)], key=lambda it: it.traced_position)
         nodes = {node: self._splits.get(node) for node in each_after_its_needs(ends, sources)}
         made = [Need(tensor, layout_of(tensor, self._splits)) for tensor in results]
-        return Loop(place.region, Section(True, nodes, list(arguments), made, {}))
+        return RegionPass(place.region, Section(True, nodes, list(arguments), made, {}))
 
 
 def _is_literal(need: Need) -> bool:

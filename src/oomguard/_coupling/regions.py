@@ -59,6 +59,10 @@ class Outline:
         has_list = any(it.is_container for it in node.inputs + node.outputs)
         return not has_list and (self._effects.can_recompute(node) or is_stateful_draw(node))
 
+    def allows(self, split: Split) -> bool:
+        """Whether a loop can run a node so. Devices differ on a gather out of range."""
+        return split.lookup is None or Total.SUM not in split.results
+
     def can_repeat(self, tensor: Value) -> bool:
         """Whether a later loop may compute `tensor` again."""
         return True
@@ -100,6 +104,11 @@ class UpdateOutline(Outline):
 
     def can_loop(self, node: Node) -> bool:
         return not (node.bodies or has_outside_effect(node) or rule_of(node).draws)
+
+    def allows(self, split: Split) -> bool:
+        """Whether each chunk has one range of the axis, which it can write back."""
+        cuts = (it for it in split.operands + split.results if isinstance(it, Rows))
+        return all(rows == Rows(rows.axis) for rows in cuts)
 
     def can_repeat(self, tensor: Value) -> bool:
         return False
@@ -172,7 +181,8 @@ class Region:
             return None
         known = [rows if it is tensor else None for it in node.inputs + node.outputs]
         split = self._flow.split_with(node, known)
-        return None if not split or any(isinstance(it, Total) for it in split.operands) else split
+        reads_sums = split and any(isinstance(it, Total) for it in split.operands)
+        return split if split and not reads_sums and self._outline.allows(split) else None
 
     def _is_only_used_as(self, tensor: Value, rows: Rows) -> bool:
         """Whether `tensor` is made and read only in the region, and only as these `rows`."""

@@ -68,7 +68,7 @@ class Looped:
 
 
 def looped_by(chunking: Chunking | None) -> Looped | None:
-    return cast(Looped | None, chunking and chunking.program)
+    return cast(Looped | None, chunking and chunking.rewritten)
 
 
 class LoopedPrograms:
@@ -80,7 +80,9 @@ class LoopedPrograms:
 
     def __init__(self, original: Program, streamed: Collection[int], step: Step) -> None:
         self.original, self.streams, self.step = original, bool(streamed), step
-        program = stream(original, streamed) if streamed else original
+        program = (
+            stream(original, streamed, beside_a_gpu="GPU" in step.device) if streamed else original
+        )
         self.untransposed = decompose(program, set(filter(transposes_within, program.nodes)))
         self.decomposed = lru_cache(MOST_SCHEDULES)(partial(decompose, self.untransposed))
         self._rewritten: list[tuple[Looping, Recomputation]] = []

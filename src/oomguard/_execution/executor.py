@@ -89,7 +89,8 @@ class Executor:
 
     def recomputing(self, plan: Plan, batch: Batch) -> AbstractContextManager[None]:
         """Has the step run by the plan's schedule within the block, if the plan has one."""
-        self._schedules_run.add(plan.recompute and plan.recompute.traced)
+        if len(self._schedules_run) < 2:  # It only matters whether there were several.
+            self._schedules_run.add(plan.recompute and plan.recompute.traced)
         if not plan.recompute:
             return nullcontext()
         with TRACING, collector_paused(), rewriting(plan.rewrite):

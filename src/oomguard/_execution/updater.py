@@ -31,7 +31,7 @@ class Updater:
 
     def __init__(self, traces: Traces) -> None:
         self._traces, self._step = traces, traces.step
-        self.weights, self.failures = Weights(traces), 0
+        self._weights, self.failures = Weights(None, self._step.device), 0
         self.fixed: dict[Hashable, Transaction] = {}
         self._streamed: dict[Hashable, StreamedUpdate] = {}
         self._slot_handles: list[tf.Tensor] = []
@@ -42,6 +42,14 @@ class Updater:
         with cut_short_on_oom(), without_constant_folding():
             update(gradients)
         self.failures += update.runner.failures if offload else 0
+
+    @property
+    def weights(self) -> Weights:
+        step = self._step
+        trace = None if step.eager or step.local_replicas else self._traces.deferred
+        if self._weights.trace is not trace:
+            self._weights = Weights(trace, step.device)
+        return self._weights
 
     @cached_property
     def function(self) -> ConcreteFunction:

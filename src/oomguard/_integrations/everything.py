@@ -12,7 +12,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from oomguard._compat.interfaces import why_tensorflow_differs, why_unsupported
-from oomguard._integrations.configure import build_on_host_when_full
+from oomguard._integrations.building import build_on_host_when_full
 from oomguard._integrations.on_import import on_import
 from oomguard._integrations.restarts import generators
 from oomguard._integrations.restarts.notes import Notebook, Orders

@@ -10,7 +10,7 @@ from oomguard._ops.added import HOST_LOOKUP
 from oomguard._passes.split import NUMBERS, loop_body
 
 
-class Loop(NamedTuple):
+class RegionPass(NamedTuple):
     """One pass over the chunks of a region, which is given by its number."""
 
     region: int
@@ -29,7 +29,7 @@ class Looping:
         on_host: The results that are joined in host memory.
     """
 
-    order: Sequence[Node | Loop]
+    order: Sequence[Node | RegionPass]
     starts: Sequence[Node]
     sizes: Sequence[Value]
     on_host: Collection[Value]
@@ -37,7 +37,7 @@ class Looping:
 
     @property
     def passes(self) -> list[Section]:
-        return [part.section for part in self.order if isinstance(part, Loop)]
+        return [part.section for part in self.order if isinstance(part, RegionPass)]
 
 
 def split_regions(program: Program, found: Looping) -> Program:

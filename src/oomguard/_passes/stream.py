@@ -1,6 +1,7 @@
 """Rewriting a step so that it reads some of its variables where they lie, on the host."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from oomguard._ir.program import Builder, Node, Program, Space, Value, rewrite
 from oomguard._ops.added import HOST_LOOKUP, HOST_READ
@@ -13,25 +14,43 @@ def can_stream(handle: Value) -> bool:
     )
 
 
-def stream(program: Program, places: Collection[int]) -> Program:
+def stream(program: Program, places: Collection[int], *, beside_a_gpu: bool) -> Program:
     """Returns `program` with the variables at these `places` among its inputs on the host.
 
     Their values are on the host too, and lookups gather their rows there. `split_regions` then
     brings any other reader a copy or slices.
     """
     reads: dict[Value, Value] = {}
+    # An index out of range must do what it would on the device.
+    outside = {"clips": program.compiled, "gives_zeros": beside_a_gpu}
+
+    def read(new: Builder, operand: Value) -> Value:
+        if operand.held and operand not in reads:
+            (reads[operand],) = new.add(
+                HOST_READ, [operand], operand.held.fresh(Space.HOST)
+            ).outputs
+        return reads.get(operand, operand)
 
     def add(new: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
-        reads_it = node.op in ("Identity", "ReadVariableOp")
-        if not (operands and operands[0].space is Space.HOST and (reads_it or _looks_up(node))):
+        first = operands[0] if operands else None
+        # Mixed precision casts a table before the lookup. Only its rows need that.
+        cast = first.producer if first and _looks_up(node) else None
+        cast = cast if cast and cast.op == "Cast" else None
+        table = cast.inputs[0] if cast else first
+        if table and table.space is Space.HOST and node.op in ("Identity", "ReadVariableOp"):
+            return [read(new, table)]
+        if not (table and table.space is Space.HOST and _looks_up(node)):
             return new.copy(node, operands).outputs
-        if (held := operands[0].held) and operands[0] not in reads:
-            (reads[operands[0]],) = new.add(HOST_READ, operands[:1], held.fresh(Space.HOST)).outputs
-        table = reads.get(operands[0], operands[0])
-        if reads_it:
-            return [table]
-        lookup = [table, operands[1]]
-        return new.add(HOST_LOOKUP, lookup, *node.outputs, name=node.name, pure=True).outputs
+        table, (result,) = read(new, table), node.outputs
+        fields = {"name": node.name, "pure": True, "attributes": outside}
+        rows = new.add(
+            HOST_LOOKUP, [table, operands[1]], replace(result, dtype=table.dtype), **fields
+        )
+        return (
+            new.copy(cast, rows.outputs, outputs=(result.fresh(),)).outputs
+            if cast
+            else rows.outputs
+        )
 
     spaces = (Space.HOST if place in places else None for place in range(len(program.inputs)))
     return rewrite(program, add, list(map(Value.fresh, program.inputs, spaces)))

@@ -78,14 +78,14 @@ class Chunking:
     """How a micro-batch's large tensors are computed in chunks, and never whole.
 
     Attributes:
-        kind: Equal for chunkings that differ only in their counts.
-        program: Stands for the rewritten step.
+        structure: Equal for chunkings that differ only in their counts, and so share a trace.
+        rewritten: What runs it. The planner does not look into that.
         slowdown: Its expected time before any eviction, as a multiple of the plain step's.
     """
 
     parts: tuple[ChunkedPart, ...]
-    kind: object = field(default=None, repr=False)
-    program: object = field(default=None, repr=False, compare=False)
+    structure: object = field(default=None, repr=False)
+    rewritten: object = field(default=None, repr=False, compare=False)
     slowdown: float = field(default=1.0, compare=False)
 
 

@@ -89,14 +89,23 @@ def _lookup_part(
         inputs[slot] = tf.where(is_own, indices, tf.constant(-1, indices.dtype))
         return copy_node(node, inputs).outputs
     inputs[slot] = indices * tf.cast(is_own, indices.dtype)
-    (rows,) = copy_node(node, inputs).outputs
-    along_rows = tf.pad(tf.shape(is_own), [[0, tf.rank(rows) - tf.rank(is_own)]], constant_values=1)
-    return [tf.where(tf.reshape(is_own, along_rows), rows, tf.zeros([], rows.dtype))]
+    return [_only_rows(copy_node(node, inputs).outputs[0], is_own)]
 
 
-def _host_lookup(_node: Node, table: tf.Tensor, indices: tf.Tensor) -> Sequence[tf.Tensor]:
+def _host_lookup(node: Node, table: tf.Tensor, indices: tf.Tensor) -> Sequence[tf.Tensor]:
     with tf.device("CPU"):
+        clipped = tf.clip_by_value(indices, 0, tf.shape(table, indices.dtype)[0] - 1)
+        if node.attributes["clips"]:
+            return [tf.gather(table, clipped)]
+        if node.attributes["gives_zeros"]:
+            return [_only_rows(tf.gather(table, clipped), tf.equal(indices, clipped))]
         return [tf.gather(table, indices)]
+
+
+def _only_rows(rows: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
+    """Returns `rows` with zeros where `kept`, which has its first axes, is false."""
+    shape = tf.pad(tf.shape(kept), [[0, tf.rank(rows) - tf.rank(kept)]], constant_values=1)
+    return tf.where(tf.reshape(kept, shape), rows, tf.zeros([], rows.dtype))
 
 
 def _new_total(node: Node, edges: tf.Tensor) -> Sequence[tf.Tensor]:

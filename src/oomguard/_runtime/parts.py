@@ -30,14 +30,15 @@ _NEGLIGIBLE_COPY = 16 * KIB
 
 def cut(tensor: tf.Tensor, rows: Rows, edges: Array) -> Iterator[tf.Tensor]:
     """Yields the parts between `edges`, which count samples, or the rows that a mask selects."""
-    each = tensor.shape[rows.axis] // rows.blocks // max(int(edges[-1]), 1)
-    edges = edges * each
+    length = int(edges[-1])
     if rows[:2] != (0, 1) or not _splits_for_free(tensor):
-        yield from (part(tensor, rows, start, stop) for start, stop in pairwise(edges.tolist()))
+        yield from (part(tensor, rows, *bounds, length) for bounds in pairwise(edges.tolist()))
         return
     # A separate call ahead of each micro-batch would add a sixth to a short step.
     with tf.device(tensor.device):
-        parts = tf.split(tensor, np.diff(edges).tolist())[::-1]
+        parts = tf.split(tensor, (np.diff(edges) * (tensor.shape[0] // max(length, 1))).tolist())[
+            ::-1
+        ]
     while parts:  # A part that is kept would keep its copy on the GPU.
         yield parts.pop()
 
@@ -53,8 +54,10 @@ def _splits_for_free(tensor: tf.Tensor) -> bool:
     return row % ALIGNMENT == 0 or row * tensor.shape[0] <= _NEGLIGIBLE_COPY
 
 
-def part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
-    """Returns the rows from `start` to `stop` of each block."""
+def part(tensor: tf.Tensor, rows: Rows, start: int, stop: int, length: int) -> tf.Tensor:
+    """Returns each block's part from `start` to `stop`, on an axis that counts as `length` long."""
+    each = tensor.shape[rows.axis] // rows.blocks // max(length, 1)
+    start, stop = start * each, stop * each
     # Cut where the tensor lies, so that only the micro-batch travels to the device.
     with tf.device(tensor.device):
         if rows.blocks == 1:
@@ -68,25 +71,25 @@ def part(tensor: tf.Tensor, rows: Rows, start: int, stop: int) -> tf.Tensor:
 
 
 class Join:
-    """Gathers one result of each chunk of a loop over so many `samples`.
+    """Gathers one result of each chunk of a loop over an axis of this `length`.
 
     Attributes:
         adds_on_host: Whether it keeps a sum there.
     """
 
-    def __init__(self, value: Value, layout: Layout, samples: int) -> None:
-        self._value, self._layout, self._samples = value.held or value, layout, samples
+    def __init__(self, value: Value, layout: Layout, length: int) -> None:
+        self._value, self._layout, self._length = value.held or value, layout, length
         self._is_on_host, self.adds_on_host = value.space is Space.HOST, False
         self._parts: list[Any] = []
         self._total: BareVariable | None = None
         self._array: HostArray | None = None
         self._filled = 0
 
-    def add(self, part: tf.Tensor, samples: int) -> None:
-        """Takes the result of the next chunk, which has so many `samples`."""
+    def add(self, part: tf.Tensor, size: int) -> None:
+        """Takes the result of the next chunk, which has this `size`."""
         parts, dtype, layout = self._parts, self._value.dtype, self._layout
         if isinstance(layout, Rows):
-            self._add_rows(part, layout, samples)
+            self._add_rows(part, layout, size)
         elif self.adds_on_host and parts:
             parts[0] += np.asarray(part)
         elif self.adds_on_host:
@@ -101,14 +104,14 @@ class Join:
         else:
             parts[:] = [COMBINE[layout](parts[0], part) if layout and parts else part]
 
-    def _add_rows(self, part: tf.Tensor, rows: Rows, samples: int) -> None:
+    def _add_rows(self, part: tf.Tensor, rows: Rows, size: int) -> None:
         is_plain = rows == Rows(rows.axis) and part.dtype.is_floating and 0 not in part.shape
         if not (self._is_on_host and is_plain):
             self._parts.append(np.array(part) if self._is_on_host else part)
             return
         if self._array is None:
             shape = list(part.shape)
-            shape[rows.axis] = shape[rows.axis] // samples * self._samples
+            shape[rows.axis] = shape[rows.axis] // size * self._length
             self._array = HostArray(tuple(shape), part.dtype, HOST_BUFFERS.lend)
         self._array.write(part, rows.axis, self._filled)
         self._filled += part.shape[rows.axis]
@@ -125,9 +128,9 @@ class Join:
         return _joined(parts, self._layout)
 
 
-def add_to(joins: Sequence[Join], results: Sequence[tf.Tensor], samples: int) -> None:
+def add_to(joins: Sequence[Join], results: Sequence[tf.Tensor], size: int) -> None:
     for join, result in zip(joins, results, strict=True):
-        join.add(result, samples)
+        join.add(result, size)
 
 
 def _joined(parts: Sequence["tf.Tensor | Array"], layout: Layout) -> tf.Tensor:

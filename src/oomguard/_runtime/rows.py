@@ -43,7 +43,8 @@ def run_rows(
         """Runs one chunk, and returns whether it fitted."""
         try:
             copies = {
-                (it, rows): _rows_of(it, whole, rows, start, stop) for it, whole, rows in given
+                (it, rows): _rows_of(it, whole, rows, start, stop, length)
+                for it, whole, rows in given
             }
             numbers = chunk_numbers(np.array([start]), np.array([stop]), np.array([length]), 0)
             results = body([*copies.values(), *numbers])
@@ -57,7 +58,8 @@ def run_rows(
             if handle in renewed:
                 renewed[handle].add(new, stop - start)
             else:
-                write_rows(variable_behind(handle, whole), new, rows.axis, start)
+                first = start * (new.shape[rows.axis] // (stop - start))
+                write_rows(variable_behind(handle, whole), new, rows.axis, first)
         return True
 
     while len(edges) > 1:
@@ -72,12 +74,12 @@ def run_rows(
     return [join.result() for join in joins]
 
 
-def _rows_of(value: Value, whole: tf.Tensor, rows: Layout, start: int, stop: int) -> tf.Tensor:
-    """Returns a chunk's part of an operand. That of a variable is a new one, on the device."""
+def _rows_of(value: Value, whole: tf.Tensor, rows: Layout, *bounds: int) -> tf.Tensor:
+    """Returns a chunk's part of an operand. For a variable, that is a copy on the device."""
     if not isinstance(rows, Rows):
         return whole
     if not value.is_resource:
-        return part(whole, rows, start, stop)
-    taken = part(shared_value(variable_behind(value, whole)), rows, start, stop)
+        return part(whole, rows, *bounds)
+    taken = part(shared_value(variable_behind(value, whole)), rows, *bounds)
     copy = to_device(taken) if value.space is Space.HOST else tf.raw_ops.DeepCopy(x=taken)
     return temporary_variable(copy, any_shape=True).handle

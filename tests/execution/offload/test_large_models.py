@@ -9,7 +9,7 @@ import tensorflow as tf
 import oomguard
 from oomguard._compat.keras import optimizers
 from oomguard._execution.offload.slots import send_to_host
-from tests.support.jobs import codes, distance, flat
+from tests.support.jobs import codes, compiled, distance, flat, keras, layers
 from tests.support.large import JOBS, MIB_OF_WEIGHTS
 
 pytestmark = pytest.mark.slow
@@ -62,3 +62,32 @@ def test_weights_on_the_host_train_in_a_part_of_their_size(name, share, xla, poo
 
     assert report.plan.offload.weight_bytes and "planned-stream" in codes(report.events)
     np.testing.assert_allclose(streamed, model(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["mixed_bfloat16", "xla"])
+def test_a_lookup_on_the_host_casts_only_its_rows_and_treats_a_wrong_id_as_xla_does(how, pool):
+    ids = keras.Input((3,), dtype="int32")
+    embedding = layers.Embedding(2**17, 64, dtype=None if how == "xla" else how)
+    model = compiled(keras.Model(ids, embedding(ids)), jit_compile=how == "xla")
+    x = np.array([[5, 2**17 - 1, 2**20 if how == "xla" else 0]])
+    expected = np.asarray(model.predict(x, verbose=0), "float32")
+    send_to_host(optimizers.raw(model.weights[0]))
+    with pool.leaving(2):
+        found = oomguard.predict(model, x, verbose=0)
+
+    np.testing.assert_array_equal(np.asarray(found, "float32"), expected)
+
+
+def test_a_weight_that_the_trace_only_watches_is_left_alone():
+    class Probing(layers.Layer):
+        def build(self, shape):
+            self.unused = tf.Variable(tf.ones([256, 256]), trainable=False)
+
+        def call(self, x):
+            tf.function(lambda: self.unused + 1).get_concrete_function()
+            return x
+
+    x = np.ones((4, 2), "float32")
+    model = compiled(keras.Sequential([keras.Input((2,)), Probing(), layers.Dense(2)]), loss="mse")
+
+    assert not oomguard.fit(model, x, x, verbose=0).report.events

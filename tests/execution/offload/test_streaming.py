@@ -146,6 +146,41 @@ def test_rows_under_xla(sparse):
     stream(OPTIMIZERS["global-clip"], steps, sparse=sparse, xla=True, row_bytes=ROW_BYTES)
 
 
+class Scaled(O.Adam):
+    """Scales each gradient by a statistic of it, for which it is reshaped, sliced or drawn."""
+
+    def __init__(self, statistic):
+        super().__init__()
+        self.statistic = statistic
+
+    def update_step(self, gradient, *rest):
+        super().update_step(gradient + self.statistic(gradient), *rest)
+
+
+STATISTICS = {
+    "flattened": lambda it: tf.math.reduce_std(tf.reshape(it, [-1])),
+    "regrouped": lambda it: tf.reshape(tf.nn.l2_normalize(tf.reshape(it, [-1, 8]), 1), it.shape),
+    "stacked": lambda it: tf.reduce_max(tf.reshape(tf.concat([it, -it], 0), [2, *it.shape]), 0),
+    "trimmed": lambda it: tf.norm(it[1:]),
+}
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_rows_follow_a_gradient_that_is_rearranged(name):
+    stream(lambda: Scaled(STATISTICS[name]), [gradients_of(0, False)], row_bytes=ROW_BYTES)
+
+
+def test_an_update_that_draws_numbers_under_xla_stays_whole():
+    def noisy(gradient):
+        return [gradient + tf.random.stateless_normal(gradient.shape, [1, 2])]
+
+    gradient = gradients_of(0, False)[0]
+    plain = tf.function(noisy, jit_compile=True).get_concrete_function(gradient)
+    streamed = StreamedUpdate(plain, [], DEVICE, True, Offload(row_bytes=ROW_BYTES))
+
+    np.testing.assert_allclose(streamed([gradient]), plain(gradient), rtol=1e-5)
+
+
 def test_a_chunk_that_runs_out_of_memory_runs_again_in_halves(monkeypatch):
     rows_of, failing = rows._rows_of, iter([False] * 9 + [True] + [False] * 5 + [True])
 

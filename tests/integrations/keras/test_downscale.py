@@ -11,8 +11,8 @@ from tests.support.jobs import Job, compiled, flat, keras, layers
 
 HEIGHT, WIDTH = 256, 192
 FREE_MIB = 9
-# These layers treat each pixel alone, so chunks would train them at full size.
-SHRINK = oomguard.Policy(min_scale=0.25, recompute=False)
+# Chunks and offload would train these models at full size.
+SHRINK = oomguard.Policy(min_scale=0.25, recompute=False, offload=False)
 
 
 def images(count=4):

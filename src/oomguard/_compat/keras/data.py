@@ -31,6 +31,13 @@ def _adopted(keras: ModuleType, array: Any) -> Any:
     return host_tensor([array], keras.backend.floatx() if array.dtype.kind == "f" else None)
 
 
+def _aligned(element: Any) -> Any:
+    """Returns a generator's element with its large arrays aligned. To `tf.data`, a list is one."""
+    if type(element) is dict:
+        return {name: _aligned(part) for name, part in element.items()}
+    return tuple(map(_aligned, element)) if type(element) is tuple else aligned_if_large(element)
+
+
 def single_batches_on_host(keras: ModuleType) -> AbstractContextManager[None]:
     """Stops `*_on_batch` from copying its batch to the device. Only Keras 2's does."""
     if hasattr(keras, "ops"):
@@ -59,7 +66,7 @@ def arrays_on_host(keras: ModuleType) -> Iterator[None]:
 
     def from_generator(original: Function, generator: Function, *args: Any, **kw: Any) -> Any:
         def aligned(*arguments: Any) -> Iterator[Any]:
-            return map(partial(tf.nest.map_structure, aligned_if_large), generator(*arguments))
+            return map(_aligned, generator(*arguments))
 
         return original(aligned, *args, **kw)
 

@@ -68,15 +68,15 @@ class HostArray:
 
     def __init__(self, shape: Shape, dtype: tf.DType, allocate: Allocate = _new_bytes) -> None:
         # Only the bits are copied, since NumPy cannot export every type.
-        self._bits, self._dtype = _aligned(shape, np.dtype(f"i{dtype.size}"), allocate), dtype
+        self.bits, self.dtype = _aligned(shape, np.dtype(f"i{dtype.size}"), allocate), dtype
 
     def write(self, part: tf.Tensor, axis: int, start: int) -> None:
         rows = slice(start, start + part.shape[axis])
-        self._bits[(slice(None),) * axis + (rows,)] = _view(part).view(self._bits.dtype)
+        self.bits[(slice(None),) * axis + (rows,)] = _view(part).view(self.bits.dtype)
 
     def tensor(self) -> tf.Tensor:
         with tf.device("CPU"):
-            return tf.bitcast(_shared(self._bits), self._dtype)
+            return tf.bitcast(_shared(self.bits), self.dtype)
 
 
 @contextmanager

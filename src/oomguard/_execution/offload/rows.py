@@ -51,6 +51,8 @@ def _without_calls(body: Program) -> Program:
 
 def _in_loops(body: Program, most: int) -> Program | None:
     """Returns one stage as loops with stages between them, or None if nothing can be cut."""
+    if any("Random" in node.op for node in body.nodes):  # XLA draws other numbers than a kernel.
+        return None
     inputs = list(map(as_held, body.inputs))
     outline = UpdateOutline(Shapes.infer(body, inputs, 1, distrusted=set(body.nodes)))
     if not (regions := find_regions(outline, most)[0]):

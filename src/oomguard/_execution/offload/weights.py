@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from oomguard._execution.offload.slots import bring_to_device, home_of, is_on_host, send_to_host
 from oomguard._execution.rollback import size_of
-from oomguard._execution.traces import Traces
+from oomguard._execution.trace import TracedStep
 from oomguard._passes.stream import can_stream
 from oomguard._sizes import KIB
 
@@ -16,36 +16,34 @@ SMALLEST_STREAMED = 64 * KIB
 
 
 class Weights:
-    """The large variables of the step that `traces` has traced."""
+    """The large variables of a traced step. An eager step has none, nor has one replica's."""
 
-    def __init__(self, traces: Traces) -> None:
-        self._traces, self._device = traces, traces.step.device
-
-    @cached_property
-    def _large(self) -> list[tf.Variable]:
-        """Largest first. Those that the user has put on another device are left to TensorFlow."""
-        step = self._traces.step
-        used = () if step.eager or step.local_replicas else self._traces.deferred.function.variables
-        own = (it for it in used if same_device(home_of(it) or it.device, self._device))
+    def __init__(self, trace: TracedStep | None, device: str) -> None:
+        self.trace, self._device = trace, device
+        function = trace.function if trace else None
+        handles = function.captured_inputs if function else ()
+        first = len(function.inputs) - len(handles) if function else 0
+        self._captured = {id(handle): place for place, handle in enumerate(handles, first)}
+        # A trace also lists the variables that it only watched.
+        used = (
+            it for it in (function.variables if function else ()) if id(it.handle) in self._captured
+        )
+        # Those that the user has put on another device are left to TensorFlow.
+        own = (it for it in used if same_device(home_of(it) or it.device, device))
         large = (it for it in own if size_of([it]) >= SMALLEST_STREAMED)
-        return sorted(large, key=lambda it: -size_of([it]))
+        self._large = sorted(large, key=lambda it: -size_of([it]))
 
     @cached_property
     def _places(self) -> dict[int, int]:
         """For each that can be streamed, by its id, its place among the step's inputs."""
-        trace = self._traces.deferred
-        captured, inputs = trace.function.captured_inputs, trace.program.inputs
-        places = {id(it): at for at, it in enumerate(captured, len(inputs) - len(captured))}
-        found = {id(it): places[id(it.handle)] for it in self._large}
+        inputs = self.trace.program.inputs if self.trace and self._large else ()
+        found = {id(it): self._captured[id(it.handle)] for it in self._large}
         return {key: place for key, place in found.items() if can_stream(inputs[place])}
 
     @property
     def have_moved(self) -> bool:
         """Whether any has changed its device, which outdates every trace of the step."""
-        captured = (
-            set(map(id, self._traces.deferred.function.captured_inputs)) if self._large else ()
-        )
-        return any(id(variable.handle) not in captured for variable in self._large)
+        return any(id(variable.handle) not in self._captured for variable in self._large)
 
     def on_host(self) -> list[tf.Variable]:
         return list(filter(home_of, self._large))

@@ -41,7 +41,8 @@ class Recomputation:
             flow = self.graph.dataflow(self.memory.sized(inputs), self.memory.device, exported)
             return replace(flow, may_repeat=may_repeat)
 
-        return Scheduler(describe, [it for it in self._latest if it.exports == bool(exported)])
+        traced = (it for it in self._latest if it.exports == bool(exported))
+        return Scheduler(describe, [it for it in traced if may_repeat or not it.evicts])
 
     def ready(self, inputs: Sequence[Input]) -> list[Schedule]:
         """Returns the schedules that have run on inputs no smaller, the latest first."""
