@@ -26,6 +26,7 @@ from benchmarks.timing import row, table
 
 logging.getLogger("oomguard").setLevel(logging.CRITICAL)
 HEADS = 4
+LENGTHS = 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384
 
 
 class Job(NamedTuple):
@@ -185,15 +186,17 @@ def two_steps(name, length, mib, xla):
 
 
 def longest(mib, xla):
-    """Tries lengths that grow by half or by a third, each in a process of its own."""
+    """Tries `LENGTHS`, each in a process of its own. An arm starts where the last one ended."""
     table(f"The decoder's longest sequence in {mib} MiB", "Arm", "Tokens")
-    lengths = [base << doublings for doublings in range(12) for base in (128, 192)]
 
     def fits(name, length):
         return finishes_in(mib * MIB, partial(two_steps, name, length, mib, xla))
 
+    best = 0
     for name in (*WAYS, "oomguard"):
-        row(name, max(takewhile(partial(fits, name), lengths), default=0))
+        longer = takewhile(partial(fits, name), (it for it in LENGTHS if it > best))
+        before, best = best, max(longer, default=best)
+        row(name, best if best > before else f"at most {best}")
 
 
 def main():

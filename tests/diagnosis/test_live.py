@@ -64,7 +64,7 @@ def test_memory_that_piles_up_during_a_fit_is_a_leak(pool):
     kept = []
     leak = on_batch(4, lambda: kept.extend(pool.ballast(leaving=0.1, for_data=1)))
     with pytest.raises(oomguard.OutOfMemoryError) as raised:
-        Job().guarded(oomguard.Policy(min_batch_size=97), callbacks=[leak])
+        Job().guarded(oomguard.Policy(min_batch_size=97, recompute=False), callbacks=[leak])
     kept.clear()
     diagnosis = raised.value.diagnosis
     assert diagnosis.cause == "leak"

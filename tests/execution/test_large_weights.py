@@ -157,7 +157,7 @@ def one_large_layer():
     compiled(model, keras.optimizers.Adam(), "mse", metrics=None)
     x, y = np.ones((16, 512), "float32"), np.ones((16, 20_000), "float32")
     try:
-        return oomguard.fit(model, x, y, batch_size=8, verbose=0).report
+        return oomguard.fit(model, x, y, batch_size=8, verbose=0, policy=NO_OFFLOAD).report
     except oomguard.OutOfMemoryError as error:
         return error.diagnosis.cause, str(error)
 

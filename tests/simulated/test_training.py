@@ -56,6 +56,8 @@ def test_only_the_replica_on_the_smaller_card_splits(tmp_path):
 
 def train_a_model_larger_than_the_card():
     oomguard.configure(memory_limit="48MiB")
+    import tensorflow as tf
+
     from tests.support import jobs
 
     def build(shape):
@@ -64,11 +66,15 @@ def train_a_model_larger_than_the_card():
         return jobs.compiled(model, jobs.keras.optimizers.SGD(0.01), "mse", metrics=None)
 
     ones = np.ones((2, WIDTH), "float32")
-    refusal = error_of(lambda: oomguard.fit(build, ones, ones, verbose=0))
+    on_device = oomguard.Policy(offload=False)
+    refusal = error_of(lambda: oomguard.fit(build, ones, ones, verbose=0, policy=on_device))
+    streamed = oomguard.fit(build, ones, ones, epochs=2, verbose=0)
+    assert streamed.report.plan.offload.weight_bytes
     policy = oomguard.Policy(cpu_fallback=True)
     history = oomguard.fit(build, ones, ones, epochs=2, verbose=0, policy=policy)
     predictions = oomguard.predict(history.model, ones, verbose=0)
-    plain_error = error_of(lambda: build((WIDTH,)))
+    np.testing.assert_allclose(streamed.history["loss"], history.history["loss"], rtol=1e-4)
+    plain_error = error_of(lambda: tf.zeros([WIDTH, WIDTH]))
     return plain_error, refusal, history.history["loss"], history.report, predictions
 
 

@@ -21,6 +21,9 @@ from oomguard._ops.rules import is_stateful_draw
 from oomguard._passes.split_regions import Looping, RegionPass
 from oomguard._types import Array
 
+# Loops that repeat the program's nodes more often than this are too slow to be worth sizing.
+_MOST_COPIES = 6
+
 
 class _Place(NamedTuple):
     """One loop: its region's number, and how many joins come before it."""
@@ -29,15 +32,17 @@ class _Place(NamedTuple):
     level: int
 
 
-def looping(outline: Outline, regions: Sequence[Region]) -> Looping:
-    """Returns the nodes in an order that works, with loops in place of the regions."""
+def looping(outline: Outline, regions: Sequence[Region]) -> Looping | None:
+    """Returns the nodes with loops in place of the regions, or None if those repeat too much."""
+    if (order := _Cutter(outline, regions).order()) is None:
+        return None
     read = [*outline.program.outputs, *(it for node in outline.nodes for it in node.inputs)]
     chunked = {tensor for region in regions for tensor in region.chunked}
     return Looping(
-        order=_Cutter(outline, regions).order(),
+        order=order,
         starts=[region.first for region in regions],
         sizes=[value for value in dict.fromkeys(read) if value in outline.sizes],
-        on_host=chunked.intersection(outline.on_host),
+        on_host=chunked if outline.spills else chunked.intersection(outline.on_host),
     )
 
 
@@ -111,7 +116,7 @@ class _Cutter:
         sources = self._outline.makers(node.inputs)
         return [it for it in sources if self._places.get(it) == self._places[node]]
 
-    def order(self) -> list[Node | RegionPass]:
+    def order(self) -> list[Node | RegionPass] | None:
         outline, homes = self._outline, self._homes
         results: dict[_Place, dict[Value, None]] = defaultdict(dict)
         effects: dict[_Place, list[Node]] = defaultdict(list)
@@ -129,10 +134,13 @@ class _Cutter:
                 effects[homes[node]].append(node)
         # The last loop first, so that each knows what later ones need of it.
         loops: dict[_Place, RegionPass] = {}
+        allowance = _MOST_COPIES * len(outline.nodes)
         for place in sorted(set(homes.values()), key=lambda it: (-it.level, it.region)):
             if results[place] or effects[place]:
                 loops[place] = self._loop(place, list(results[place]), effects[place])
                 want([need.tensor for need in loops[place].section.arguments])
+                if (allowance := allowance - len(loops[place].section.nodes)) < 0:
+                    return None
 
         def needs(part: Node | _Place) -> list[Node | _Place]:
             if isinstance(part, Node):

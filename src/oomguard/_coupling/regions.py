@@ -18,11 +18,15 @@ from oomguard._ir.layout import Layout, Rows, Split, Total, Trim
 from oomguard._ir.program import Node, Value, producers
 from oomguard._ir.walk import reach
 from oomguard._ops.added import HOST_LOOKUP, HOST_READ
+from oomguard._ops.rule import Fusion
 from oomguard._ops.rules import is_stateful_draw, rule_of
 from oomguard._types import Shape
 
 # An axis is long enough if it allows chunks this many times smaller than what may stay whole.
 _SPARE = 16
+
+
+_MAPS = Fusion.INTO_ONE_READER, Fusion.INTO_EACH_READER
 
 
 class Outline:
@@ -34,13 +38,20 @@ class Outline:
         nodes: Those that are still needed then, in the order of their tracing.
         on_host: The results that a loop may join in host memory.
         cuts_weights: Whether weights and their gradients are cut too, where they are large.
+        spills: Whether what one loop makes for a later one waits on the host. Otherwise that loop
+            computes it again, which with a reduction in each layer takes quadratic time.
     """
 
     def __init__(
-        self, shapes: Shapes, on_host: Collection[Value] = (), *, cuts_weights: bool = False
+        self,
+        shapes: Shapes,
+        on_host: Collection[Value] = (),
+        *,
+        cuts_weights: bool = False,
+        spills: bool = False,
     ) -> None:
         self.shapes, self.program = shapes, shapes.program
-        self.on_host, self.cuts_weights = on_host, cuts_weights
+        self.on_host, self.cuts_weights, self.spills = on_host, cuts_weights, spills
         from_shapes = set(self.program.inputs)
         for node in self.program.nodes:
             if rule_of(node).returns_shapes or not from_shapes.isdisjoint(node.inputs):
@@ -64,8 +75,13 @@ class Outline:
         return split.lookup is None or Total.SUM not in split.results
 
     def can_repeat(self, tensor: Value) -> bool:
-        """Whether a later loop may compute `tensor` again."""
-        return True
+        """Whether a later loop computes `tensor` again: if it spills, only by a cheap map."""
+        node, sizes = tensor.producer, self.tensors
+        if not (self.spills and node):
+            return True
+        rule = rule_of(node)
+        operands = sum(sizes.get(it, 0) >= sizes[tensor] for it in set(node.inputs))
+        return rule.is_view or (rule.fusion in _MAPS and operands <= 1)
 
     def bytes_of(self, tensors: Iterable[Value]) -> int:
         return sum(map(self.tensors.__getitem__, tensors))
@@ -99,8 +115,7 @@ class UpdateOutline(Outline):
     """A stage of an update. Its loops write variables, so each node runs in only one of them."""
 
     def __init__(self, shapes: Shapes) -> None:
-        made = {it for node in shapes.program.nodes for it in node.outputs}
-        super().__init__(shapes, made, cuts_weights=True)
+        super().__init__(shapes, shapes.program.outputs, cuts_weights=True, spills=True)
 
     def can_loop(self, node: Node) -> bool:
         return not (node.bodies or has_outside_effect(node) or rule_of(node).draws)
@@ -169,6 +184,11 @@ class Region:
     def in_parts(self) -> set[Value]:
         return self.chunked | self.sliced
 
+    def reshapes_that_end_it(self) -> list[Node]:
+        readers = (node for tensor in self.left_whole for node in tensor.consumers)
+        found = (it for it in readers if it.op == "Reshape" and it not in self.splits)
+        return sorted(found, key=lambda node: node.position)
+
     @property
     def most_chunks(self) -> int:
         """How many it can have if none is to be empty, where a reshape's -1 would be ambiguous."""
@@ -215,17 +235,19 @@ def find_regions(outline: Outline, most: int) -> tuple[list[Region], set[Value]]
             region.length, _SPARE * largest // max(most, 1)
         )
 
-    def grown_from(start: Value) -> Region:
+    def grown_from(start: Value) -> list[Region]:
         axes = (axis for axis, length in enumerate(outline.shapes.of(start) or ()) if length > 1)
-        return max((Region(outline, start, axis, large, taken) for axis in axes), key=merit)
+        return [Region(outline, start, axis, large, taken) for axis in axes]
 
     for start in large:
         if start in tried or not (start.producer or outline.cuts_weights):
             continue
-        best = grown_from(start)
+        grown = grown_from(start)
         # An axis that merges samples and tokens ends where they part. Either of those may go on.
-        if end := next((it for it in large if it in best.left_whole and it.producer), None):
-            best = max(best, grown_from(end), key=merit)
+        parted = (node.outputs[0] for it in grown for node in it.reshapes_that_end_it())
+        if end := next((it for it in parted if it in large), None):
+            grown += grown_from(end)
+        best = max(grown, key=merit)
         tried |= best.in_parts | best.left_whole
         if best.in_parts if outline.cuts_weights else best.chunked:
             regions.append(best)

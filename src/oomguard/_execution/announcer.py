@@ -96,6 +96,10 @@ class Announcer:
         self._announced_slowdowns[action] = plan.slowdown
         if plan.chunking:
             how += f", with {_in_chunks(plan.chunking.parts)}"
+            if plan.chunking.host_bytes:
+                how += (
+                    f", and {format_size(plan.chunking.host_bytes)} of activations in host memory"
+                )
         if (schedule := plan.recompute) and schedule.evicts:
             how += f"{',' * bool(plan.chunking)} and recomputing activations"
             if schedule.host_bytes:

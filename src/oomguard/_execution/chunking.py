@@ -1,8 +1,9 @@
 """Rewriting a program so that its large tensors exist only a chunk at a time."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
@@ -19,7 +20,7 @@ from oomguard._graph.names import layer_namer
 from oomguard._ir.effects import has_seeded_kernel
 from oomguard._ir.layout import Rows
 from oomguard._ir.program import Node, Program
-from oomguard._memory.timeline import Timeline
+from oomguard._memory.timeline import Timeline, host_peak
 from oomguard._ops.factors import Call, UnknownError
 from oomguard._ops.facts import Fact, Input, of_value
 from oomguard._ops.rules import rule_of
@@ -30,9 +31,6 @@ from oomguard._planning.sizes import chunk_count, chunk_edges
 from oomguard._runtime.decompose import can_decompose, decompose, transposes_within
 from oomguard._runtime.draws import draws_other_numbers, stream_of
 from oomguard._types import Array
-
-# Loops that repeat the program's nodes more often than this are too slow to be worth sizing.
-_MOST_COPIES = 6
 
 
 @dataclass(eq=False)
@@ -90,7 +88,7 @@ class LoopedPrograms:
     def looped(self, outline: Outline, regions: Sequence[Region]) -> Looped | None:
         """Returns the program with each region in one chunk, unless its loops repeat too much."""
         program, found, step = outline.program, looping(outline, regions), self.step
-        if sum(len(it.nodes) for it in found.passes) > _MOST_COPIES * len(outline.nodes):
+        if found is None:
             return None
         draws = {
             node: stream_of(node, rows, step.device, step.jit_compile)
@@ -128,6 +126,13 @@ class _Need(NamedTuple):
     tensor: int
 
 
+class _InOneChunk(NamedTuple):
+    looped: Looped
+    regions: list[Region]
+    needs: list[_Need]
+    host_bytes: int
+
+
 class Chunkings:
     """The ways to chunk a program, for one shape of its inputs.
 
@@ -140,15 +145,17 @@ class Chunkings:
     ) -> None:
         self._programs, self._inputs, self._exported = programs, inputs, exported
         self._outline = cache(self._outline_afresh)
+        self._regions = cache(self._regions_afresh)
         self._in_one_chunk = cache(self._in_one_chunk_afresh)
 
     def within(self, limits: Limits) -> Chunking | None:
         """Returns the chunking that comes closest to `limits`, or None if there is none."""
         sizes = self._outline(frozenset()).tensors.values()
-        found = self._in_one_chunk(max((it for it in sizes if it <= limits.whole), default=0))
+        most = max((size for size in sizes if size <= limits.whole), default=0)
+        found = self._in_one_chunk(most, limits.spills)
         if found is None:
             return None
-        looped, regions, needs = found
+        looped, regions, needs, host_bytes = found
         least = (max(it.loop / limits.loop, it.tensor / limits.chunk) for it in needs)
         counts = [
             chunk_count(region.length, math.ceil(count), region.most_chunks)
@@ -159,11 +166,13 @@ class Chunkings:
             for it, count in zip(regions, counts, strict=True)
         )
         edges = [chunk_edges(part.length, part.count) for part in parts]
-        return Chunking(parts, looped.recomputation, replace(looped, edges=edges))
+        return Chunking(parts, looped.recomputation, replace(looped, edges=edges), host_bytes)
 
-    def _in_one_chunk_afresh(self, most: int) -> tuple[Looped, list[Region], list[_Need]] | None:
+    def _in_one_chunk_afresh(self, most: int, spills: bool) -> _InOneChunk | None:
         """Returns loops for the tensors over `most` bytes, and what each region's would need."""
         outline, regions = self._regions(most)
+        outline = copy(outline)
+        outline.spills = spills
         is_needed = regions or self._programs.streams
         if not (is_needed and (looped := self._programs.looped(outline, regions))):
             return None
@@ -177,25 +186,27 @@ class Chunkings:
             )
             for region, edges in zip(regions, memory.program.inputs[1:], strict=False)
         ]
-        return looped, regions, needs
+        return _InOneChunk(looped, regions, needs, host_peak(sized))
 
-    def _regions(self, most: int) -> tuple[Outline, list[Region]]:
-        """Returns the regions of the tensors over `most` bytes, decomposing nodes if that helps."""
-        outline = self._outline(frozenset())
-        regions, whole = find_regions(outline, most)
-        obstacles = set()
+    def _regions_afresh(self, most: int) -> tuple[Outline, list[Region]]:
+        """Returns the regions of the tensors over `most` bytes, decomposing nodes if that helps.
+
+        It first tries those beside a tensor that is left whole. A softmax further off may also
+        keep a region from the axis that would cut that tensor.
+        """
+        first = best = self._outline(frozenset())
+        regions, whole = find_regions(first, most)
+        left = first.bytes_of(whole)
+        beside = {node for node in first.nodes if not whole.isdisjoint(node.inputs + node.outputs)}
         hindered = {node for region in regions if region.left_whole for node in region.splits}
-        for node in outline.nodes:
-            with suppress(UnknownError):
-                is_near = node in hindered or not whole.isdisjoint(node.inputs + node.outputs)
-                if is_near and can_decompose(Call(node, outline.shapes)):
-                    obstacles.add(node)
-        if obstacles:
-            simpler = self._outline(frozenset(obstacles))
-            its_regions, its_whole = find_regions(simpler, most)
-            if simpler.bytes_of(its_whole) < outline.bytes_of(whole):
-                return simpler, its_regions
-        return outline, regions
+        obstacles = (frozenset(_decomposable(it, first)) for it in (beside, beside | hindered))
+        for nodes in filter(None, dict.fromkeys(obstacles)):
+            if left:
+                simpler = self._outline(nodes)
+                its_regions, its_whole = find_regions(simpler, most)
+                if simpler.bytes_of(its_whole) < left:
+                    best, regions, left = simpler, its_regions, simpler.bytes_of(its_whole)
+        return best, regions
 
     def _outline_afresh(self, decomposed: frozenset[Node]) -> Outline:
         programs = self._programs
@@ -205,3 +216,10 @@ class Chunkings:
         places = range(len(program.outputs)) if programs.step.phase == "predict" else self._exported
         on_host = {program.outputs[place] for place in places}
         return Outline(shapes, on_host, cuts_weights=bool(self._exported) or programs.streams)
+
+
+def _decomposable(nodes: Iterable[Node], outline: Outline) -> Iterator[Node]:
+    for node in nodes:
+        with suppress(UnknownError):
+            if can_decompose(Call(node, outline.shapes)):
+                yield node

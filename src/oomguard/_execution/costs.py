@@ -68,7 +68,8 @@ class StepCosts(Costs):
     def host(self, plan: Plan) -> int:
         # Beside their sums, there are one micro-batch's gradients, and then the finished ones.
         copies = 2 * self.gradients if plan.partitioned and plan.offload.gradients else 0
-        return self._update.host(plan.offload) + copies
+        spilled = plan.chunking.host_bytes if plan.chunking else 0
+        return self._update.host(plan.offload) + copies + spilled
 
     def freed_early(self, plan: Plan) -> int:
         return self.gradients - max((size_of([it]) for it in self._trace.weights), default=0)

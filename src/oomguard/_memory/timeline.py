@@ -260,6 +260,22 @@ class Timeline:
             self._allocate(working, self._start[node], largest.tensor).freed = self._finish[node]
 
 
+def host_peak(sized: Sized) -> int:
+    """Returns the most bytes that a program's loops have joined on the host and still need."""
+    made = (it for node in sized.program.nodes if node.op == LOOP for it in node.outputs)
+    buffers = (
+        Buffer(
+            sized.facts[it].elements * it.dtype.size,
+            it.producer.position,
+            it.consumers[-1].position,
+            it,
+        )
+        for it in made
+        if it.space is Space.HOST and it.producer and it.consumers
+    )
+    return max(usage(buffers, sized.program))
+
+
 def _readers(tensor: Value) -> list[Node]:
     return [node for node in tensor.consumers if rule_of(node).reads_values]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from oomguard._planning.plan import Chunking, Limits, Offload, Plan
 from oomguard._planning.recompute.dataflow import Bottleneck
-from oomguard._planning.recompute.scheduler import MOST_SLOWDOWN, Scheduler
+from oomguard._planning.recompute.scheduler import Scheduler
 from oomguard._policy import Policy
 
 _Answer = TypeVar("_Answer")
@@ -170,8 +170,7 @@ class MemoryModel:
             return None
         plans = replace(plan, offload=Offload()), replace(plan, chunking=chunking)
         before, after = (self._ask_scheduler(it, lambda it: it.flow.cost) for it in plans)
-        is_last_resort = plan.offload.gradients or plan.offload.weight_bytes
-        if not (before and after) or (after > before * MOST_SLOWDOWN and not is_last_resort):
+        if not (before and after):
             return None
         return replace(plan, chunking=replace(chunking, slowdown=max(after / before, 1)))
 

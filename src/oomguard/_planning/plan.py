@@ -51,11 +51,13 @@ class Limits(NamedTuple):
         whole: The largest tensor that may stay whole.
         loop: The memory that a loop may work in.
         chunk: The largest chunk of a tensor.
+        spills: Whether a large tensor waits on the host for later loops, if it is dear to repeat.
     """
 
     whole: int
     loop: int
     chunk: int
+    spills: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,14 @@ class Chunking:
     Attributes:
         structure: Equal for chunkings that differ only in their counts, and so share a trace.
         rewritten: What runs it. The planner does not look into that.
+        host_bytes: The most that its loops keep on the host at once.
         slowdown: Its expected time before any eviction, as a multiple of the plain step's.
     """
 
     parts: tuple[ChunkedPart, ...]
     structure: object = field(default=None, repr=False)
     rewritten: object = field(default=None, repr=False, compare=False)
+    host_bytes: int = 0
     slowdown: float = field(default=1.0, compare=False)
 
 

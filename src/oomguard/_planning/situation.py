@@ -20,6 +20,8 @@ _TIGHTER = 0.8
 _SHARES_OF_FREE_MEMORY = [(4, 2), (8, 3), (8, 6), (16, 2), (16, 4), (16, 12), (32, 12)]
 # The allocator may give a tensor twice its size, and a loop's tensors are cheap to make smaller.
 _CHUNKS_IN_FREE_MEMORY = 8
+# If loops that repeat their work are slower than this, those that use the host are tried too.
+_WORTH_SPILLING = 1.5
 
 
 @dataclass(frozen=True)
@@ -127,13 +129,13 @@ class Situation:
         free = int(min(self.budget - taken, self.disproved_peak(base) * _TIGHTER))
         if free < _SHARES_OF_FREE_MEMORY[-1][0]:
             return
-        found = (
-            self.memory.chunked(
-                base, Limits(free // whole, free // loop, free // _CHUNKS_IN_FREE_MEMORY)
-            )
-            for whole, loop in _SHARES_OF_FREE_MEMORY
-        )
-        yield from filter(None, found)
+        for whole, loop in _SHARES_OF_FREE_MEMORY:
+            limits = Limits(free // whole, free // loop, free // _CHUNKS_IN_FREE_MEMORY)
+            found = [self.memory.chunked(base, limits)]
+            if self.policy.offload and not (found[0] and found[0].slowdown <= _WORTH_SPILLING):
+                spilling = self.memory.chunked(base, limits._replace(spills=True))
+                found += [spilling] if spilling and self.host_has_room(spilling) else []
+            yield from sorted(filter(None, found), key=lambda plan: plan.slowdown)[:1]
 
     @cached_property
     def _exact_passes(self) -> int:

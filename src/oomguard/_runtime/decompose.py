@@ -1,7 +1,7 @@
 """Writing an operation in simpler ones, which can run in chunks along an axis where it cannot.
 
-A triangular mask becomes a comparison of positions. A softmax becomes two reductions and a map, so
-that a loop can cross its axis.
+A triangular mask becomes a comparison of positions. A softmax, or a fused BatchNorm, becomes
+reductions and maps, so that a loop can cross its axis.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -134,7 +134,53 @@ def _cross_entropy(_node: Node, logits: tf.Tensor, labels: tf.Tensor) -> Sequenc
     return [tf.cast(result, logits.dtype) for result in results]
 
 
+def _per_channel(node: Node) -> tuple[list[int], Callable[[tf.Tensor], tf.Tensor]]:
+    """Returns the axes over which BatchNorm reduces, and what broadcasts a vector over them."""
+    rank = len(node.attributes["data_format"])
+    channels = node.attributes["data_format"].index(b"C")
+    shape = [-1 if axis == channels else 1 for axis in range(rank)]
+    return [axis for axis in range(rank) if axis != channels], lambda it: tf.reshape(it, shape)
+
+
+def _batch_norm(node: Node, x: tf.Tensor, *vectors: tf.Tensor) -> Sequence[tf.Tensor]:
+    """Traces its training form. It leaves the mean and the variance for `_batch_norm_gradient`."""
+    (scale, offset, *moving), (axes, along) = vectors, _per_channel(node)
+    wide = tf.cast(x, scale.dtype)
+    mean = tf.reduce_mean(wide, axes)
+    centred = wide - along(mean)  # First, so that a large mean does not swamp the variance.
+    variance = tf.reduce_mean(tf.square(centred), axes)
+    y = centred * along(scale * tf.math.rsqrt(variance + node.attributes["epsilon"])) + along(
+        offset
+    )
+    count = tf.cast(tf.size(x, tf.int64) // tf.size(scale, tf.int64), scale.dtype)
+    statistics = [mean, variance * count / tf.maximum(count - 1, 1)]
+    if (share := node.attributes["exponential_avg_factor"]) != 1:
+        statistics = [
+            (1 - share) * old + share * new for old, new in zip(moving, statistics, strict=True)
+        ]
+    return [tf.cast(y, x.dtype), *statistics, mean, variance, tf.zeros([], scale.dtype)]
+
+
+def _batch_norm_gradient(
+    node: Node, dy: tf.Tensor, x: tf.Tensor, *vectors: tf.Tensor
+) -> Sequence[tf.Tensor]:
+    (scale, mean, variance, _), (axes, along) = vectors, _per_channel(node)
+    inverse = tf.math.rsqrt(variance + node.attributes["epsilon"])
+    dy, normal = tf.cast(dy, scale.dtype), (tf.cast(x, scale.dtype) - along(mean)) * along(inverse)
+    of_scale, of_offset = tf.reduce_sum(dy * normal, axes), tf.reduce_sum(dy, axes)
+    count = tf.cast(tf.size(x, tf.int64) // tf.size(scale, tf.int64), scale.dtype)
+    dx = (dy - along(of_offset / count) - normal * along(of_scale / count)) * along(scale * inverse)
+    return [tf.cast(dx, x.dtype), of_scale, of_offset, *[tf.zeros([0], scale.dtype)] * 2]
+
+
+def _is_training(call: Call) -> bool:
+    """Both nodes of a layer read its input, so either both are decomposed or neither is."""
+    return bool(call.node.attributes["is_training"])
+
+
 _DECOMPOSITIONS = {
+    "FusedBatchNormGradV3": _Decomposition(_batch_norm_gradient, _is_training),
+    "FusedBatchNormV3": _Decomposition(_batch_norm, _is_training),
     "Cumsum": _Decomposition(_count, _is_filled),
     "Einsum": _Decomposition(_product, lambda call: transposes_within(call.node)),
     "LogSoftmax": _Decomposition(lambda _node, x: [tf.cast(_log_softmax(x), x.dtype)]),

@@ -132,8 +132,9 @@ def test_a_custom_loop_under_xla_needs_no_caveat(pool):
 def test_require_exact_stops_before_any_update_and_says_what_would_fit(pool):
     model = SMALL.model()
     before = flat(model.weights)
-    with pool.leaving(2.5, for_data=1), pytest.raises(oomguard.OutOfMemoryError) as caught:
-        oomguard.fit(model, **series(), verbose=0, policy=oomguard.Policy(require_exact=True))
+    policy = oomguard.Policy(require_exact=True, offload=False)
+    with pool.leaving(1, for_data=1), pytest.raises(oomguard.OutOfMemoryError) as caught:
+        oomguard.fit(model, **series(), verbose=0, policy=policy)
 
     advice = " ".join(caught.value.diagnosis.remedies)
     assert "require_exact=False" in advice and "BatchNorm" in advice

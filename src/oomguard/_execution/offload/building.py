@@ -21,7 +21,7 @@ from oomguard._planning.pool import WORTH_KEEPING
 from oomguard._sizes import MIB
 
 # A random initialiser holds its draw, the scaled draw and the result.
-_COPIES_IN_AN_INITIALISER = 3
+COPIES_IN_AN_INITIALISER = 3
 _FOR_SMALL_VARIABLES = MIB
 
 _in_the_pool: list["weakref.ref[tf.Variable]"] = []
@@ -42,7 +42,7 @@ def created_where_it_fits(size: int, create: Callable[[], tf.Variable]) -> None:
         return measure(device).available >= needed + _FOR_SMALL_VARIABLES
 
     def can_initialise() -> bool:
-        return has_room(_COPIES_IN_AN_INITIALISER * size)
+        return has_room(COPIES_IN_AN_INITIALISER * size)
 
     if can_initialise() or why_not_offload_from(device) or spare_host_memory() < size:
         variable = create()

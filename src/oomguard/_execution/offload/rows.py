@@ -55,9 +55,9 @@ def _in_loops(body: Program, most: int) -> Program | None:
         return None
     inputs = list(map(as_held, body.inputs))
     outline = UpdateOutline(Shapes.infer(body, inputs, 1, distrusted=set(body.nodes)))
-    if not (regions := find_regions(outline, most)[0]):
+    regions, numbers = find_regions(outline, most)[0], [np.array(0)]
+    if not (regions and (found := looping(outline, regions))):
         return None
-    found, numbers = looping(outline, regions), [np.array(0)]
     for region in regions:
         least = math.ceil(max(map(outline.tensors.__getitem__, region.in_parts)) / most)
         numbers.append(

@@ -13,12 +13,14 @@ import tensorflow as tf
 
 from oomguard._devices.configure import ensure_configured
 from oomguard._devices.memory import measure
+from oomguard._execution.offload.building import COPIES_IN_AN_INITIALISER
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._execution.stop import facts_of, stop_run
 from oomguard._footprint.dry_run import dry_run
 from oomguard._footprint.variables import Variables, build_hollow, call_builder, size_builder
 from oomguard._images.scale import Scale
 from oomguard._images.scaling import TRAINED_SCALES, Rebuild, Scaling
+from oomguard._integrations.building import build_on_host_when_full
 from oomguard._integrations.estimate import estimate
 from oomguard._integrations.keras.callback import OOMGuard
 from oomguard._integrations.keras.sample import peek
@@ -103,6 +105,10 @@ class Building:
         while True:
             now = self._situation()
             plan = next_plan(now)
+            is_as_asked = isinstance(plan, Plan) and plan.scale == 1 and not now.update_is_tight
+            if not is_as_asked and self._can_stream(variables):
+                build_on_host_when_full()
+                return
             if isinstance(plan, Stop):
                 stop_run(self._reporter, None, plan, **facts_of(variables))
             reason = why_it_does_not_fit(now)
@@ -113,6 +119,19 @@ class Building:
                 self._reporter.event("cpu", reason=reason)
             if plan.scale == 1 or self._shrink(plan.scale, reason):
                 return
+
+    def _can_stream(self, variables: Variables) -> bool:
+        """Whether the model trains at full size, however little of it the device holds."""
+        policy, memory = self._policy, measure()
+        if not (policy.offload and policy.recompute) or policy.cpu_fallback:
+            return False
+        largest = max((layer.parameters for layer in variables.layers), default=0)
+        return (
+            not why_not_offload_from(memory.device)
+            and 2 * variables.total <= spare_host_memory()  # An update gives each new memory.
+            and ("GPU" in memory.device or COPIES_IN_AN_INITIALISER * largest < memory.available)
+            and (self._activations or 0) * FINAL_SIZE_UNCERTAINTY < memory.available
+        )
 
     def _situation(self) -> Situation:
         device, size, batch = measure(), self._policy.min_batch_size, self._sample.batch
