@@ -196,7 +196,7 @@ def longest(mib, xla):
     for name in (*WAYS, "oomguard"):
         longer = takewhile(partial(fits, name), (it for it in LENGTHS if it > best))
         before, best = best, max(longer, default=best)
-        row(name, best if best > before else f"at most {best}")
+        row(name, best if best > before else f"under {next(it for it in LENGTHS if it > best)}")
 
 
 def main():

@@ -104,5 +104,24 @@ def test_as_few_weights_leave_as_need_to_and_plain_keras_still_predicts(one_gpu)
     assert 0 < report.plan.offload.weight_bytes <= 16 * 2**20
 
 
+def train_on_labels_larger_than_the_gpu():
+    oomguard.configure(memory_limit="6MiB")
+    import tensorflow as tf
+
+    from tests.execution.chunking.test_recovery import ONE_HOT
+
+    with tf.device("CPU"):
+        reference = ONE_HOT.plain()
+    before, run = bytes_to_device(), ONE_HOT.guarded()
+    return ONE_HOT.distance(run, reference), run.report, (bytes_to_device() - before) / 2**20
+
+
+def test_only_slices_of_one_hot_labels_cross(one_gpu):
+    distance, report, mib = isolated(train_on_labels_larger_than_the_gpu, env=one_gpu.env)
+
+    assert distance < 1e-3 and report.plan.chunks and not report.failed_allocations
+    assert mib < 2 * 8 + 2  # Each batch's labels, once, and the weights.
+
+
 def test_plain_keras_cannot_even_build_it(one_gpu):
     assert "OOM" in str(isolated(build_plainly, "layers", 8, env=one_gpu.env))

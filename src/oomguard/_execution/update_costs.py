@@ -1,5 +1,6 @@
 """What the optimizer's slots and its update cost, wherever a plan puts them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -52,10 +53,10 @@ class UpdateCosts:
     def peak(self, offload: Offload) -> int | None:
         if not (offload and self._trace.calls):
             return self._plain_peak
-        pairs = zip(self._trace.gradient_specs, self._trace.weights, strict=True)
-        tables = [weight for spec, weight in pairs if isinstance(spec, tf.IndexedSlicesSpec)]
-        sparse = sum(size_of([table]) // table.shape[0] for table in tables) * self._sparse_rows
-        gradients = self.dense_gradients + sparse - self._exported(offload)
+        parts = tf.nest.flatten(self._trace.gradient_specs, expand_composites=True)
+        shapes = zip(parts, self._gradient_shapes, strict=True)
+        gradients = sum(it.dtype.size * math.prod(shape) for it, shape in shapes)
+        gradients -= self._exported(offload)
         return int(gradients + self.streamed(offload.row_bytes).device)
 
     def host(self, offload: Offload) -> int:
@@ -97,7 +98,7 @@ class UpdateCosts:
     def _size_in_stages(self, row_bytes: int) -> UpdateMemory:
         update, slots, _ = self._traced
         staged = stages_of(update, slots, self._step.jit_compile, row_bytes)
-        inputs = list(map(as_fact, self._gradient_shapes()))
+        inputs = list(map(as_fact, self._gradient_shapes))
         inputs += map(as_held, staged.inputs[len(inputs) :])
         sized = ShapeInference().size(staged, inputs, self._sparse_rows)
         return update_memory(sized, slots_among_inputs(update, slots), present_device())
@@ -126,7 +127,7 @@ class UpdateCosts:
         step, executor = self._step, self._executor
         if self._is_worth_tracing:
             sizer = FunctionSizer(step.jit_compile) if self._unbuilt else executor.sizer
-            return sizer.memory_of(self._traced.update).peak(self._gradient_shapes())
+            return sizer.memory_of(self._traced.update).peak(self._gradient_shapes)
         if step.local_replicas:
             return 2 * self.dense_gradients  # The replica's own, and the reduced ones.
         is_unknown = self._trace.calls and (step.eager or executor.traces.has_peers)
@@ -138,10 +139,22 @@ class UpdateCosts:
         integers = [part for part in self._batch.components if part.dtype.is_integer]
         return max((part.shape.num_elements() for part in integers), default=self._batch.size)
 
+    @cached_property
     def _gradient_shapes(self) -> list[Shape]:
-        rows = self._sparse_rows
-        shapes: list[Shape] = []
-        for spec, weight in zip(self._trace.gradient_specs, self._trace.weights, strict=True):
-            is_sparse = isinstance(spec, tf.IndexedSlicesSpec)
-            shapes += [(rows, *weight.shape[1:]), (rows,)] if is_sparse else [tuple(weight.shape)]
+        """Those of the flat gradients. A tied table's sparse one also has each of its own rows."""
+        trace, shapes = self._trace, list[Shape]()
+        for spec, weight in zip(trace.gradient_specs, trace.weights, strict=True):
+            if isinstance(spec, tf.IndexedSlicesSpec):
+                rows = max(self._sparse_rows, *filter(None, self._results[len(shapes)][:1]), 0)
+                shapes += [(rows, *weight.shape[1:]), (rows,)]
+            else:
+                shapes.append(tuple(weight.shape))
         return shapes
+
+    @cached_property
+    def _results(self) -> list[tuple[int | None, ...]]:
+        """The shapes of what the step returns for this batch, gradients first."""
+        memory, batch = self._executor.sizer.memory_of(self._trace.function), self._batch
+        return [
+            it.shape or () for it in memory.sized(batch.shapes_at(batch.size), batch.size).results
+        ]

@@ -11,8 +11,8 @@ from oomguard._planning.situation import Situation
 from oomguard._sizes import format_size
 
 _WORTH_ANOTHER_TRY = 1 / 8  # After an OOM, offload must free this share of the budget.
-# How often a chunk of one variable goes into the free memory.
-_ROWS_IN_FREE_MEMORY = 8, 16, 64, 256
+# How often a chunk of one variable goes into the free memory. Adam's update holds eight at once.
+_ROWS_IN_FREE_MEMORY = 16, 64, 256
 # The shares of the device's memory that the weights which stay there may take.
 _SHARES_FOR_WEIGHTS = 3 / 4, 1 / 2, 1 / 4, 0
 

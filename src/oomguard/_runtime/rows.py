@@ -29,10 +29,15 @@ _Body = Callable[[list[Any]], Sequence[tf.Tensor]]
 
 
 def run_rows(
-    loop: Node, body: _Body, operands: list[Any], on_failure: Callable[[], None]
+    loop: Node, body: _Body, operands: list[Any], cuts: set[int], on_failure: Callable[[], None]
 ) -> list[tf.Tensor]:
-    """Calls `body` on each chunk, writes the variables back, and returns the loop's results."""
-    chunks, edges = loop.attributes["chunks"], np.asarray(operands[0]).tolist()
+    """Calls `body` on each chunk, writes the variables back, and returns the loop's results.
+
+    Args:
+        cuts: Further edges. A failure adds to them, so that later updates do not fail as well.
+    """
+    chunks, planned = loop.attributes["chunks"], np.asarray(operands[0]).tolist()
+    edges = sorted({*planned, *cuts})
     given = list(zip(loop.inputs[2:], operands[2:], chunks.operands, strict=True))
     length, written = edges[-1], [given[place] for place in loop.attributes["written"]]
     joins = [Join(*it, length) for it in zip(loop.outputs, chunks.results, strict=True)]
@@ -67,7 +72,10 @@ def run_rows(
             del edges[0]
         else:
             on_failure()
-            edges = sorted({*edges, *((start + stop) // 2 for start, stop in pairwise(edges))})
+            cuts.update(
+                [(start + stop) // 2 for start, stop in pairwise(sorted({*planned, *cuts}))]
+            )
+            edges = [edge for edge in sorted({*planned, *cuts}) if edge >= edges[0]]
     for handle, whole, _ in written:
         if handle in renewed:
             restore_value(variable_behind(handle, whole), renewed[handle].result())

@@ -90,10 +90,11 @@ class Runner:
 
     def _loop(self, node: Node) -> _Call:
         body, written = self._prepare(node.bodies[0]), node.attributes.get("written", ())
+        cuts: set[int] = set()
 
         def call(operands: list[Any]) -> Sequence[tf.Tensor]:
             if "written" in node.attributes:
-                results = run_rows(node, body, operands, self._note_failure)
+                results = run_rows(node, body, operands, cuts, self._note_failure)
             else:
                 results = run_loop(node, body, operands)
             for place, (value, operand) in enumerate(zip(node.inputs, operands, strict=True), -2):

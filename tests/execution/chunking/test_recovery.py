@@ -189,3 +189,20 @@ def test_chunks_combine_with_offload_and_recomputation(pool):
 
     run = assert_chunked_exactly(Job(build, on_texts(1, LENGTH, WORDS)), pool, 36)
     assert run.report.plan.offload and "recomputing activations" in str(run.report.events)
+
+
+def one_hot_texts():
+    """Two batches of one text, whose labels take 8 MiB each."""
+    for seed in range(2):
+        x, y = texts(1, LENGTH, WORDS, seed=seed)
+        yield x, np.eye(WORDS, dtype="float32")[y]
+
+
+ONE_HOT = Job(
+    partial(language.large_vocabulary, WORDS, loss=keras.losses.CategoricalCrossentropy(True)),
+    lambda: {"x": one_hot_texts(), "epochs": 1, "steps_per_epoch": 2, "shuffle": False},
+)
+
+
+def test_a_generators_batch_that_is_larger_than_the_memory_stays_outside_it(pool):
+    assert_chunked_exactly(ONE_HOT, pool, 6)

@@ -167,6 +167,19 @@ def test_a_loss_over_all_pairs(name):
     assert chunked(model, x, y)[1]
 
 
+def test_the_memory_of_a_decoder_grows_linearly_with_the_length():
+    model, peaks = language.decoder(WORDS, WIDTH), []
+    for length in (1024, 4096):
+        traces, batch = traced(model, texts(1, length, WORDS))
+        executor = Executor(traces)
+        limits = Limits(whole=length * WORDS, loop=2**21, chunk=2**21)
+        plan = Plan(1, chunking=executor.chunkings(Plan(1), batch).within(limits))
+        recomputation, inputs = executor.recomputation(plan, batch)
+        peaks.append(recomputation.scheduler(inputs).cheapest(2**40).peak)
+
+    assert peaks[1] <= 4 * peaks[0] and peaks[1] < 4096**2 * 4 / 2  # Half of one head's scores.
+
+
 def test_a_check_of_the_logits_still_raises():
     def checked(labels, logits):
         tf.debugging.check_numerics(tf.math.log(logits), "a negative logit")
