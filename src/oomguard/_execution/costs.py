@@ -188,12 +188,14 @@ class StepCosts(Costs):
             if is_summing
             else size_of(self._executor.traces.whole.written)
         )
-        if "CPU" not in self._executor.step.device:
-            looped = looped_by(plan.chunking)
-            held += batch.bytes * size // max(batch.size, 1) - (
-                looped.sliced_bytes if looped else 0
-            )
-        return held
+        return held + self.batch_on_device(plan)
+
+    def batch_on_device(self, plan: Plan) -> int:
+        if "CPU" in self._executor.step.device:  # It is in use there already.
+            return 0
+        batch, looped = self._batch, looped_by(plan.chunking)
+        size = batch.bytes * plan.micro_batch_size // max(batch.size, 1)
+        return size - (looped.sliced_bytes if looped else 0)
 
     @cached_property
     def host_budget(self) -> int:  # type: ignore[override]

@@ -87,6 +87,10 @@ class Costs:
         """The way to run one micro-batch's large tensors in chunks, if any can be."""
         return None
 
+    def batch_on_device(self, plan: Plan) -> int:
+        """The part of `beside_schedule` that is a micro-batch's copy. Loops may slice it."""
+        return 0
+
     def beside_schedule(self, plan: Plan) -> int:
         """What a recomputing step holds that its schedule does not count, such as the batch."""
         return 0

@@ -125,7 +125,8 @@ class Situation:
         """Yields `base` with its large tensors in chunks, from the coarsest way to the finest."""
         if not (self.policy.recompute and self.step.can_chunk):
             return
-        taken = (self.memory.variables(base) or 0) + self.memory.costs.beside_schedule(base)
+        costs, taken = self.memory.costs, self.memory.variables(base) or 0
+        taken += costs.beside_schedule(base) - costs.batch_on_device(base)
         free = int(min(self.budget - taken, self.disproved_peak(base) * _TIGHTER))
         if free < _SHARES_OF_FREE_MEMORY[-1][0]:
             return

@@ -11,9 +11,10 @@ import tensorflow as tf
 import oomguard
 from oomguard._runtime.run import Runner
 from tests.support import language
-from tests.support.isolation import isolated
+from tests.support.isolation import isolated, python
 from tests.support.jobs import REACTIVE, Job, codes, compiled, distance, flat, keras, layers
 from tests.support.language import FROM_LOGITS, texts
+from tests.support.memory import CAPPED_CPU
 
 pytestmark = pytest.mark.slow
 
@@ -205,4 +206,9 @@ ONE_HOT = Job(
 
 
 def test_a_generators_batch_that_is_larger_than_the_memory_stays_outside_it(pool):
-    assert_chunked_exactly(ONE_HOT, pool, 6)
+    # Apart, since TensorFlow's input pipeline crashes after a failed allocation.
+    script = "from tests.execution.chunking.test_recovery import ONE_HOT; ONE_HOT.plain()"
+    control = python("-c", script, env=CAPPED_CPU | {"TF_CPU_BFC_MEM_LIMIT_IN_MB": "6"})
+    assert control.returncode and "ran out of memory" in control.stderr
+
+    assert_chunked_exactly(ONE_HOT, pool, 6, control=False)
