@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -43,7 +43,8 @@ class UpdateCosts:
         self._step, self._trace = executor.step, executor.traces.deferred
         self._unbuilt = [it for it in self._trace.calls if not optimizers.is_built(it.optimizer)]
         specs = self._trace.gradient_specs
-        self.streamed = cache(self._size_in_stages)
+        # Not a cached method: its cycle would keep the batch in memory until a collection.
+        self._streamed: dict[int, UpdateMemory] = {}
         self.dense_gradients = size_of([it for it in specs if isinstance(it, tf.TensorSpec)])
 
     def slots(self, offload: Offload) -> int:
@@ -94,6 +95,11 @@ class UpdateCosts:
         with self._with_slots() as hollow:
             update = trace_update(self._trace) if self._unbuilt else updater.function
             return _Traced(update, updater.slots(), hollow)
+
+    def streamed(self, row_bytes: int) -> UpdateMemory:
+        if row_bytes not in self._streamed:
+            self._streamed[row_bytes] = self._size_in_stages(row_bytes)
+        return self._streamed[row_bytes]
 
     def _size_in_stages(self, row_bytes: int) -> UpdateMemory:
         update, slots, _ = self._traced

@@ -106,6 +106,7 @@ def test_in_mixed_precision(policy, pool):
         plain = job.plain()
         with pool.leaving(6):
             job.assert_plain_fails()
+            gc.collect()
             run = job.guarded()
     finally:
         keras.mixed_precision.set_global_policy("float32")
@@ -130,6 +131,20 @@ def test_without_recomputation_the_run_stops(pool):
     job = Job(partial(language.large_vocabulary, WORDS), on_texts(1, LENGTH, WORDS))
     with pool.leaving(6), pytest.raises(oomguard.OutOfMemoryError, match="recompute=True"):
         job.guarded(oomguard.Policy(recompute=False))
+
+
+def test_an_operation_that_nothing_can_cut_is_named(pool):
+    def running_sum(x):
+        return tf.reshape(tf.cumsum(tf.reshape(x, [-1])), tf.shape(x))
+
+    def body(ids):
+        logits = layers.Embedding(WORDS, WORDS // 8)(ids)
+        return layers.Lambda(running_sum, name="uncut")(layers.Dense(WORDS)(logits))
+
+    job = Job(partial(language.on_tokens, body), on_texts(1, LENGTH, WORDS))
+    named = r"largest operation: `.*` alone needs [\d.]+ MiB"
+    with pool.leaving(18), pytest.raises(oomguard.OutOfMemoryError, match=named):
+        job.guarded()
 
 
 @pytest.mark.parametrize("samples", [1, 2])

@@ -132,13 +132,12 @@ def test_a_custom_loop_under_xla_needs_no_caveat(pool):
 def test_require_exact_stops_before_any_update_and_says_what_would_fit(pool):
     model = SMALL.model()
     before = flat(model.weights)
-    policy = oomguard.Policy(require_exact=True, offload=False)
-    with pool.leaving(1, for_data=1), pytest.raises(oomguard.OutOfMemoryError) as caught:
+    policy = oomguard.Policy(require_exact=True, recompute=False)
+    with pool.leaving(2.5, for_data=1), pytest.raises(oomguard.OutOfMemoryError) as caught:
         oomguard.fit(model, **series(), verbose=0, policy=policy)
 
     advice = " ".join(caught.value.diagnosis.remedies)
     assert "require_exact=False" in advice and "BatchNorm" in advice
     assert re.search(r"batch size to about \d+,", advice)
-    assert re.search(r"largest operation: `.*batch_normalization.*` alone needs [\d.]+ MiB", advice)
     assert caught.value.report.exact
     np.testing.assert_array_equal(flat(model.weights), before)
