@@ -113,9 +113,10 @@ def situation(costs, budget, step, policy=None):
 
 
 amounts = st.integers(0, 2000)
+hosts = amounts | st.just(10**6)
 situations = st.builds(
     situation,
-    st.builds(Formula, amounts, amounts, st.none() | amounts, amounts, st.floats(0.02, 1), amounts),
+    st.builds(Formula, amounts, amounts, st.none() | amounts, hosts, st.floats(0.02, 1), amounts),
     st.integers(0, 20_000),
     st.builds(
         StepTraits,

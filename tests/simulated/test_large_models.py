@@ -70,7 +70,8 @@ def test_a_model_trains_in_a_part_of_its_weights(name, mib, crossings, one_gpu, 
     assert report.exact and not report.failed_allocations
     assert "stream" in [event.action for event in report.events]
     # A weight crosses for each pass. For the update it does so with its gradient and two slots.
-    assert moved < crossings * 1.02
+    # A sparse gradient's few rows cross with each chunk.
+    assert moved < crossings * 1.05
 
 
 def train_a_model_that_fills_the_gpu():
