@@ -13,6 +13,7 @@ from oomguard._runtime.run import Runner
 from tests.support import language
 from tests.support.isolation import isolated, python
 from tests.support.jobs import (
+    KERAS3,
     REACTIVE,
     Job,
     codes,
