@@ -3,6 +3,10 @@
 import logging
 from logging import ERROR, INFO, WARNING
 
+_WITH_SLOWDOWN = "{how}, which should take about {slowdown:.2f} times as long"
+_PLANNED_REWRITE = "a batch of {size} needs about {need} with {free} free; " + _WITH_SLOWDOWN
+_REWRITE_AFTER_OOM = "memory has run out for a batch of {size}; " + _WITH_SLOWDOWN
+
 EVENTS = {
     # Code: the event's action, its log level and its text.
     "planned-split": ("plan", INFO, "a batch of {size} needs about {need} with {free} free; {how}"),
@@ -12,30 +16,10 @@ EVENTS = {
         "a batch of {size} is no smaller than one that ran out of memory; {how}",
     ),
     "split-after-oom": ("split", WARNING, "{failed} samples ran out of memory; {how}"),
-    "planned-recompute": (
-        "recompute",
-        INFO,
-        "a batch of {size} needs about {need} with {free} free; {how}, which should take about "
-        "{slowdown:.2f} times as long",
-    ),
-    "recompute-after-oom": (
-        "recompute",
-        WARNING,
-        "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
-        "times as long",
-    ),
-    "planned-chunk": (
-        "chunk",
-        INFO,
-        "a batch of {size} needs about {need} with {free} free; {how}, which should take about "
-        "{slowdown:.2f} times as long",
-    ),
-    "chunk-after-oom": (
-        "chunk",
-        WARNING,
-        "memory has run out for a batch of {size}; {how}, which should take about {slowdown:.2f} "
-        "times as long",
-    ),
+    "planned-recompute": ("recompute", INFO, _PLANNED_REWRITE),
+    "recompute-after-oom": ("recompute", WARNING, _REWRITE_AFTER_OOM),
+    "planned-chunk": ("chunk", INFO, _PLANNED_REWRITE),
+    "chunk-after-oom": ("chunk", WARNING, _REWRITE_AFTER_OOM),
     "planned-offload": (
         "offload",
         INFO,
