@@ -221,3 +221,17 @@ def test_a_host_without_room_is_not_filled(pool, tmp_path, monkeypatch):
 
     assert re.search(r"needs 6\d.* MiB of host memory, and only 15 MiB", str(caught.value))
     assert not optimizers.is_built(model.optimizer)
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+def test_slots_that_move_in_an_epoch_of_one_batch_leave_steps_per_execution_working(pool):
+    """Keras 2 lowers the setting for such an epoch, and a function made then keeps it at 1."""
+    model = deep(keras.optimizers.Adam, depth=8, steps_per_execution=2)()
+    model.fit(**rows(batches=2)(), verbose=0)
+    with pool.leaving(4):
+        report = oomguard.fit(model, **rows(batches=1)(), verbose=0).report
+    model.fit(**rows(batches=4)(), verbose=0)
+
+    assert report.plan.offload.slot_bytes
+    assert int(model.optimizer.iterations.numpy()) == 2 + 1 + 4

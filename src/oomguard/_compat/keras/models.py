@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from oomguard._compat.keras.data import as_tensor
 from oomguard._compat.keras.version import is_from_keras, is_keras3, keras_of
+from oomguard._compat.tensorflow.functions import unwrapped
 from oomguard._compat.tensorflow.replicas import per_replica
 from oomguard._patching import all_of, patched
 from oomguard._types import Layer, Model, Nest
@@ -84,6 +85,30 @@ def steps_per_call(model: Model) -> int:
     return 1 if steps is None else int(steps.numpy())
 
 
+def counting_steps_per_call(model: Model, mode: str) -> Callable[[], int]:
+    """Returns `steps_per_call` for this run, which waits for the device only where Keras does."""
+    stays_at_one = steps_per_call(model) == 1 and not _reads_its_step_count(model, mode)
+    return lambda: 1 if stays_at_one else steps_per_call(model)
+
+
+def make_function_again(model: Model, mode: str) -> None:
+    """Replaces `model.{mode}_function` by one of the same kind, which has no traces yet."""
+    steps = steps_per_call(model)
+    # While Keras 2 has lowered its count to 1, it would make a function for single steps.
+    is_lowered = steps == 1 and _reads_its_step_count(model, mode)
+    if is_lowered:
+        model._steps_per_execution.assign(2)
+    getattr(model, f"make_{mode}_function")(force=True)
+    if is_lowered:
+        model._steps_per_execution.assign(steps)
+
+
+def _reads_its_step_count(model: Model, mode: str) -> bool:
+    """Whether `model.{mode}_function` is the one that Keras 2 makes for several steps a call."""
+    code = getattr(unwrapped(getattr(model, f"{mode}_function"))[0], "__code__", None)
+    return code is not None and "_steps_per_execution" in code.co_names
+
+
 def look_up_test_function_at_each_step(model: Model) -> None:
     """Makes the `evaluate` that is under way heed changes to `model.test_function`.
 
@@ -107,13 +132,13 @@ def lend_graph_to_tensorboard(model: Model, graph: tf.Graph) -> None:
         unguarded._concrete_variable_creation_fn = SimpleNamespace(graph=graph)
 
 
-def batches_of(model: Model, mode: str, source: Any) -> Iterator[Any]:
-    """Yields and counts the batches of one call of `model.{mode}_function(source)`."""
+def batches_of(model: Model, mode: str, source: Any, count: int) -> Iterator[Any]:
+    """Yields and counts the `count` batches of one call of `model.{mode}_function(source)`."""
     if is_keras3(model):
         # `predict` has already taken its batches; the others pass an iterator.
-        yield from map(_as_tensors, itertools.islice(source, steps_per_call(model)))
+        yield from map(_as_tensors, itertools.islice(source, count))
         return
-    for _ in range(steps_per_call(model)):
+    for _ in range(count):
         yield source.get_next()
         getattr(model, f"_{mode}_counter").assign_add(1, read_value=False)
 

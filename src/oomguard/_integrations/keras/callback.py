@@ -160,7 +160,7 @@ class OOMGuard(CallbackForAnyKeras):
         finally:
             if Moves.count != moves and guarded.reporter.phase == "train":
                 # Keras' own traces refer to the slots where they were.
-                self.model.make_train_function(force=True)
+                models.make_function_again(self.model, "train")
                 self._unguarded["train"] = self.model.train_function
             if self._scaling.scale and self._outermost == "train":
                 TRAINED_SCALES[self.model] = self._scaling.scale

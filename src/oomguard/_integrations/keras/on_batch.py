@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from oomguard._compat.keras.data import single_batches_on_host
+from oomguard._compat.keras.models import make_function_again
 from oomguard._compat.keras.sizing import is_model
 from oomguard._compat.keras.version import keras_of
 from oomguard._execution.offload.slots import Moves
@@ -113,7 +114,7 @@ def _guarding(
         finally:
             if mode == "train" and Moves.count != moves:
                 # The function that `patched` has put back refers to the slots where they were.
-                model.make_train_function(force=True)
+                make_function_again(model, "train")
                 vars(model.train_function)["_oomguard_calls"] = calls
 
 

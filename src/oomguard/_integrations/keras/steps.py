@@ -62,6 +62,7 @@ class GuardedFunction:
         step = describe_step(model, mode, scaling, is_validation, lambda: self._element_spec)
         self._step: GuardedStep | DistributedStep
         self._is_first_call = True
+        self._steps_per_call = models.counting_steps_per_call(model, mode)
         if strategy := real_strategy(model.distribute_strategy):
             self._step = DistributedStep(strategy, step, policy, monitor, scaling)
             self._join_logs = models.logs_across_replicas(model)
@@ -78,7 +79,7 @@ class GuardedFunction:
             # Keras' own traces would still read the memory that the weights have left.
             for mode in PHASES:
                 if getattr(self._model, f"{mode}_function", None):
-                    getattr(self._model, f"make_{mode}_function")(force=True)
+                    models.make_function_again(self._model, mode)
 
     def _devices_of_weights(self) -> list[str]:
         weights = models.weights_of(self._model) if self._model.built else []
@@ -89,7 +90,7 @@ class GuardedFunction:
         if self._is_first_call:
             self._element_spec = models.traced_spec(self._model, source)
         try:
-            for batch in models.batches_of(self._model, self._mode, source):
+            for batch in models.batches_of(self._model, self._mode, source, self._steps_per_call()):
                 outputs.append(self._run(batch))
         except Exception as error:
             if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
