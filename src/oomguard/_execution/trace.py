@@ -11,6 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from oomguard._compat.keras import optimizers
+from oomguard._compat.keras.alive import recurrent_states
 from oomguard._compat.keras.cudnn import recurrences_through_cudnn
 from oomguard._compat.keras.meters import weighing_like_keras
 from oomguard._compat.keras.optimizers import ApplyCall
@@ -250,7 +251,12 @@ class TracedStep:
     def updates_by_itself(self) -> bool:
         """Whether it trains weights by some means that could not be deferred."""
         held = {id(part.handle) for part in copies_of(self.weights)}
-        return any(v.trainable and id(v.handle) not in held for v in self.written)
+        others = {id(it.handle) for it in self.written if it.trainable} - held
+        return bool(others and others - self._recurrent_states)
+
+    @cached_property
+    def _recurrent_states(self) -> set[int]:
+        return {id(state.handle) for state in copies_of(recurrent_states())}
 
     @cached_property
     def program(self) -> Program:

@@ -1,8 +1,10 @@
-"""Finding the Keras models and metrics that a process still holds."""
+"""Finding the Keras models, layers and metrics that a process still holds."""
 
 import gc
 import re
 import sys
+
+import tensorflow as tf
 
 from oomguard._compat.interfaces import imported_kerases
 from oomguard._compat.keras import optimizers
@@ -32,6 +34,14 @@ def unmarked_metric_variables() -> set[int]:
     metrics = (item for item in gc.get_objects() if issubclass(type(item), keras.metrics.Metric))
     variables = (it for metric in metrics for it in vars(metric).get("_variables", ()))
     return {id(optimizers.raw(variable)) for variable in variables}
+
+
+def recurrent_states() -> list[tf.Variable]:
+    """Returns the states of stateful recurrent layers, which Keras 2 marks as trainable."""
+    classes = tuple(keras.layers.RNN for keras in imported_kerases())
+    layers = (item for item in gc.get_objects() if issubclass(type(item), classes))
+    states = tf.nest.flatten([vars(layer).get("_states") for layer in layers])
+    return [state for state in states if isinstance(state, tf.Variable)]
 
 
 def variable_sizes(model: Model) -> dict[int, int]:
