@@ -133,7 +133,7 @@ class Updater:
             # Only once: under a strategy this counts collectives, which workers must do alike.
             if self._unbuilt_bytes is None or not self.unbuilt:
                 with self.hollow_slots() as hollow:
-                    self._unbuilt_bytes = size_of(hollow) // (self._step.local_replicas or 1)
+                    self._unbuilt_bytes = size_of(hollow)
             return self._unbuilt_bytes
 
     @contextmanager

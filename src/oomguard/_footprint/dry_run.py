@@ -45,7 +45,7 @@ class DryRun:
         self.undo.callback(_remember(*subjects))
 
     def build_slots(self, optimizer: Optimizer, variables: Sequence[Variable]) -> None:
-        # Inside a strategy's scope, so that the creator is asked for each replica's copy.
+        # Inside a strategy's scope, the creator comes first: one slot stands for all its copies.
         strategy = optimizers.strategy_of(optimizer) or tf.distribute.get_strategy()
         with strategy.scope(), tf.variable_creator_scope(self.create_variable):
             optimizers.build(optimizer, variables)

@@ -3,6 +3,7 @@
 import gc
 import re
 from contextlib import nullcontext
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -18,7 +19,13 @@ pytestmark = pytest.mark.slow
 
 WIDTH, DEPTH, WORDS = 512, 7, 512
 WEIGHTS_MIB = 8
+ONE_WIDE_LAYER = {"depth": 1, "width": 7 * WIDTH}
 OUT_OF_MEMORY = re.compile("ResourceExhaustedError|Dst tensor is not initialized")
+
+needs_a_limit_each = pytest.mark.skipif(
+    bool(find_spec("tensorflow_estimator")),
+    reason="on TensorFlow 2.15, each simulated GPU has the first one's limit",
+)
 
 
 def train(strategy, guarded, limit=nullcontext, depth=DEPTH, width=WIDTH, **settings):
@@ -113,9 +120,11 @@ def on_gpus(mib, guarded, shape):
     ("mib", "shape"),
     [
         ((16, 16), {}),
-        pytest.param((200, 22), {"depth": 1, "width": 7 * WIDTH}, marks=pytest.mark.any_version),
+        pytest.param((200, 22), ONE_WIDE_LAYER, marks=[needs_a_limit_each, pytest.mark.sweep]),
+        # Half of its slots would fit there, beside the weights.
+        pytest.param((28, 200), ONE_WIDE_LAYER, marks=pytest.mark.any_version),
     ],
-    ids=["both are short", "one is short, and updates by rows"],
+    ids=["both are short", "the second updates by rows", "the first updates by rows"],
 )
 def test_mirrored_gpus(mib, shape, tmp_path):
     env = SimulatedMachine(tmp_path, 1024, 1024).env
