@@ -15,7 +15,7 @@ from oomguard._planning import changes
 from oomguard._planning.changes import with_batch, with_budget, with_policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak, workspace
 from oomguard._planning.plan import Chunking, Plan, Sizing, StepTraits, Stop
-from oomguard._planning.planner import block_to_reserve, faster_approximation, next_plan
+from oomguard._planning.planner import block_to_reserve, faster_approximation, next_plan, stop_for
 from oomguard._planning.recompute.dataflow import Bottleneck
 from oomguard._planning.recompute.schedule import Schedule
 from oomguard._planning.situation import Situation
@@ -208,6 +208,13 @@ def test_an_update_within_the_step_is_offloaded_only_by_the_rewrite_for_it(start
         runs_here = (plan.scale, plan.cpu_fallback) == (now.step.scale, now.step.cpu_fallback)
         if plan.offload and plan.guarded and runs_here:
             assert plan.chunking and plan.micro_batch_size == now.step.batch_size
+
+
+@pytest.mark.parametrize(("offloaded", "smallest"), [(0, 1), (500, 12)])
+def test_a_stop_blames_the_smallest_batch_that_could_have_run(offloaded, smallest):
+    traits = StepTraits(batch_size=12, goes_on=True, offloaded=offloaded)
+
+    assert stop_for(situation(Formula(sample=100), 50, traits)).micro_batch_size == smallest
 
 
 @pytest.mark.parametrize(

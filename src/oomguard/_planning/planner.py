@@ -98,7 +98,8 @@ def why_it_does_not_fit(now: Situation) -> str:
 
 def stop_for(now: Situation, *, update_failed: bool = False) -> Stop:
     """Says what does not fit."""
-    memory, smallest = now.memory, now.smallest
+    # A step that reaches its variables on the host has no micro-batches.
+    memory, smallest = now.memory, now.whole if now.uses_the_host_within_step else now.smallest
     step = memory.step(smallest)
     return Stop(
         micro_batch_size=smallest.micro_batch_size,
