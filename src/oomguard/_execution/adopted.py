@@ -10,7 +10,7 @@ from oomguard._execution.history import History
 from oomguard._execution.monitor import Monitor
 from oomguard._execution.residence import NoRoomToReturnError, Residence
 from oomguard._execution.step import Step
-from oomguard._planning.calibration import has_eased, is_worth_switching
+from oomguard._planning.calibration import budget_to_grow_into, has_eased, is_worth_switching
 from oomguard._planning.changes import fitting_plan
 from oomguard._planning.plan import Plan
 from oomguard._planning.situation import Situation
@@ -126,8 +126,8 @@ class AdoptedPlans:
                 del self._by_key[key]
 
     def _has_a_better_plan(self, adopted: Adopted, batch: Batch) -> bool:
-        """A plan that works gives way only to one that has its margin."""
+        """Whether fewer micro-batches would fit, with their margin and some to spare."""
         executor, compiles = adopted.executor, adopted.executor.step.jit_compile
-        budget = self._monitor.read(self._step.device).available
+        budget = budget_to_grow_into(self._monitor.read(self._step.device).available)
         new = fitting_plan(self._history.situation(executor, batch, (), budget))
         return bool(new and is_worth_switching(batch.size, adopted.plan, new, compiles=compiles))

@@ -15,6 +15,7 @@ _RELIEF = 1.25
 _LEAST_SHARE_TO_LEARN_FROM = 1 / 16
 # XLA compiles the step again for each micro-batch size, which a small saving does not repay.
 _SHARE_WORTH_COMPILING = 2 / 3
+_SHARE_TO_GROW_INTO = 0.9
 _RUNS_WORTH_A_TRACE = 10
 _SHARE_WORTH_COLLECTING = 1 / 16
 # How many times too high or too low an estimate for XLA may be, before and after a correction.
@@ -65,6 +66,15 @@ def failed_stage(failures: Sequence[Failure]) -> float:
 def has_eased(budget_then: int, budget_now: float) -> bool:
     """Whether enough more memory is free for a size that failed to be worth another try."""
     return budget_now > budget_then * _RELIEF
+
+
+def budget_to_grow_into(budget: int) -> int:
+    """Returns the part of `budget` in which a new plan must fit, to replace one that works.
+
+    Otherwise a slight correction could tip the choice to a plan at the very edge. That saves a
+    call or two if it fits, and costs ten seconds and half the micro-batch if it does not.
+    """
+    return int(budget * _SHARE_TO_GROW_INTO)
 
 
 def is_worth_switching(batch_size: int, old: Plan, new: Plan, *, compiles: bool) -> bool:
