@@ -3,14 +3,16 @@
 from dataclasses import dataclass, replace
 
 import pytest
+from hypothesis import given
 
 from oomguard import Policy
 from oomguard._planning.memory import Costs, MemoryModel, StepPeak
 from oomguard._planning.plan import Sizing, StepTraits, Stop
 from oomguard._planning.planner import next_plan
 from oomguard._planning.recompute.scheduler import Scheduler
+from oomguard._planning.search import Terms, search
 from oomguard._planning.situation import Situation
-from tests.planning.test_schedules import training_step
+from tests.planning.test_schedules import steps, training_step
 
 CHAIN, SAMPLE = training_step(24), 26_000
 BATCH_NORM = {"why_split_is_inexact": lambda: "it has BatchNorm"}
@@ -67,6 +69,15 @@ def test_micro_batches_that_recompute_grow_where_each_has_a_fixed_cost():
         return plan.recompute and plan.micro_batch_size
 
     assert [size(Chain()), size(Chain(samples_for_free=8))] == [1, 2]
+
+
+@given(steps)
+def test_a_budget_with_the_margin_of_the_tightest_schedule_gets_a_plan_with_its_margin(flow):
+    now = situation(1, why_not_split="it is stateful")
+    memory = MemoryModel(Chain(flow), 32, 0.1)
+    now = replace(now, memory=memory, budget=memory.peak(memory.tightest(now.whole)))
+
+    assert now.peak(search(now, Terms())) <= now.budget
 
 
 def attempts(now):

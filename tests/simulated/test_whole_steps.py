@@ -80,10 +80,13 @@ def train_both():
         found[mib] = job.distance(run, reference), run.report, run.history["pieces"][0], counts
     found["plain transformer"] = run_in(14, lambda: error_of(job.plain))
 
-    job = convnet_job()
-    reference, run = job.plain(), run_in(15, job.guarded)
+    from tests.support.jobs import KERAS3
+
+    # Keras 2's fused BatchNorm keeps fewer tensors, so less memory sends some to the host.
+    job, mib = convnet_job(), 15 if KERAS3 else 12
+    reference, run = job.plain(), run_in(mib, job.guarded)
     found["convnet"] = job.distance(run, reference), run.report
-    found["plain convnet"] = run_in(15, lambda: error_of(job.plain))
+    found["plain convnet"] = run_in(mib, lambda: error_of(job.plain))
 
     from tests.execution.microbatch.test_coupled_losses import ROOMY, deep_job
 

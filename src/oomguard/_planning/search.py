@@ -123,8 +123,13 @@ def _evict(now: Situation, terms: Terms) -> Plan | None:
     if now.update_is_tight and (terms.margin or now.exports_gradients):
         return None
     if not terms.margin:
-        return _tightest(now, now.leanest_bases)
-    return _fewest_exports(now) if now.exports_gradients else _fastest_recomputing(now)
+        return _tightest(now, terms, now.leanest_bases)
+    if now.exports_gradients:
+        return _fewest_exports(now)
+    # Near its floor, a schedule's gaps are erratic, and the search for the cheapest can miss one.
+    return _fastest_recomputing(now) or _tightest(
+        now, terms, [] if now.has_failed else now.leanest_bases
+    )
 
 
 def _fastest_recomputing(now: Situation) -> Plan | None:
@@ -187,7 +192,7 @@ def _chunk(now: Situation, terms: Terms) -> Plan | None:
 
 def _fastest_chunks(now: Situation, terms: Terms, base: Plan) -> Plan | None:
     if not terms.margin:
-        return _tightest(now, now.chunked(base))
+        return _tightest(now, terms, now.chunked(base))
     best = None
     for plan in filter(None, map(now.recomputing, now.chunked(base))):
         best = plan if not best or plan.slowdown < best.slowdown else best
@@ -196,13 +201,14 @@ def _fastest_chunks(now: Situation, terms: Terms, base: Plan) -> Plan | None:
     return best
 
 
-def _tightest(now: Situation, bases: Iterable[Plan]) -> Plan | None:
-    """Returns the first of `bases` whose estimate fits, with the schedule that needs the least."""
+def _tightest(now: Situation, terms: Terms, bases: Iterable[Plan]) -> Plan | None:
+    """Returns the first of `bases` that fits, with the schedule that needs the least."""
+    need = now.memory.peak if terms.margin else now.memory.estimate
     for base in bases:
         bottleneck = now.memory.bottleneck(base)
         is_worth_a_search = bottleneck and bottleneck.size < now.budget
         plan = now.memory.tightest(base) if is_worth_a_search else None
-        if plan is None or now.memory.estimate(plan) > now.budget:
+        if plan is None or need(plan) > now.budget:
             continue
         if plan.recompute and plan.recompute.pool < now.disproved_peak(base):
             return plan
