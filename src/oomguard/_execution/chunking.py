@@ -95,10 +95,10 @@ class LoopedPrograms:
             uses = (node for place in streamed for node in original.inputs[place].consumers)
             program = decompose(program, {node for node in uses if node.op in INCREMENTS})
             program = stream(program, streamed, beside_a_gpu="GPU" in step.device)
-        always = (
-            it for it in program.nodes if transposes_within(it) or is_compiled_convolution(it)
-        )
-        self.prepared = decompose(program, set(always))
+        always = set(filter(is_compiled_convolution, program.nodes))
+        if not program.compiled:  # XLA fuses a product best as it was written.
+            always.update(filter(transposes_within, program.nodes))
+        self.prepared = decompose(program, always)
         self.recurrences = find_recurrences(self.prepared)
         self.segmented = lru_cache(MOST_SCHEDULES)(lambda it: segment(self.prepared, dict(it)))
         self.decomposed = lru_cache(MOST_SCHEDULES)(decompose)
