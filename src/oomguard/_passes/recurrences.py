@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from oomguard._ir.effects import Effects, is_repeatable
+from oomguard._ir.effects import is_repeatable, resources_of
 from oomguard._ir.program import LOOPS, Node, Program, Value, origin_of, producers
 from oomguard._ops.recurrent import CUDNN_RNN_GRADIENTS, CUDNN_RNNS
 
@@ -26,13 +26,21 @@ class Recurrence(NamedTuple):
 
 def find_recurrences(program: Program) -> list[Recurrence]:
     """Returns those that can run again a segment at a time, from the state at its start."""
-    effects = Effects()
     candidates = (it for it in program.nodes if it.op in LOOPS | CUDNN_RNNS)
-    found = (
-        _of_loop(node) if node.op in LOOPS else _of_cudnn(node)
-        for node in filter(effects.can_recompute, candidates)
+    found = (_of_loop(node) if node.op in LOOPS else _of_cudnn(node) for node in candidates)
+    return [it for it in found if it and it.gradients and _can_run_again(it, program)]
+
+
+def _can_run_again(recurrence: Recurrence, program: Program) -> bool:
+    """Whether it has no effect, and its variables keep their values until its last gradient."""
+    forward, order = recurrence.forward, program.traced
+    if not all(map(is_repeatable, (forward, *recurrence.gradients))):
+        return False
+    handles = set(resources_of(forward))
+    between = order[order.index(forward) : max(map(order.index, recurrence.gradients))]
+    return all(it.producer is None for it in handles) and all(
+        is_repeatable(node) for node in between if not handles.isdisjoint(resources_of(node))
     )
-    return [it for it in found if it and it.gradients and all(map(is_repeatable, it.gradients))]
 
 
 def segment_length(steps: int, state_bytes: int, kept_bytes: int, most: int) -> int:

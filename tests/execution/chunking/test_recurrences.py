@@ -1,12 +1,15 @@
 """Loops over time in segments: against the whole step, and under a cap."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import oomguard
 from oomguard._execution.executor import Executor
+from oomguard._passes.recurrences import find_recurrences
 from oomguard._planning.plan import Limits, Plan
 from tests.support.jobs import Job, codes, compiled, keras, layers
 from tests.support.partitioned import assert_same_effects, traced
@@ -151,10 +154,56 @@ def test_a_loop_that_draws_its_own_numbers_stays_whole():
     assert segmented(tagger([layers.RNN(Noisy())]), *texts()) == 0
 
 
-def job_for(layer, shape, **options):
+class Shrinking(keras.Sequential):
+    """Halves its weights in each step, after its gradients or else ahead of them."""
+
+    is_early = False
+
+    def train_step(self, data):
+        def shrink():
+            for weight in self.trainable_weights:
+                weight.assign(weight / 2)
+
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(self(data[0]) ** 2)
+        if self.is_early:
+            shrink()
+        gradients = tape.gradient(loss, self.trainable_weights)
+        self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+        if not self.is_early:
+            shrink()
+        return {"own": loss}
+
+
+@pytest.mark.parametrize(("is_early", "count"), [(False, 1), (True, 0)])
+def test_a_loop_runs_again_only_while_its_weights_are_unchanged(is_early, count):
+    model = job_for(lambda: layers.SimpleRNN(UNITS), (4, STEPS, 2), kind=Shrinking).model()
+    model.is_early = is_early
+    traces, _ = traced(model, (np.zeros((4, STEPS, 2), "float32"), np.zeros(4)))
+
+    assert len(find_recurrences(traces.whole.program)) == count
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_step_that_goes_on_after_its_update_trains_in_segments(xla, pool):
+    job_with = partial(job_for, lambda: layers.LSTM(64), (16, 2001, 2), kind=Shrinking)
+    job = job_with(jit_compile=xla)
+    reference = job.plain()
+    with pool.leaving(12, for_data=2):
+        job_with().assert_plain_fails()  # XLA can abort.
+    with pool.leaving(12, for_data=2):
+        run = job.guarded(oomguard.Policy(min_batch_size=16))
+
+    job.assert_same(run, reference, 1e-5)
+    assert "segments of its 2001 steps" in run.report.events[0].message
+
+
+def job_for(layer, shape, kind=keras.Sequential, **options):
     def build():
         stack = [keras.Input((None, *shape[2:])), layer(), layers.Flatten(), layers.Dense(1)]
-        return compiled(keras.Sequential(stack), loss="mse", metrics=None, **options)
+        return compiled(kind(stack), loss="mse", metrics=None, **options)
 
     random = np.random.default_rng(0)
     data = {"x": random.normal(size=shape).astype("float32"), "y": random.normal(size=shape[0])}
