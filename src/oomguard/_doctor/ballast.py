@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from oomguard._devices.allocation import take
@@ -50,10 +51,13 @@ def fill(
         while (left := free()) > crumbs:
             held.append(take(left // pieces))
 
-    try:
-        fill_the_rest(blocks)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        fill_the_rest(blocks * _FINER)  # The free memory is in more pieces than expected.
+    with ExitStack() as on_error:
+        on_error.callback(held.clear)  # A traceback would keep the pool full.
+        try:
+            fill_the_rest(blocks)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            fill_the_rest(blocks * _FINER)  # The free memory is in more pieces than expected.
+        on_error.pop_all()
     return held

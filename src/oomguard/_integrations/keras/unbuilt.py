@@ -13,9 +13,9 @@ from oomguard._execution.offload.building import COPIES_IN_AN_INITIALISER
 from oomguard._execution.offload.slots import spare_host_memory, why_not_offload_from
 from oomguard._footprint.batches import BatchSpecs, describe
 from oomguard._footprint.breakdown import DEFAULT_BATCH
+from oomguard._footprint.counted_costs import CountedCosts
 from oomguard._footprint.model import estimate_model
 from oomguard._footprint.result import Footprint
-from oomguard._footprint.unbuilt import UnbuiltCosts
 from oomguard._footprint.variables import (
     Variables,
     build_hollow,
@@ -60,7 +60,7 @@ class UnbuiltModel:
             why_not_downscale=self._scaling.why_not_downscale(batch),
             host_budget=measure("CPU:0").available if "GPU" in device.device else None,
         )
-        costs = UnbuiltCosts(self._variables_near, self._activations)
+        costs = CountedCosts(self._variables_near, self._activations)
         costs.host_budget = spare_host_memory()
         memory = MemoryModel(costs, size, self._policy.headroom)
         return Situation((), memory, device.available, traits, self._policy)

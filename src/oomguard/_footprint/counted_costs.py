@@ -1,4 +1,4 @@
-"""The costs of a model that does not exist yet."""
+"""The costs of a model that does not exist yet, from a count of its variables."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from oomguard._planning.plan import Plan
 _UPDATE_TEMPORARIES = 3
 
 
-class UnbuiltCosts(Costs):
+class CountedCosts(Costs):
     """Sizes plans from a count of the `variables` at each scale, and one figure for the step."""
 
     def __init__(self, variables: Callable[[float], Variables], activations: int | None) -> None:
