@@ -114,6 +114,7 @@ def hollow_variables(*subjects: object) -> Iterator[DryRun]:
     with run.undo, ExitStack() as stack:
         run.remember(*subjects)
         stack.enter_context(graphs.traces_discarded())
+        stack.enter_context(graphs.restores_left_pending())
         stack.enter_context(tf.variable_creator_scope(run.create_variable))
         stack.enter_context(run.symbolic).enter_context(run.graph.as_default())
         yield run

@@ -11,7 +11,7 @@ from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops, stateful_random_ops
 
-from oomguard._patching import intercepted
+from oomguard._patching import all_of, intercepted
 from oomguard._types import Function
 
 _HOLLOW = "_oomguard_hollow"
@@ -58,6 +58,16 @@ def hollow_variable(shape: tf.TensorShape, dtype: tf.DType, **options: Any) -> t
 
 def is_hollow(value: object) -> bool:
     return hasattr(value, _HOLLOW)
+
+
+def restores_left_pending() -> AbstractContextManager[None]:
+    """Hides from this thread's new variables the values that a checkpoint has waiting for them.
+
+    A checkpoint gives each value once, and a hollow variable must leave it for the real one.
+    """
+    hooks = "_handle_deferred_dependencies", "_preload_simple_restoration"
+    owner = tf.__internal__.tracking.Trackable
+    return all_of(intercepted(owner, name, lambda *_, **__: None) for name in hooks)
 
 
 def traces_discarded() -> AbstractContextManager[None]:
