@@ -44,8 +44,21 @@ def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
     sizes.clear()
     run = Run(model, oomguard.fit(model, **job.arguments(epochs=12)))
 
-    assert sizes == [None, BATCH]
+    assert sizes == [None, None, BATCH]  # The second shows that Python has changed nothing.
     job.assert_same(run, job.plain(epochs=12), tolerance=1e-4)
+
+
+def test_a_number_that_python_changes_keeps_the_value_of_the_first_trace():
+    class Annealing(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.layers[1].kernel_regularizer.l2 += 0.1
+
+    def build():
+        return classifier(middle=lambda x: hidden(x, kernel_regularizer=keras.regularizers.L2()))
+
+    job = Job(build, options={"batch_size": 46, "epochs": 4, "callbacks": [Annealing()]})
+
+    job.assert_same(job.guarded(), job.plain(), tolerance=1e-4)
 
 
 def recurrent(sizes):
@@ -69,7 +82,7 @@ def test_a_recurrent_step_that_is_split_gets_one_too(pool):
     with pool.leaving(5, for_data=1), programs_run() as programs:
         run = Run(model, oomguard.fit(model, **job.arguments(), policy=ONLY_SPLITS))
 
-    assert run.report.micro_batch_size < BATCH and sizes == [None, BATCH]
+    assert run.report.micro_batch_size < BATCH and sizes == [None, None, BATCH]
     assert {program.inputs[0].traced_shape[0] for program in programs} == {None, BATCH}
     job.assert_same(run, reference)
 

@@ -163,9 +163,9 @@ class Executor:
         is_general = traces.signature.has_any_size and batch.is_dense
         if not (is_general and general.calls) or general.has_random_kernels:
             return
+        if not traces.would_trace_alike():
+            return  # Keras goes on with its first trace, whatever Python has changed since.
         trace = TracedStep(step, exact, traces.usual_size, None, traces.journal, Updates.DEFERRED)
-        if list(map(id, trace.weights)) != list(map(id, general.weights)):
-            return  # As in Keras, a layer that was frozen after the first trace goes on training.
         if is_split:
             self.rewrites.splitter.fix_shapes(trace, batch, int(budget * NEGLIGIBLE_SHARE))
         else:

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import tensorflow as tf
+
 from oomguard._compat.tensorflow.replicas import NeedsPeersError
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._execution.batch import Batch
@@ -15,6 +17,7 @@ from oomguard._execution.signature import Signature
 from oomguard._execution.step import Step
 from oomguard._execution.trace import NestedUpdateError, TracedStep, Updates
 from oomguard._footprint.peak import StepMemory
+from oomguard._graph.digest import function_digest
 
 
 class Traces:
@@ -83,6 +86,15 @@ class Traces:
         if not (trace and trace.calls):
             return None
         return trace if trace is self.whole else self._trace(Updates.DEFERRED, len(trace.calls))
+
+    def would_trace_alike(self) -> bool:
+        """Whether the step's Python still gives `deferred`, with its constants and variables."""
+
+        def identity(trace: TracedStep) -> Hashable:
+            resources = (it for it in trace.original.captured_inputs if it.dtype == tf.resource)
+            return function_digest(trace.original), *map(id, (*resources, *trace.weights))
+
+        return identity(self._trace(Updates.DEFERRED)) == identity(self.deferred)
 
     def forget(self, *, all_traces: bool) -> None:
         """Has `whole` chosen again, or has every deferred trace made again."""
