@@ -1,6 +1,7 @@
 """Models that are larger than the GPU: built, trained, saved and loaded in the usual way."""
 
 import gc
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_a_model_trains_in_a_part_of_its_weights(name, mib, crossings, one_gpu, 
     assert moved < crossings * 1.05
 
 
-def train_a_model_that_fills_the_gpu():
+def job_that_fills_the_gpu():
     oomguard.configure(memory_limit="38MiB")
     import tensorflow as tf
 
@@ -85,7 +86,15 @@ def train_a_model_that_fills_the_gpu():
         sums = tf.cumsum(tf.tile(tf.reshape(x, [-1]), [2]))
         return x + 1e-6 * tf.reshape(sums[::2], tf.shape(x))
 
-    job = large.JOBS["layers"](samples=1024, last=jobs.layers.Lambda(running_sum))
+    return large.JOBS["layers"](samples=1024, last=jobs.layers.Lambda(running_sum))
+
+
+def train_a_model_that_fills_the_gpu():
+    job = job_that_fills_the_gpu()
+    import tensorflow as tf
+
+    from tests.support import jobs
+
     with tf.device("CPU"):
         reference, initial = job.plain(), job.initial_weights()
         expected = reference.model(job.data()["x"][:2]).numpy()
@@ -103,6 +112,75 @@ def test_as_few_weights_leave_as_need_to_and_plain_keras_still_predicts(one_gpu)
 
     assert devices == {"GPU:0"} and distance < 1e-3
     assert 0 < report.plan.offload.weight_bytes <= 16 * 2**20
+
+
+def use_earlier_traces_after_weights_have_left(way):
+    """Returns the errors of Keras' own `predict` and `evaluate`, and the bytes that have left."""
+    job, errors, report = job_that_fills_the_gpu(), [], oomguard.Report()
+    from tests.support.jobs import keras
+
+    model, x, y = job.model(), job.data()["x"], job.data()["y"]
+
+    def use():
+        errors.append(error_of(lambda: model.predict(x[:2], verbose=0)))
+        errors.append(error_of(lambda: model.evaluate(x[:2], y[:2], verbose=0)))
+
+    def interrupt(epoch, logs):
+        use()
+        raise KeyboardInterrupt
+
+    use()
+    if way == "on_batch":
+        oomguard.train_on_batch(model, x[:512], y[:512], report=report)
+    else:
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=interrupt)]
+        with suppress(KeyboardInterrupt):
+            oomguard.fit(model, **job.arguments(), callbacks=callbacks, report=report)
+    use()
+    return errors, report.plan.offload.weight_bytes
+
+
+@pytest.mark.any_version
+@pytest.mark.parametrize("way", ["interrupted", pytest.param("on_batch", marks=pytest.mark.sweep)])
+def test_keras_own_functions_work_as_soon_as_weights_have_left(way, one_gpu):
+    errors, streamed = isolated(use_earlier_traces_after_weights_have_left, way, env=one_gpu.env)
+
+    assert streamed and not any(errors)
+
+
+def build_with_mixed_precision():
+    """Some kernels stay on the host, and one starts there and then comes to the GPU."""
+    oomguard.configure(memory_limit="10MiB")
+    import tensorflow as tf
+
+    from tests.support.jobs import keras, layers
+
+    def weights():
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((1792,)), layers.Dense(512), layers.Dense(512), layers.Dense(8192)]
+        return keras.Sequential(stack).get_weights()
+
+    with tf.device("CPU"):
+        expected = weights()
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    return all(map(np.array_equal, weights(), expected))
+
+
+def test_weights_with_mixed_precision_are_built_whole(one_gpu):
+    assert isolated(build_with_mixed_precision, env=one_gpu.env)
+
+
+def build_a_layer_of_a_quarter_of_the_limit():
+    oomguard.configure(memory_limit="160MiB")
+    from oomguard._compat.keras.optimizers import raw
+    from tests.support.jobs import keras, layers
+
+    return raw(keras.Sequential([keras.Input((3200,)), layers.Dense(3200)]).weights[0]).device
+
+
+@pytest.mark.any_version
+def test_an_initialiser_that_fits_the_limit_fits_a_growing_pool(one_gpu):
+    assert "GPU" in isolated(build_a_layer_of_a_quarter_of_the_limit, env=one_gpu.env)
 
 
 def train_on_labels_larger_than_the_gpu():

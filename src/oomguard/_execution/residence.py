@@ -41,7 +41,11 @@ class Residence:
         if self._moves_seen == Moves.count:
             return False
         self._moves_seen, updaters = Moves.count, [executor.updater for executor in executors]
-        moved = [it for it in updaters if it.forget_moved_slots() or it.weights.on_host()]
+        moved = [
+            it
+            for it in updaters
+            if it.forget_moved_slots() or it.is_outdated or it.weights.on_host()
+        ]
         if moved:
             self._history.offloaded = moved[-1].bytes_on_host()
         return bool(moved)

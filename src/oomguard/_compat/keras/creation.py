@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from oomguard._compat.keras.optimizers import raw
 from oomguard._compat.tensorflow.host import HOST, size_in_bytes
 from oomguard._patching import wrapped
 from oomguard._types import Function
@@ -31,8 +32,7 @@ def around_each_new_variable(keras: ModuleType, creator: Creator, patches: ExitS
 
             def create() -> tf.Variable:
                 made.append(original(*args, **kwargs))
-                variable = args[0] if made[0] is None else made[0]
-                return getattr(variable, "_value", variable)
+                return raw(args[0] if made[0] is None else made[0])
 
             creator(_bytes_of(*describe(**signature.bind(*args, **kwargs).arguments)), create)
             return made[0]

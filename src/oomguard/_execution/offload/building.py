@@ -28,6 +28,7 @@ from oomguard._sizes import MIB
 # A random initialiser holds its draw, the scaled draw and the result.
 COPIES_IN_AN_INITIALISER = 3
 _FOR_SMALL_VARIABLES, _FIRST_REGION = MIB, 2 * MIB
+_SHARE_FOR_A_REGION = 1 / 2
 
 _in_the_pool = WeakValueDictionary[int, tf.Variable]()
 _initialised_on_host = WeakValueDictionary[int, tf.Variable]()
@@ -54,7 +55,8 @@ def created_where_it_fits(size: int, create: Callable[[], tf.Variable]) -> None:
     def can_initialise() -> bool:
         return has_room(COPIES_IN_AN_INITIALISER * size)
 
-    if can_initialise() or why_not_offload_from(device) or spare_host_memory() < size:
+    has_a_place = can_initialise() and _has_a_block(device, COPIES_IN_AN_INITIALISER * size)
+    if has_a_place or why_not_offload_from(device) or spare_host_memory() < size:
         variable = create()
     elif "CPU" in device:  # Any initialiser runs within the limit, so earlier variables make room.
         while _in_the_pool and not can_initialise():
@@ -75,6 +77,13 @@ def created_where_it_fits(size: int, create: Callable[[], tf.Variable]) -> None:
                 bring_to_device(variable, device)
     if "CPU" in device:
         _in_the_pool[id(variable)] = variable
+
+
+def _has_a_block(device: str, size: int) -> bool:
+    """Grows the pool by one region for a large initialiser. Doubling ones might not hold it."""
+    if not grows_within_a_limit(device) or size < measure(device).available * _SHARE_FOR_A_REGION:
+        return True
+    return take_as_one_region(device, size + _FOR_SMALL_VARIABLES)
 
 
 def _take_the_rest(device: str) -> None:

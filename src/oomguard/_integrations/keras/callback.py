@@ -158,12 +158,18 @@ class OOMGuard(CallbackForAnyKeras):
         try:
             return guarded(source)
         finally:
-            if Moves.count != moves and guarded.reporter.phase == "train":
-                # Keras' own traces refer to the slots where they were.
-                models.make_function_again(self.model, "train")
-                self._unguarded["train"] = self.model.train_function
+            if Moves.count != moves:
+                self._renew_functions()
             if self._scaling.scale and self._outermost == "train":
                 TRAINED_SCALES[self.model] = self._scaling.scale
+
+    def _renew_functions(self) -> None:
+        """Drops Keras' own traces, which refer to the variables where they were."""
+        for mode in PHASES:
+            if old := getattr(self.model, f"{mode}_function", None):
+                models.make_function_again(self.model, mode)
+                if old is self._unguarded.get(mode):
+                    self._unguarded[mode] = getattr(self.model, f"{mode}_function")
 
 
 def callbacks_in(arguments: dict[str, Any]) -> list[Callback]:

@@ -112,10 +112,10 @@ def _guarding(
             with patched(model, name, calls), placed(model), on_host:
                 yield
         finally:
-            if mode == "train" and Moves.count != moves:
-                # The function that `patched` has put back refers to the slots where they were.
-                make_function_again(model, "train")
-                vars(model.train_function)["_oomguard_calls"] = calls
+            if Moves.count != moves:
+                # The function that `patched` has put back refers to variables where they were.
+                make_function_again(model, mode)
+                vars(getattr(model, name))["_oomguard_calls"] = calls
 
 
 class _Calls:

@@ -71,19 +71,7 @@ class GuardedFunction:
             kept = vars(getattr(model, f"{mode}_function")).setdefault("_oomguard_executors", {})
             executors = kept.setdefault(step.eager, [])
             self._step = GuardedStep(step, policy, monitor, scaling, executors)
-        self.reporter, self._devices = self._step.reporter, self._devices_of_weights()
-
-    def release(self) -> None:
-        self._step.release()
-        if self._devices != self._devices_of_weights()[: len(self._devices)]:
-            # Keras' own traces would still read the memory that the weights have left.
-            for mode in PHASES:
-                if getattr(self._model, f"{mode}_function", None):
-                    models.make_function_again(self._model, mode)
-
-    def _devices_of_weights(self) -> list[str]:
-        weights = models.weights_of(self._model) if self._model.built else []
-        return [optimizers.raw(weight).device for weight in weights]
+        self.reporter, self.release = self._step.reporter, self._step.release
 
     def __call__(self, source: Any) -> Nest:
         outputs = []
