@@ -17,7 +17,7 @@ BENEFIT_OF_DOUBT = 0.8
 # After a failure, a schedule may take at most this share of the estimate that proved too low.
 _TIGHTER = 0.8
 # How often `Limits.whole` and `Limits.loop` go into the free memory, from coarse to fine.
-_SHARES_OF_FREE_MEMORY = [(4, 2), (8, 3), (8, 6), (16, 2), (16, 4), (16, 12), (32, 12)]
+_SHARES_OF_FREE_MEMORY = [(4, 2), (8, 2), (8, 3), (8, 6), (16, 2), (16, 4), (16, 12), (32, 12)]
 # The allocator may give a tensor twice its size, and a loop's tensors are cheap to make smaller.
 _CHUNKS_IN_FREE_MEMORY = 8
 # If loops that repeat their work are slower than this, those that use the host are tried too.
