@@ -31,7 +31,7 @@ test-versions: $(VERSIONS:%=.venv/tf%/ready)
 
 test-sweeps: .venv/keras3/ready .venv/keras2/ready
 	$(KERAS3)/pytest -q -n 4 --sweep
-	$(KERAS2)/pytest -q -n 4 --sweep
+	$(KERAS2)/pytest -q -n $(WORKERS) --dist worksteal --sweep
 
 lint: .venv/keras3/ready
 	$(KERAS3)/ruff check .

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.support import memory
 from tests.support.isolation import isolated
-from tests.support.jobs import Job, compiled, keras, layers
+from tests.support.jobs import KERAS3, Job, codes, compiled, keras, layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
@@ -90,5 +90,9 @@ def test_with_dropout_and_a_loss_that_selects_rows(body, mib, remedy, tmp_path):
     counts, distance, report = isolated(train, body, mib, tmp_path, env=env)
 
     assert counts[2] == counts[-1] > 1, (counts, report.events)
-    assert distance < 1e-3 and report.exact and not report.failed_allocations
+    if KERAS3 or body not in ("dropping", "normalising"):
+        assert distance < 1e-3 and report.exact
+    else:  # Under XLA, Keras 2 ignores dropout's seed, so even two plain runs differ.
+        assert set(codes(report.caveats)) <= {"random-draws"}
+    assert not report.failed_allocations
     assert report.events and all(event.code.startswith(remedy) for event in report.events)
