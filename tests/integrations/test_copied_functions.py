@@ -138,6 +138,18 @@ def test_a_function_with(case):
             np.testing.assert_array_equal(ours, theirs)
 
 
+def test_a_function_writes_the_variable_that_each_call_passes():
+    report, variables = oomguard.enable(REACTIVE), [tf.Variable(X) for _ in range(6)]
+    add = tf.function(lambda variable, change: variable.assign_add(change))
+    for _ in range(2):
+        for number, variable in enumerate(variables):
+            add(variable, X * number)
+
+    assert report.plan
+    for number, variable in enumerate(variables):
+        np.testing.assert_allclose(variable, X * (1 + 2 * number))
+
+
 def test_models_are_saved_and_loaded(tmp_path):
     oomguard.enable(REACTIVE)
     words = keras.layers.StringLookup(vocabulary=["a", "b"])

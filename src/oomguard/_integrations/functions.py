@@ -46,6 +46,7 @@ from oomguard._types import ConcreteFunction, Function, Gradient, Nest, Optimize
 
 _WATCH = "_oomguard_watch"
 _MOST_SHAPES = 1024
+_MOST_BINDINGS = 4  # Each keeps its variables alive.
 _TOO_SMALL_TO_HELP = 64 * KIB
 _SECONDS_BETWEEN_READINGS = 0.25  # A GPU's driver takes longer to answer than a small call does.
 
@@ -128,8 +129,8 @@ class _Watch:
         self._needs: dict[Hashable, int] = {}
         self._by_ranks = defaultdict[Hashable, Calibration](Calibration)
         self._memory: StepMemory | None = None
-        self._guarded: GuardedStep | None = None
-        self._has_run_plainly = self._is_seeded = False
+        self._guarded: dict[Hashable, GuardedStep] = {}  # By the variables that it is passed.
+        self._has_drawn_elsewhere = self._is_seeded = False
         self._lock = threading.RLock()
         try:
             self.can_guard = not why_unsupported() and self._look_into(function, inputs)
@@ -143,14 +144,28 @@ class _Watch:
         makes_a_resource = any(output.dtype == tf.resource for output in graph.outputs)
         if has_collectives or makes_a_resource or any(map(calls.is_distributed, graph.variables)):
             return False
-        state = [it for update in updates_in(graph) for it in optimizers.state_of(update.optimizer)]
-        self._variables, self._written = calls.variables_among(function, inputs, state)
+        self._bind(function, inputs)
         self._has_effects = any(may_have_outside_effect(it) and not is_log(it) for it in kinds)
         self._device = device_of(list(self._variables.values()))
         places = (place for place in range(len(inputs)) if place not in self._variables)
         self._varying = [it for it in places if not graph.inputs[it].shape.is_fully_defined()]
         are_tensors = all(isinstance(it, tf.Tensor) for it in inputs)
         return are_tensors and all(calls.has_a_value(it.handle) for it in self._written)
+
+    def _bind(self, function: ConcreteFunction, inputs: Sequence[tf.Tensor]) -> None:
+        """Notes the variables of this call. One that is an argument can differ in the next."""
+        updates = updates_in(function.graph)
+        state = [it for update in updates for it in optimizers.state_of(update.optimizer)]
+        self._variables, self._written = calls.variables_among(function, inputs, state)
+        self._bound_to = self._passed(function, inputs)
+
+    def _passed(self, function: ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Hashable:
+        count = len(inputs) - len(function.captured_inputs)
+        return tuple(id(inputs[place]) for place in self._variables if place < count)
+
+    def _rebind(self, function: ConcreteFunction, inputs: Sequence[tf.Tensor]) -> None:
+        if self._bound_to != self._passed(function, inputs):
+            self._bind(function, inputs)
 
     def call(
         self,
@@ -166,6 +181,7 @@ class _Watch:
         free = sys.maxsize if is_small else _free_memory(self._device)
         if need is None and not self._sized(shapes).surely_fits(shapes, free) and may_guard_here():
             need = self._need(function, inputs, shapes)
+            self._rebind(function, inputs)
             # Only the first call tests the estimate. A snapshot for each would copy every weight.
             before = Snapshot(self._written) if need + size_of(self._written) <= free else None
         is_offloaded = Moves.count and any(map(home_of, self._variables.values()))
@@ -173,7 +189,7 @@ class _Watch:
         if not (needs_a_guard and (guarded := self._guard(function, inputs))):
             try:
                 outputs = original(function, arguments, captures)
-                self._has_run_plainly = True
+                self._has_drawn_elsewhere = True
                 return outputs
             except tf.errors.OpError as error:
                 if not (is_recoverable(error) and (guarded := self._guard(function, inputs))):
@@ -235,7 +251,8 @@ class _Watch:
         if not may_guard_here():
             return None
         with self._lock:
-            if self._guarded is None:
+            self._rebind(function, inputs)
+            if self._bound_to not in self._guarded:
                 report = report_or_new(self.settings.report)
                 scaling = Scaling(refusal="a `tf.function` does not say which inputs are images")
                 try:
@@ -251,14 +268,18 @@ class _Watch:
                     self.can_guard = False
                     return None
                 # The copy's kernels have sequences of their own, so all calls must now use it.
-                self._guarded, self._is_seeded = guarded, trace.has_seeded_kernel
-            return self._guarded
+                self._is_seeded = trace.has_seeded_kernel
+                self._has_drawn_elsewhere |= bool(self._guarded)
+                if len(self._guarded) == _MOST_BINDINGS:
+                    del self._guarded[next(iter(self._guarded))]
+                self._guarded[self._bound_to] = guarded
+            return self._guarded[self._bound_to]
 
     def _run(
         self, guarded: GuardedStep, function: ConcreteFunction, inputs: list[tf.Tensor]
     ) -> Nest:
         with self._lock:
-            if self._is_seeded and self._has_run_plainly:
+            if self._is_seeded and self._has_drawn_elsewhere:
                 guarded.accept(caveat("random-draws"))
             return packed_outputs(function, guarded(self._data(inputs)))
 

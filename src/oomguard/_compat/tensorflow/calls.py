@@ -77,6 +77,11 @@ def variables_among(
     return found, [variable for place, variable in found.items() if place not in read_only]
 
 
+def is_stand_in(variable: tf.Variable) -> bool:
+    """Whether `variables_among` has made it. Its user's own object would not follow a move."""
+    return type(variable) is resource_variable_ops.BaseResourceVariable
+
+
 def has_a_value(handle: tf.Tensor) -> bool:
     """Whether the resource is a variable, and has been initialised."""
     return bool(tf.raw_ops.VarIsInitializedOp(resource=handle))

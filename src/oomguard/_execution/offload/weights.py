@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.calls import is_stand_in
 from oomguard._execution.offload.slots import bring_to_device, home_of, is_on_host, send_to_host
 from oomguard._execution.rollback import size_of
 from oomguard._execution.trace import TracedStep
@@ -23,7 +24,7 @@ class Weights:
         self._captured = _places_of_captures(trace) if trace else {}
         # A trace also lists the variables that it only watched.
         watched = trace.function.variables if trace else ()
-        used = (it for it in watched if id(it.handle) in self._captured)
+        used = (it for it in watched if id(it.handle) in self._captured and not is_stand_in(it))
         # Those that the user has put on another device are left to TensorFlow.
         own = (it for it in used if same_device(home_of(it) or it.device, device))
         large = (it for it in own if size_of([it]) >= SMALLEST_STREAMED)
