@@ -95,4 +95,5 @@ def test_with_dropout_and_a_loss_that_selects_rows(body, mib, remedy, tmp_path):
     else:  # Under XLA, Keras 2 ignores dropout's seed, so even two plain runs differ.
         assert set(codes(report.caveats)) <= {"random-draws"}
     assert not report.failed_allocations
-    assert report.events and all(event.code.startswith(remedy) for event in report.events)
+    remedies = [code for code in codes(report.events) if code != "random-draws"]
+    assert remedies and all(code.startswith(remedy) for code in remedies)

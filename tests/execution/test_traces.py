@@ -15,6 +15,11 @@ from tests.support.jobs import BATCH, KERAS3, TIGHT_MIB, Job, Run, arrays, class
 ONLY_SPLITS = oomguard.Policy(recompute=False)
 
 
+def traced_shape(x):
+    """Reads it past `TensorShape`, where that would call for a trace to see if it matters."""
+    return tuple(tf.TensorSpec.from_tensor(x).shape.dims[at].value for at in range(len(x.shape)))
+
+
 def test_later_runs_reuse_the_first_trace(pool):
     traces = []
 
@@ -36,7 +41,7 @@ def test_a_shape_that_keeps_coming_gets_one_trace_of_its_own(pool):
     sizes = []
 
     def note(x):
-        sizes.append(x.shape[0])
+        sizes.append(traced_shape(x)[0])
         return x
 
     job = Job(lambda: classifier(middle=lambda x: hidden(keras.layers.Lambda(note)(x))))
@@ -65,7 +70,7 @@ def recurrent(sizes):
     """A job with a loop over time, which notes the batch size of each of its traces."""
 
     def note(x):
-        sizes.append(x.shape[0])
+        sizes.append(traced_shape(x)[0])
         return x
 
     def middle(x):
@@ -121,7 +126,7 @@ def test_texts_are_traced_for_any_length_at_once_only_where_plain_keras_does_so(
     shapes = []
 
     def note(ids):
-        shapes.append(tuple(ids.shape))
+        shapes.append(traced_shape(ids))
         return ids
 
     def build():

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import registry
 from oomguard._compat.tensorflow.graphs import seeds_shifted
+from oomguard._compat.tensorflow.unknown_sizes import FRAMEWORKS
 from oomguard._execution.batch import Batch
 from oomguard._execution.executor import Executor
 from oomguard._execution.step import Step
@@ -29,7 +30,6 @@ from oomguard._patching import intercepted
 from oomguard._types import Function
 
 _MOST_TRACES = 8
-_SAME_IN_BOTH_MODES = {"keras", "oomguard", "tensorflow", "tf_keras", "transformers"}
 
 
 class Retracer:
@@ -82,7 +82,7 @@ def why_not_traceable(retracer: Retracer, batch: Batch) -> str | None:
         before, nodes = python_state([function]), first.traces.deferred.program.nodes
         if retracer.executor_for(batch) is not first or python_state([function]) != before:
             reason = "it changes Python objects or draws from Python's generators"
-        elif askers - _SAME_IN_BOTH_MODES:
+        elif askers - FRAMEWORKS:
             reason = "it asks whether it runs eagerly"
         elif any(has_outside_effect(node) and not only_logs(node) for node in nodes):
             reason = "it has effects that the failed attempt may already have had"

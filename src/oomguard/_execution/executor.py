@@ -163,8 +163,8 @@ class Executor:
         is_general = traces.signature.has_any_size and batch.is_dense
         if not (is_general and general.calls) or general.has_random_kernels:
             return
-        if not traces.would_trace_alike():
-            return  # Keras goes on with its first trace, whatever Python has changed since.
+        if not traces.would_trace_alike(batch.size):
+            return  # Keras goes on with the trace that it has, whatever Python would do now.
         trace = TracedStep(step, exact, traces.usual_size, None, traces.journal, Updates.DEFERRED)
         if is_split:
             self.rewrites.splitter.fix_shapes(trace, batch, int(budget * NEGLIGIBLE_SHARE))
@@ -217,6 +217,7 @@ def executor_for(step: Step, batch: Batch, known: list[Executor]) -> Executor:
     for executor in known:
         if executor.traces is traces:
             return executor
-    known[:] = [old for old in known if not traces.signature.admits(old.traces.signature)]
+    if not (known and traces.depends_on_open_size):
+        known[:] = [old for old in known if not traces.signature.admits(old.traces.signature)]
     known.append(Executor(traces))
     return known[-1]

@@ -12,6 +12,7 @@ from typing import NoReturn
 import tensorflow as tf
 
 from oomguard._compat.keras.cudnn import has_other_padding
+from oomguard._compat.tensorflow.variables import InitialisedByStepError
 from oomguard._diagnosis.classify import is_out_of_memory, is_recoverable, may_hide_out_of_memory
 from oomguard._errors import OutOfMemoryError
 from oomguard._execution.adopted import Adopted, AdoptedPlans
@@ -153,6 +154,8 @@ class GuardedStep:
                 outputs = self._run(adopted, batch, attempts.done)
         except (_TryAgainError, _StepsOwnError):
             raise
+        except InitialisedByStepError as error:
+            return self._run_plainly(data, f"{error}, in this batch alone")
         except StalePlanError:
             self._plans.forget(key)
         except NonFiniteSplitError as error:
@@ -212,6 +215,22 @@ class GuardedStep:
             raise _TryAgainError
         self.batch_axes = partial(executor.batch_axes, [batch.shapes_at(size) for size in (2, 3)])
         return adopted
+
+    def _run_plainly(self, data: Nest, reason: str) -> Nest:
+        step = self.step
+        self.reporter.event("unguarded", reason=reason)
+        function = tf.function(
+            step.function, autograph=step.autograph, jit_compile=step.jit_compile
+        )
+        try:
+            with step.surroundings() if self._scaling.scale else nullcontext():
+                outputs = function(self._scaling.apply(data))
+        except tf.errors.OpError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.stop(error, weights_intact=False)
+        self.reporter.step += 1
+        return outputs
 
     def _trace_again(self, *, is_right_padded: bool) -> NoReturn:
         self.step = replace(self.step, is_right_padded=is_right_padded)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from oomguard._compat.tensorflow.functions import packed_outputs
 from oomguard._compat.tensorflow.host import HOST
 from oomguard._compat.tensorflow.operations import copy_handle_data
+from oomguard._compat.tensorflow.replicas import copies_of
 from oomguard._compat.tensorflow.variables import (
     BareVariable,
     restore_value,
@@ -70,7 +71,7 @@ class Journal:
         graph = tf.compat.v1.get_default_graph()
         flat = tf.nest.flatten(arguments, expand_composites=True)
         outer = dict(zip(program.inputs[len(flat) :], function.captured_inputs, strict=True))
-        by_handle = {id(variable.handle): variable for variable in function.variables}
+        by_handle = {id(variable.handle): variable for variable in copies_of(function.variables)}
         variables = {it: by_handle[id(outer[it])] for it in outer if id(outer[it]) in by_handle}
         for variable in variables.values():
             graph.watch_variable(variable)

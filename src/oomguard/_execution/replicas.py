@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from oomguard._compat.tensorflow import functions
 from oomguard._compat.tensorflow.replicas import NeedsPeersError, lone_replica, per_replica
+from oomguard._compat.tensorflow.variables import InitialisedByStepError
 from oomguard._devices.memory import measure
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._diagnosis.result import Diagnosis
@@ -185,6 +186,8 @@ class DistributedStep:
             first, *_ = [it.executor_for(b) for it, b in zip(self._replicas, batches, strict=True)]
             if first.traces.waits_for_peers:
                 raise NeedsPeersError
+        except InitialisedByStepError as error:
+            return str(error)
         except NeedsPeersError:
             return "replicas exchange values within the step, as synchronised BatchNorm does"
         trace = first.traces.deferred

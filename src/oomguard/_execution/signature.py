@@ -60,6 +60,14 @@ class Signature:
         return constants_of(self.structure) == constants_of(other.structure)
 
 
+def is_any_size(element_spec: Nest) -> bool:
+    """Whether a source that declares `element_spec` leaves the size of its batches open."""
+    specs = tf.nest.flatten(element_spec, expand_composites=True)
+    return any(
+        isinstance(it, tf.TensorSpec) and it.shape.rank and it.shape[0] is None for it in specs
+    )
+
+
 def _with_any_length(spec: tf.TypeSpec, declared: tf.TypeSpec) -> tf.TypeSpec:
     if not all(isinstance(it, tf.TensorSpec) and it.shape.rank == 2 for it in (spec, declared)):
         return spec

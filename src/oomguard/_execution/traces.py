@@ -8,16 +8,21 @@ from functools import cached_property
 
 import tensorflow as tf
 
+from oomguard._compat.keras.object_state import ObjectState
 from oomguard._compat.tensorflow.replicas import NeedsPeersError
+from oomguard._compat.tensorflow.unknown_sizes import unknown_sizes_read
+from oomguard._compat.tensorflow.variables import InitialisedByStepError
 from oomguard._diagnosis.classify import is_out_of_memory
 from oomguard._execution.batch import Batch
 from oomguard._execution.deferral import ends_with_updates
 from oomguard._execution.journal import Journal
-from oomguard._execution.signature import Signature
+from oomguard._execution.signature import Signature, is_any_size
 from oomguard._execution.step import Step
 from oomguard._execution.trace import NestedUpdateError, TracedStep, Updates
 from oomguard._footprint.peak import StepMemory
 from oomguard._graph.digest import function_digest
+
+_SEEDS = "seed", "seed2"  # Keras 2's dropout takes the next ones in each trace.
 
 
 class Traces:
@@ -35,6 +40,7 @@ class Traces:
         self._of_other_sizes: list[Traces] = []
         self.journal = Journal()
         self._heaviest: dict[Hashable, int] = {}
+        self._size, self._has_read_a_size = example.size, False
 
     @cached_property
     def deferred(self) -> TracedStep:
@@ -87,14 +93,33 @@ class Traces:
             return None
         return trace if trace is self.whole else self._trace(Updates.DEFERRED, len(trace.calls))
 
-    def would_trace_alike(self) -> bool:
-        """Whether the step's Python still gives `deferred`, with its constants and variables."""
+    def would_trace_alike(self, size: int | None = None) -> bool:
+        """Whether the step's Python still gives the same graph, constants and variables.
+
+        Args:
+            size: What that Python is told in place of each size that the signature leaves open.
+        """
 
         def identity(trace: TracedStep) -> Hashable:
             resources = (it for it in trace.original.captured_inputs if it.dtype == tf.resource)
-            return function_digest(trace.original), *map(id, (*resources, *trace.weights))
+            digest = function_digest(trace.original, ignored=_SEEDS)
+            return digest, *map(id, (*resources, *trace.weights))
 
-        return identity(self._trace(Updates.DEFERRED)) == identity(self.deferred)
+        updates = Updates.DEFERRED if self._without_updates else Updates.AS_WRITTEN
+        return identity(self._trace(updates, size=size)) == identity(self.with_calls)
+
+    @cached_property
+    def depends_on_open_size(self) -> bool:
+        """Whether the step's Python would act otherwise if it saw a size that is left open.
+
+        `x.shape[0] or 1` does, and raises no error. `_, width = x.shape` does not.
+        """
+        if self.step.eager or not (self.with_calls and self._has_read_a_size):
+            return False
+        try:
+            return not self.would_trace_alike(self._size)
+        except Exception:
+            return True
 
     def forget(self, *, all_traces: bool) -> None:
         """Has `whole` chosen again, or has every deferred trace made again."""
@@ -149,9 +174,14 @@ class Traces:
             return "other workers take part in the step before its update"
         return self.step.why_not_split
 
-    def _trace(self, updates: Updates, ends_after: int | None = None) -> TracedStep:
+    def _trace(
+        self, updates: Updates, ends_after: int | None = None, size: int | None = None
+    ) -> TracedStep:
         shared = self.step, self.signature, self.usual_size, self._example, self.journal
-        return TracedStep(*shared, updates, ends_after)
+        with unknown_sizes_read(answer=size) as shapes:
+            trace = TracedStep(*shared, updates, ends_after)
+        self._has_read_a_size |= bool(shapes)
+        return trace
 
 
 def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
@@ -161,17 +191,30 @@ def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
         if traces.signature.admits(exact):
             return traces
 
+    # What a trace has set up before it meets such a variable must be set up again with it.
+    before = ObjectState([] if known or step.eager else [step.function])
+
     def traced_for(signature: Signature) -> Traces:
         traces = Traces(step, signature, batch, known[0].usual_size if known else batch.size)
-        _ = step.eager or traces.with_calls
+        try:
+            _ = step.eager or traces.with_calls
+        except InitialisedByStepError:
+            before.restore()
+            raise
         return traces
 
+    sees_its_size = not (is_any_size(step.element_spec()) or (known and step.relaxes_shapes))
     wider = known[-1].signature.widened(general) if known else None
     for signature in filter(None, (wider, general.with_any_length(step.element_spec()), general)):
         try:
-            return traced_for(signature)
+            traces = traced_for(signature)
+        except (NeedsPeersError, InitialisedByStepError):
+            raise
         except Exception as error:
             # Code that needs static shapes fails in any number of ways on unknown ones.
-            if is_out_of_memory(error) or isinstance(error, NeedsPeersError):
+            if is_out_of_memory(error):
                 raise
+        else:
+            if not (sees_its_size and traces.depends_on_open_size):
+                return traces
     return traced_for(exact)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from oomguard._compat.tensorflow.replicas import copies_of
 from oomguard._ir.walk import each_after_its_needs
 from oomguard._types import Array, ConcreteFunction
 
@@ -32,11 +33,11 @@ _OWN_STATE = ("seed", "shared_name", "token")
 _CHUNK_BYTES = 2**22
 
 
-def function_digest(function: ConcreteFunction) -> str:
+def function_digest(function: ConcreteFunction, ignored: Collection[str] = ()) -> str:
     """Returns a digest of a trace's operations, attributes, constants and captured tensors.
 
     Generated names do not count, nor does the Python behind a `py_function`. Variables and other
-    resources count by position, shape and type, and not by value.
+    resources count by position, shape and type, and not by value. See `graph_digest` for `ignored`.
     """
     graph = function.graph
     captured = [
@@ -44,9 +45,9 @@ def function_digest(function: ConcreteFunction) -> str:
         for tensor in function.captured_inputs
         if tensor.dtype not in (tf.resource, tf.variant) and not tf.is_symbolic_tensor(tensor)
     ]
-    variables = {id(it.handle): (it.shape, it.dtype) for it in graph.variables}
+    variables = {id(it.handle): (it.shape, it.dtype) for it in copies_of(graph.variables)}
     return digest_of(
-        graph_digest(graph.as_graph_def(), graph.inputs, graph.outputs),
+        graph_digest(graph.as_graph_def(), graph.inputs, graph.outputs, ignored),
         captured,
         [variables.get(id(tensor)) for tensor in function.captured_inputs],
         tf.nest.map_structure(lambda _: None, graph.structured_outputs),

@@ -22,6 +22,7 @@ from tests.support.jobs import (
     hidden,
     keras,
     layers,
+    only_keras2,
     sequences,
 )
 
@@ -224,6 +225,22 @@ def what_cannot_be_split_is_left_whole():
     assert "synchronised" in run.report.events[0].message
 
 
+def a_layer_with_a_generator():
+    """On Keras 2, its state is one variable for all replicas."""
+    pool, strategy = two_cpus()
+
+    def flipped(x):
+        images = layers.RandomFlip("vertical", seed=1)(layers.Reshape((-1, 4, 1))(x))
+        return hidden(layers.Reshape((-1, 4))(images))
+
+    job = mirrored(strategy, lambda: classifier(middle=flipped), 2 * GLOBAL_BATCH)
+    reference = job.plain()
+
+    job.assert_same(job.guarded(), reference)
+    with pool.leaving(TIGHT_MIB, for_data=2):
+        job.assert_same(job.guarded(), reference)
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -232,6 +249,7 @@ def what_cannot_be_split_is_left_whole():
         pytest.param(mixed_precision_through_the_callback, marks=pytest.mark.sweep),
         pytest.param(weights_made_in_the_first_step, marks=pytest.mark.sweep),
         own_step_returns_a_plain_loss,
+        pytest.param(a_layer_with_a_generator, marks=only_keras2),
         pytest.param(batch_norm_in_chunks, marks=pytest.mark.sweep),
         pytest.param(custom_loop, marks=pytest.mark.any_version),
         pytest.param(what_cannot_be_split_is_left_whole, marks=pytest.mark.any_version),

@@ -45,6 +45,8 @@ def reachable(roots: Iterable[object]) -> Iterator[Any]:
     pending = list(roots)
     while pending:
         item = pending.pop()
+        if type(item) in weakref.ProxyTypes:  # Once its object is gone, even `isinstance` raises.
+            continue
         if id(item) not in seen and not isinstance(item, str | int | float | None):
             seen[id(item)] = item
             yield item

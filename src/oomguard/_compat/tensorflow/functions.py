@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
 
+from oomguard._compat.tensorflow.replicas import copies_of
 from oomguard._patching import intercepted
 from oomguard._types import ConcreteFunction, Function, Variable
 
@@ -65,7 +66,7 @@ def written_variables(function: ConcreteFunction) -> list[tf.Variable]:
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     unwritten = {id(graph.inputs[index]) for index in read_only}
     written = {id(outer) for outer, inner in graph.captures if id(inner) not in unwritten}
-    return [variable for variable in graph.variables if id(variable.handle) in written]
+    return [it for it in copies_of(graph.variables) if id(it.handle) in written]
 
 
 def operations_using(

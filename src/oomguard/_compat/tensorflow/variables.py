@@ -1,13 +1,14 @@
 """Working with variables below Keras and below any distribution strategy."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.eager.lift_to_graph import UnliftableError, lift_to_graph
 from tensorflow.python.ops.resource_variable_ops import (
     ResourceVariable,
     default_variable_creator_v2,
@@ -62,20 +63,48 @@ def keep_on_cpu(variable: tf.Variable, after_write: Callable[[tf.Variable], None
             vars(variable)[name] = partial(call, name)
 
 
-def variables_created_eagerly() -> AbstractContextManager[None]:
+class InitialisedByStepError(Exception):
+    """The step creates a variable from its batch or its weights, so only running it can do that."""
+
+
+class _NeedsTheStep(BaseException):
+    """Ends a trace ahead of such a variable. AutoGraph and Keras would rewrite an `Exception`."""
+
+
+@contextmanager
+def variables_created_eagerly() -> Iterator[None]:
     """Gives each variable that a trace creates its value at once.
 
     `tf.function` would wait until the trace ends, leave it without one if the trace failed, and
     trace a second time.
     """
 
-    def create(next_creator: Function, **arguments: Any) -> Any:
-        if tf.is_symbolic_tensor(arguments["initial_value"]):
-            return next_creator(**arguments)
-        with tf.init_scope():
-            return default_variable_creator_v2(None, **arguments)
+    def create(_next_creator: Function, **arguments: Any) -> Any:
+        is_traced = not tf.executing_eagerly()
+        try:
+            with tf.init_scope():
+                if tf.is_symbolic_tensor(value := arguments["initial_value"]):
+                    arguments["initial_value"] = _lifted(value)
+                return default_variable_creator_v2(None, **arguments)
+        except (UnliftableError, TypeError):  # The latter is for a function that uses the trace.
+            if not is_traced:
+                raise
+            raise _NeedsTheStep from None
 
-    return each_copy_created_by(create)
+    try:
+        with each_copy_created_by(create):
+            yield
+    except _NeedsTheStep:
+        raise InitialisedByStepError("the step creates a variable from its tensors") from None
+
+
+def _lifted(value: tf.Tensor) -> tf.Tensor:
+    """Computes a tensor of an unfinished trace, if it follows from none of that trace's inputs."""
+
+    def copy() -> tf.Tensor:
+        return lift_to_graph([value], tf.compat.v1.get_default_graph())[value]
+
+    return tf.function(copy, autograph=False)()
 
 
 def each_copy_created_by(create: Function) -> AbstractContextManager[None]:

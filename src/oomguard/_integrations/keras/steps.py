@@ -131,6 +131,7 @@ def describe_step(
         device=device_of(models.weights_of(model) if model.built else []),
         has_peers=any(map(optimizers.reduces_across_processes, found)),
         element_spec=element_spec,
+        relaxes_shapes=True,
         output_meters=lambda: models.output_meters(model),
         layer_names=lambda: [layer.name for layer in models.layers_of(model)],
         surroundings=lambda: models.any_input_size(model) if scaling.scale else nullcontext(),

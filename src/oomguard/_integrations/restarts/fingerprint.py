@@ -14,6 +14,7 @@ import psutil
 import tensorflow as tf
 
 from oomguard._compat.tensorflow import contents, pipelines
+from oomguard._compat.tensorflow.replicas import copies_of
 from oomguard._graph.digest import array_digest, graph_digest
 from oomguard._graph.objects import is_variable, names_in, reached
 from oomguard._integrations.restarts.files import portable
@@ -141,7 +142,7 @@ class Fingerprint:
         definition = graph.as_graph_def()
         lookups = (it.attr for it in contents.nodes_of(definition) if it.op == "LookupTableFindV2")
         kinds = sorted({(it["Tin"].type, it["Tout"].type) for it in lookups})
-        variables = {id(it.handle): it for it in graph.variables}
+        variables = {id(it.handle): it for it in copies_of(graph.variables)}
 
         def captured(tensor: tf.Tensor) -> object:
             if id(tensor) in variables:
