@@ -72,6 +72,19 @@ def test_it_sees_none_where_plain_keras_shows_that_however_long_the_run():
     job.assert_same(job.guarded(), job.plain())
 
 
+def test_it_goes_on_seeing_the_batch_size_when_lengths_vary():
+    x, y = sequences(8)
+    specs = tf.TensorSpec([8, None, 4]), tf.TensorSpec([8], tf.int64)
+    batches = tf.data.Dataset.from_generator(
+        lambda: ((x[:, :length], y) for length in (5, 9, 7, 5)), output_signature=specs
+    )
+    job = Job(partial(skipping, 8), lambda: {"x": batches.repeat(), "shuffle": False})
+    run = job.guarded(steps_per_epoch=4)
+
+    job.assert_same(run, job.plain(steps_per_epoch=4))
+    assert run.iterations == 8
+
+
 @pytest.mark.slow
 @pytest.mark.any_version
 def test_its_micro_batches_take_the_branch_of_the_whole_batch(pool):

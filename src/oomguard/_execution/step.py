@@ -30,7 +30,7 @@ class Step:
         has_peers: Other processes or replicas join its update, and wait for it.
         is_right_padded: Whether its masks are assumed to suit cuDNN. None until that matters.
         element_spec: Returns the specs that the unguarded step would be traced with, if known.
-        relaxes_shapes: Whether the unguarded step sees open sizes once a second shape has come.
+        relaxes_shapes: Whether the unguarded step is traced with each size open that has varied.
         output_meters: Lists the metrics that weigh a batch by its static size, or by 1 without one.
         layer_names: Lists the names of its layers, for messages.
         surroundings: Entered whenever `function` runs.

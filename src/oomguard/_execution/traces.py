@@ -187,9 +187,9 @@ class Traces:
 def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
     """Returns the one of `known` that serves `batch`, or else the most general that traces."""
     exact, general = batch.signature(any_size=False), batch.signature(any_size=True)
-    for traces in known:
-        if traces.signature.admits(exact):
-            return traces
+    for earlier in known:
+        if earlier.signature.admits(exact):
+            return earlier
 
     # What a trace has set up before it meets such a variable must be set up again with it.
     before = ObjectState([] if known or step.eager else [step.function])
@@ -203,18 +203,21 @@ def traces_for(step: Step, batch: Batch, known: Sequence[Traces]) -> Traces:
             raise
         return traces
 
-    sees_its_size = not (is_any_size(step.element_spec()) or (known and step.relaxes_shapes))
-    wider = known[-1].signature.widened(general) if known else None
-    for signature in filter(None, (wider, general.with_any_length(step.element_spec()), general)):
+    def tried(signature: Signature | None) -> Traces | None:
         try:
-            traces = traced_for(signature)
+            return traced_for(signature) if signature else None
         except (NeedsPeersError, InitialisedByStepError):
             raise
         except Exception as error:
             # Code that needs static shapes fails in any number of ways on unknown ones.
             if is_out_of_memory(error):
                 raise
-        else:
-            if not (sees_its_size and traces.depends_on_open_size):
-                return traces
-    return traced_for(exact)
+            return None
+
+    last, declared = known[-1].signature if known else None, step.element_spec()
+    widest = last and last.widened(general), general.with_any_length(declared), general
+    traces = next(filter(None, map(tried, widest)), None)
+    if traces and not is_any_size(declared) and traces.depends_on_open_size:
+        # It must see what it would unguarded, where Keras opens only the sizes that have varied.
+        traces = tried(last.widened(exact)) if last and step.relaxes_shapes else None
+    return traces or traced_for(exact)
