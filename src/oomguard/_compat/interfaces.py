@@ -39,6 +39,7 @@ TENSORFLOW: Interfaces = {
         "Context._initialize_physical_devices Context._soft_device_placement "
         "Context._virtual_device_map Context.ensure_initialized Context._seed Context._rng"
     ),
+    "python.eager.lift_to_graph": "lift_to_graph UnliftableError",
     "python.eager.polymorphic_function.concrete_function": (
         "ConcreteFunction._attrs ConcreteFunction._call_flat"
     ),
@@ -61,6 +62,7 @@ TENSORFLOW: Interfaces = {
     ),
     "python.framework.random_seed": "get_seed",
     "python.framework.registry": "Registry._registry",
+    "python.framework.tensor_shape": "TensorShape._dims",
     "python.ops.gen_array_ops": "fill",
     "python.ops.gen_math_ops": "mean",
     "python.ops.gen_nn_ops": "fused_batch_norm_v3",
@@ -75,6 +77,9 @@ TENSORFLOW: Interfaces = {
     "python.ops.script_ops": "_py_funcs EagerFunc._func FuncRegistry._funcs",
     "python.ops.stateful_random_ops": "global_generator",
     "python.pywrap_tfe": "TFE_GetMemoryInfo",
+    "python.trackable.base": (
+        "Trackable._handle_deferred_dependencies Trackable._preload_simple_restoration"
+    ),
     "python.util._pywrap_util_port": "IsMklEnabled",
 }
 KERAS3: Interfaces = {

@@ -5,6 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 
 _LIBRARIES = ("oomguard", "keras", "tf_keras", "tensorflow")
@@ -51,7 +52,16 @@ def _paths(root: object, wanted: Collection[int]) -> list[tuple[str, ...]]:
         if id(item) in wanted:
             found.append(path)
         elif len(path) < _MOST_STEPS and len(seen) < _MOST_OBJECTS and not is_shared:
-            parts = {id(it): it for it in gc.get_referents(item) if id(it) not in seen}
+            parts = {id(it): it for it in _referents(item) if id(it) not in seen}
             seen.update(parts)
             pending += ((part, path) for part in parts.values() if gc.is_tracked(part))
     return found
+
+
+def _referents(item: object) -> list[object]:
+    """Returns what `item` refers to, with its attributes in place of their dictionary."""
+    referents = gc.get_referents(item)
+    with suppress(AttributeError, TypeError):
+        own = object.__getattribute__(item, "__dict__")
+        return [*(it for it in referents if it is not own), *dict.values(own)]
+    return referents

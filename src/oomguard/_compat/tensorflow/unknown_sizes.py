@@ -1,6 +1,6 @@
 """Noticing where a user's code reads a size that its trace leaves open."""
 
-import sys
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -15,7 +15,7 @@ FRAMEWORKS = frozenset(["keras", "oomguard", "tensorflow", "tf_keras", "transfor
 """The packages whose code computes the same, whether it is traced and whatever sizes it sees."""
 
 _READERS = "__eq__", "__getitem__", "__iter__", "as_list", "is_fully_defined", "num_elements"
-_GO_BETWEENS = "oomguard._patching", "tensorflow.python.autograph"
+_GO_BETWEENS = __name__, "oomguard._patching", "tensorflow.python.autograph"
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def unknown_sizes_read(*, answer: int | None = None) -> Iterator[list[tf.TensorS
 
     def read(original: Function, shape: tf.TensorShape, *arguments: Any) -> Any:
         result = original(shape, *arguments)
-        if None not in (shape._dims or ()) or not _is_users(sys._getframe(1)):
+        if None not in (shape._dims or ()) or not _is_users(inspect.currentframe()):
             return result
         filled = tf.TensorShape([(answer or 1) if it is None else it for it in shape._dims])
         other = original(filled, *arguments)
