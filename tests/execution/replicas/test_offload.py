@@ -120,7 +120,7 @@ def on_gpus(mib, guarded, shape):
     ("mib", "shape"),
     [
         ((16, 16), {}),
-        pytest.param((200, 22), ONE_WIDE_LAYER, marks=[needs_a_limit_each, pytest.mark.sweep]),
+        pytest.param((200, 22), ONE_WIDE_LAYER, marks=needs_a_limit_each),
         # Half of its slots would fit there, beside the weights.
         pytest.param((28, 200), ONE_WIDE_LAYER, marks=pytest.mark.any_version),
     ],
